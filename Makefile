@@ -1,0 +1,31 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# A strict editable install links file by file, so it is repeated whenever a source folder gains or loses one.
+SOURCE_FOLDERS := $(shell find models processors generation conversions toolkit -type d -not -name __pycache__)
+
+.PHONY: demo test lint install
+
+demo: install
+	$(BIN)/leanvlm ask toolkit/sample.png "What color is the roof of the house?"
+
+test: lint
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p leanvlm
+
+install: $(VENV)/.installed
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)"
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.torch pyproject.toml $(SOURCE_FOLDERS)
+	$(BIN)/pip install --quiet --editable ".[dev]" --config-settings editable_mode=strict
+	touch $@

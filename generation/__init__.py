@@ -1,0 +1,1 @@
+"""The place for decoding strategies that work with any model."""

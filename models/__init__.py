@@ -1,0 +1,1 @@
+"""Pruning methods, the language model that runs them, and one folder per model family."""

@@ -1,0 +1,1 @@
+"""What all model families share: config, forward pass, generation and saving."""

@@ -1,0 +1,77 @@
+"""What a family's config gains: checked pruning settings, a format version, and the code to load it with."""
+
+import os
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ..pruning.methods import Pruning, read_settings
+from ..pruning.settings import PruningSettings
+from .flat_code import write_flat_code
+
+FORMAT_VERSION = 1
+
+
+class PrunedConfigMixin:
+    """Goes before the stock config among the bases. The class declares the fields `pruning` and `leanvlm_format`."""
+
+    model_type: ClassVar[str]
+    stock_model_type: ClassVar[str]
+    modeling_module: ClassVar[str]  # beside the config's own module
+    auto_models: ClassVar[dict[str, str]]  # Auto class name -> our class name
+
+    pruning: Any
+    leanvlm_format: int
+    text_config: Any
+    _auto_class: str | None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        kwargs.pop("model_type", None)
+        super().__post_init__(**kwargs)  # type: ignore[misc]
+        if self.text_config.model_type != "llama":
+            raise ValueError(
+                f"This {self.stock_model_type} checkpoint has a {self.text_config.model_type!r} language model. "
+                "Supported language models: llama."
+            )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "pruning":
+            value = read_settings(value).to_dict()
+        super().__setattr__(name, value)
+
+    def pruning_settings(self, override: Pruning | None = None) -> PruningSettings:
+        """The settings in force, checked against this model's depth. `override` replaces the stored ones whole."""
+        settings = read_settings(self.pruning if override is None else override)
+        settings.check(self.text_config.num_hidden_layers)
+        return settings
+
+    @classmethod
+    def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Read a stock config as one of ours."""
+        values, unused = super().get_config_dict(*args, **kwargs)  # type: ignore[misc]
+        if values.get("model_type") == cls.stock_model_type:
+            values["model_type"] = cls.model_type
+        return values, unused
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        version = config_dict.get("leanvlm_format", FORMAT_VERSION)
+        if version != FORMAT_VERSION:
+            raise ValueError(
+                f"This checkpoint is in leanvlm format {version!r}, and this code reads format {FORMAT_VERSION}. "
+                "Upgrade leanvlm."
+            )
+        return super().from_dict(config_dict, **kwargs)  # type: ignore[misc]
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """Save with the model's code and an `auto_map`, so that the folder loads where leanvlm is not installed."""
+        ours = next(kind for kind in type(self).__mro__ if "modeling_module" in vars(kind))
+        package, _, module = ours.__module__.rpartition(".")
+        self.auto_map = {
+            **(getattr(self, "auto_map", None) or {}),
+            "AutoConfig": f"{module}.{ours.__name__}",
+            **{auto: f"{self.modeling_module}.{name}" for auto, name in self.auto_models.items()},
+        }
+        if self._auto_class is None:  # code that came from a repository is flat already, and transformers copies it
+            Path(save_directory).mkdir(parents=True, exist_ok=True)
+            write_flat_code(f"{package}.{self.modeling_module}", Path(save_directory))
+        super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]

@@ -1,0 +1,147 @@
+"""What `generate` must know for a pruned model: this call's settings, where the prompt ends, and the report."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import Cache, GenerationMixin
+from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
+
+from ..llama.pruned_cache import is_pruned
+from ..pruning.methods import Pruning
+from ..pruning.report import RowReport
+from ..pruning.settings import PruningSettings
+from .modeling_pruned import require_matching_images
+
+
+@dataclass
+class LeanGenerateOutput(GenerateDecoderOnlyOutput):
+    pruning: tuple[RowReport, ...] | None = None
+
+
+@dataclass
+class LeanGenerateBeamOutput(GenerateBeamDecoderOnlyOutput):
+    pruning: tuple[RowReport, ...] | None = None
+
+
+@dataclass
+class GenerateCall:
+    """Travels with the keywords of one `generate`, so that calls on other threads cannot touch it."""
+
+    settings: PruningSettings
+    rows: int
+    prompt_length: int
+    is_stock: bool  # nothing is or was pruned
+    has_images: bool
+    wants_report: bool
+    report: tuple[RowReport, ...] | None = None
+
+
+class PrunedGenerationMixin(GenerationMixin):
+    """Adds `pruning=` and `output_pruning=` to `generate`. The decoding loops are transformers' own."""
+
+    def generate(
+        self,
+        inputs: Tensor | None = None,
+        *args: Any,
+        pruning: Pruning | None = None,
+        output_pruning: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Generate as usual.
+
+        Args:
+            pruning: Settings for this call only, in place of the config's.
+            output_pruning: Return an output object whose `pruning` holds a `RowReport` for each input row.
+        """
+        settings = self.config.pruning_settings(pruning)
+        given = kwargs.get("attention_mask"), kwargs.get("inputs_embeds"), inputs, kwargs.get("input_ids")
+        rows, length = next((tensor.shape[:2] for tensor in given if tensor is not None), (1, 1))
+        is_stock = not settings.prunes and not is_pruned(kwargs.get("cache", kwargs.get("past_key_values")))
+        has_images = kwargs.get("pixel_values") is not None or bool(kwargs.get("mm_encoder_outputs"))
+        call = GenerateCall(settings, rows, length, is_stock, has_images, output_pruning)
+        if kwargs.get("cache_implementation") == "paged":
+            raise ValueError("Continuous batching drops the images, so it cannot be pruned. Use the default cache.")
+        if not output_pruning:
+            return super().generate(inputs, *args, generate_call=call, **kwargs)
+        outputs = super().generate(inputs, *args, generate_call=call, **kwargs | {"return_dict_in_generate": True})
+        kind = LeanGenerateBeamOutput if isinstance(outputs, GenerateBeamDecoderOnlyOutput) else LeanGenerateOutput
+        return kind(**outputs, pruning=call.report)
+
+    def prepare_inputs_for_generation(
+        self,
+        input_ids: Tensor,
+        *args: Any,
+        inputs_embeds: Tensor | None = None,
+        generate_call: GenerateCall | None = None,
+        **kwargs: Any,
+    ) -> dict[str, Any]:
+        inputs = super().prepare_inputs_for_generation(input_ids, *args, inputs_embeds=inputs_embeds, **kwargs)
+        if generate_call is not None:
+            inputs["pruning"] = generate_call.settings
+            inputs["output_pruning"] = generate_call.wants_report and generate_call.report is None
+            _mark_prompt(inputs, generate_call)
+        return inputs
+
+    def _update_model_kwargs_for_generation(
+        self, outputs: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if (report := outputs.get("pruning")) and (call := model_kwargs.get("generate_call")):
+            call.report = report[:: len(report) // call.rows]  # beams and samples repeat their row
+        return super()._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kwargs)
+
+    def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> Tensor:
+        """Let padding on the right repeat the last position, so that the answer continues from it."""
+        positions = super()._prepare_position_ids_for_generation(inputs_tensor, model_kwargs)
+        call = model_kwargs.get("generate_call")
+        return positions if call is None or call.is_stock else positions.cummax(-1).values
+
+    def _expand_inputs_for_generation(
+        self, expand_size: int = 1, is_encoder_decoder: bool = False, input_ids: Tensor | None = None, **kwargs: Any
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Repeat each row's images for its beams. The stock rule also counts the image tokens of earlier turns."""
+        images = (kwargs.get("mm_encoder_outputs") or {}).get("image")
+        if expand_size == 1 or images is None:
+            return super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **kwargs)
+        embeddings, call = kwargs.get("inputs_embeds"), kwargs["generate_call"]
+        unread = call.prompt_length - _cached(kwargs.get("cache"))
+        visual = self.model.find_image_tokens(input_ids if embeddings is None else None, embeddings)[:, -unread:]
+        require_matching_images(visual, images.pooler_output)
+        by_row = torch.cat([part.flatten(0, -2) for part in images.pooler_output]).split(visual.sum(1).tolist())
+        repeated = type(images)(**{**images, "pooler_output": [part for part in by_row for _ in range(expand_size)]})
+        del kwargs["mm_encoder_outputs"]
+        expanded, kwargs = super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **kwargs)
+        return expanded, {**kwargs, "mm_encoder_outputs": {"image": repeated}}
+
+    def _get_candidate_generator(self, *args: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
+        """An assistant runs by its own settings."""
+        theirs = {name: value for name, value in model_kwargs.items() if name != "generate_call"}
+        return super()._get_candidate_generator(*args, model_kwargs=theirs, **kwargs)
+
+
+def _cached(cache: Cache | None) -> int:
+    return 0 if cache is None else int(cache.get_seq_length())
+
+
+def _mark_prompt(inputs: dict[str, Any], call: GenerateCall) -> None:
+    """Tell `forward` which of this step's tokens are the prompt, and where each row of the prompt ends."""
+    given = inputs.pop("prompt_mask", None)
+    tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
+    rows, width = tokens.shape[:2]
+    if call.is_stock or (width == 1 and inputs.get("cache") is not None and not inputs.get("mm_encoder_outputs")):
+        return
+    past = _cached(inputs.get("cache"))
+    unread = call.prompt_length - past
+    if call.has_images and call.settings.prunes and width < unread:
+        raise ValueError("Pruning needs the images and the question in one pass. Leave out prefill_chunk_size.")
+    prompt = (
+        tokens.new_ones((rows, max(0, unread)), dtype=torch.bool)
+        if given is None
+        else given[:, given.shape[1] - max(0, unread) :]
+    )
+    inputs["prompt_mask"] = pad(prompt, (0, width - prompt.shape[1]))
+    mask = inputs.get("attention_mask")
+    if width == unread and isinstance(mask, Tensor) and mask.ndim == 2 and inputs.get("logits_to_keep") == 1:
+        inputs["logits_to_keep"] = mask[:, past:].cumsum(1).argmax(1, keepdim=True)  # each row's last real token

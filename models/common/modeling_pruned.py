@@ -1,0 +1,169 @@
+"""The forward pass that all families share: put image features in their tokens, prune, and line the results up."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import Cache, PreTrainedModel
+from transformers.modeling_outputs import MultimodalBaseModelOutputWithPast, MultimodalCausalLMOutputWithPast
+from transformers.modeling_utils import slice_logits_to_keep
+
+from ..llama.modeling_llama import embed
+from ..pruning.methods import Pruning
+from ..pruning.report import RowReport
+
+IGNORED_LABEL = -100
+
+
+@dataclass
+class LeanModelOutput(MultimodalBaseModelOutputWithPast):
+    """After pruning, `kept_mask` (batch, length) marks the positions that have an output. The others hold zeros."""
+
+    kept_mask: Tensor | None = None
+    pruning: tuple[RowReport, ...] | None = None
+
+
+@dataclass
+class LeanCausalLMOutput(MultimodalCausalLMOutputWithPast):
+    pruning: tuple[RowReport, ...] | None = None
+
+
+class PrunedBackbone(PreTrainedModel):
+    """A tower and a pruning language model, without a head. A family adds `get_image_features` and `image_options`."""
+
+    image_options: ClassVar[tuple[str, ...]] = ()  # keywords of `forward` that are meant for `get_image_features`
+
+    def find_image_tokens(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+        """The placeholders, (batch, length). Separators between tiles are not among them."""
+        if input_ids is not None:
+            return input_ids == self.config.image_token_id
+        embeddings = embed(self.get_input_embeddings(), input_ids, inputs_embeds)
+        placeholder = self.get_input_embeddings()(torch.full((), self.config.image_token_id, device=embeddings.device))
+        return (embeddings == placeholder.to(embeddings.device)).all(-1)
+
+    def pruned_forward(
+        self,
+        *,
+        input_ids: Tensor | None,
+        inputs_embeds: Tensor | None,
+        pixel_values: Tensor | None,
+        mm_encoder_outputs: dict[str, Any] | None,
+        cache: Cache | None,
+        pruning: Pruning | None = None,
+        prompt_mask: Tensor | None = None,
+        output_pruning: bool = False,
+        **kwargs: Any,
+    ) -> LeanModelOutput:
+        settings = self.config.pruning_settings(pruning)
+        options = {name: kwargs.pop(name, None) for name in self.image_options}
+        options |= {name: kwargs[name] for name in ("output_attentions", "output_hidden_states") if name in kwargs}
+        embeddings = embed(self.get_input_embeddings(), input_ids, inputs_embeds)
+        past = int(cache.get_seq_length()) if cache is not None and output_pruning else 0
+        visual = within_prompt(self.find_image_tokens(input_ids, inputs_embeds), prompt_mask).to(embeddings.device)
+        images = self._encode_images(pixel_values, mm_encoder_outputs, options)
+        if images is not None:
+            require_matching_images(visual, images.pooler_output)
+            features = torch.cat([part.flatten(0, -2) for part in images.pooler_output])
+            embeddings = embeddings.masked_scatter(visual[..., None], features.to(embeddings))
+        elif settings.prunes and (cache is None or embeddings.shape[1] > 1):  # a sampled image token is text
+            require_matching_images(visual, [])
+            if input_ids is None:
+                warnings.warn(
+                    "inputs_embeds came without images, so nothing is pruned. To prune, leave the image tokens' "
+                    "embeddings in place and pass pixel_values or mm_encoder_outputs.",
+                    stacklevel=2,
+                )
+        outputs = self.get_decoder()(
+            inputs_embeds=embeddings,
+            cache=cache,
+            visual_mask=None if images is None else visual,
+            prompt_mask=prompt_mask,
+            pruning=settings,
+            return_dict=True,
+            **kwargs,
+        )
+        return LeanModelOutput(
+            **{name: value for name, value in outputs.items() if name != "stages"},
+            image_outputs=images,
+            pruning=self._report(visual & (images is not None), past, outputs.get("stages"))
+            if output_pruning
+            else None,
+        )
+
+    def _encode_images(
+        self, pixel_values: Tensor | None, encoded: dict[str, Any] | None, options: dict[str, Any]
+    ) -> Any:
+        images = (encoded or {}).get("image")
+        if pixel_values is None:
+            return images
+        if images is not None:
+            raise ValueError("Pass either pixel_values or mm_encoder_outputs, not both.")
+        return self.get_image_features(pixel_values, return_dict=True, **options)
+
+    def _report(self, visual: Tensor, past: int, stages: Sequence[Any] | None) -> tuple[RowReport, ...]:
+        depth = self.config.text_config.num_hidden_layers
+        rows = zip(visual, stages or [()] * len(visual), strict=True)
+        return tuple(RowReport(marks.nonzero()[:, 0] + past, row_stages, depth) for marks, row_stages in rows)
+
+
+class PrunedHead(PreTrainedModel):
+    """`self.model`, a `PrunedBackbone`, followed by `self.lm_head`."""
+
+    def pruned_forward(
+        self, *, labels: Tensor | None, logits_to_keep: int | Tensor, prompt_mask: Tensor | None, **inputs: Any
+    ) -> LeanCausalLMOutput:
+        if labels is not None:
+            image_tokens = self.model.find_image_tokens(inputs["input_ids"], inputs["inputs_embeds"])
+            prompt_mask = within_prompt(image_tokens | (labels.to(image_tokens.device) == IGNORED_LABEL), prompt_mask)
+        loss_options = {name: inputs.pop(name) for name in ("num_items_in_batch", "shift_labels") if name in inputs}
+        outputs = self.model(**inputs, prompt_mask=prompt_mask, return_dict=True)
+        logits = self._logits(outputs, logits_to_keep)
+        return LeanCausalLMOutput(
+            loss=None if labels is None else self._loss(logits, labels, outputs.kept_mask, **loss_options),
+            logits=logits,
+            **{name: value for name, value in outputs.items() if name not in ("last_hidden_state", "kept_mask")},
+        )
+
+    def _logits(self, outputs: LeanModelOutput, logits_to_keep: int | Tensor) -> Tensor:
+        states = slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep)
+        if outputs.kept_mask is None:
+            return self.lm_head(states)
+        kept = slice_logits_to_keep(outputs.kept_mask[..., None], logits_to_keep)[..., 0].nonzero(as_tuple=True)
+        logits = self.lm_head(states[kept])
+        index = tuple(part.to(logits.device) for part in kept)
+        return logits.new_zeros(*states.shape[:-1], logits.shape[-1]).index_put_(index, logits)
+
+    def _loss(
+        self, logits: Tensor, labels: Tensor, kept: Tensor | None, shift_labels: Tensor | None = None, **options: Any
+    ) -> Tensor:
+        targets = pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL) if shift_labels is None else shift_labels
+        if kept is not None:
+            targets = targets.masked_fill(~kept.to(targets.device), IGNORED_LABEL)
+        return self.loss_function(logits, labels, self.config.text_config.vocab_size, shift_labels=targets, **options)
+
+
+def within_prompt(marks: Tensor, prompt_mask: Tensor | None) -> Tensor:
+    if prompt_mask is None:
+        return marks
+    if prompt_mask.shape != marks.shape:
+        raise ValueError(
+            f"prompt_mask must have the input's shape {tuple(marks.shape)}; got {tuple(prompt_mask.shape)}."
+        )
+    return marks & prompt_mask.to(marks.device, torch.bool)
+
+
+def require_matching_images(visual: Tensor, features: Sequence[Tensor]) -> None:
+    """Every image token needs a feature, and no image may straddle two rows."""
+    tokens = visual.sum(1).tolist()
+    sizes = [part.shape[:-1].numel() for part in features]
+    if sum(tokens) != sum(sizes) or not {*accumulate(tokens)} <= {0, *accumulate(sizes)}:
+        raise ValueError(
+            f"Image tokens and images do not match: the rows hold {tokens} image tokens, and the images give "
+            f"{sizes or 'no'} features. Make text and images with one call of the model's processor, do not truncate "
+            "an image, and on a used cache pass only the new images."
+        )

@@ -1,0 +1,40 @@
+"""The supported model families. Registration, loading and the tests all read this one table."""
+
+from typing import Any, NamedTuple
+
+from transformers import Idefics3ForConditionalGeneration, LlavaForConditionalGeneration
+
+from .idefics3.modeling_idefics3 import LeanIdefics3ForConditionalGeneration, LeanIdefics3Model
+from .llava.modeling_llava import LeanLlavaForConditionalGeneration, LeanLlavaModel
+
+
+class Family(NamedTuple):
+    title: str
+    model: Any
+    backbone: Any
+    stock_model: Any
+
+    @property
+    def config(self) -> Any:
+        return self.model.config_class
+
+    @property
+    def name(self) -> str:
+        return self.config.stock_model_type
+
+
+FAMILIES = (
+    Family("LLaVA-1.5", LeanLlavaForConditionalGeneration, LeanLlavaModel, LlavaForConditionalGeneration),
+    Family(
+        "SmolVLM, Idefics3", LeanIdefics3ForConditionalGeneration, LeanIdefics3Model, Idefics3ForConditionalGeneration
+    ),
+)
+
+
+def find_family(model_type: str | None) -> Family:
+    """The family of a stock or converted checkpoint."""
+    for family in FAMILIES:
+        if model_type in (family.name, family.config.model_type):
+            return family
+    supported = ", ".join(f"{family.name} ({family.title})" for family in FAMILIES)
+    raise ValueError(f"Checkpoints of model_type {model_type!r} are not supported. Supported families: {supported}.")

@@ -1,0 +1,22 @@
+"""The config of a pruned Idefics3 or SmolVLM."""
+
+from typing import Any, ClassVar
+
+from transformers import Idefics3Config
+
+from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin
+
+
+class LeanIdefics3Config(PrunedConfigMixin, Idefics3Config):
+    """The stock config and `pruning`, which takes settings or a dict of their fields and holds the dict."""
+
+    model_type = "lean_idefics3"
+    stock_model_type = "idefics3"
+    modeling_module = "modeling_idefics3"
+    auto_models: ClassVar[dict[str, str]] = {
+        "AutoModel": "LeanIdefics3Model",
+        "AutoModelForImageTextToText": "LeanIdefics3ForConditionalGeneration",
+    }
+
+    pruning: Any = None
+    leanvlm_format: int = FORMAT_VERSION

@@ -1,0 +1,114 @@
+"""Idefics3 and SmolVLM with a pruning language model. The separators between tiles are text, and always stay."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import Cache, Idefics3ForConditionalGeneration, Idefics3Model, Idefics3PreTrainedModel
+from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
+from transformers.utils import can_return_tuple
+from transformers.utils.deprecation import deprecate_kwarg
+
+from ..common.generation_pruned import PrunedGenerationMixin
+from ..common.modeling_pruned import LeanCausalLMOutput, LeanModelOutput, PrunedBackbone, PrunedHead
+from ..llama.modeling_llama import LeanLlamaModel
+from ..pruning.methods import Pruning
+from .configuration_idefics3 import LeanIdefics3Config
+
+
+class LeanIdefics3Model(Idefics3Model, PrunedBackbone):
+    """An `Idefics3Model` that prunes. `forward` also takes `pruning`, `prompt_mask` and `output_pruning`."""
+
+    config: LeanIdefics3Config
+    image_options = ("pixel_attention_mask",)
+
+    def __init__(self, config: LeanIdefics3Config) -> None:
+        Idefics3PreTrainedModel.__init__(self, config)  # Idefics3Model's would build a second language model
+        config.pruning_settings()
+        vision = config.vision_config
+        self.padding_idx, self.vocab_size = config.text_config.pad_token_id, config.text_config.vocab_size
+        self.image_seq_len = (vision.image_size // vision.patch_size) ** 2 // config.scale_factor**2
+        self.image_token_id = config.image_token_id
+        self.vision_model = Idefics3VisionTransformer._from_config(vision)
+        self.connector = Idefics3Connector(config)
+        self.text_model = LeanLlamaModel._from_config(config.text_config)
+        self.post_init()
+
+    @can_return_tuple
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        *,
+        mm_encoder_outputs: dict[str, Any] | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> LeanModelOutput:
+        return self.pruned_forward(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            pixel_values=pixel_values,
+            mm_encoder_outputs=mm_encoder_outputs,
+            use_cache=self.config.use_cache if use_cache is None else use_cache,
+            **kwargs,
+        )
+
+
+class LeanIdefics3ForConditionalGeneration(PrunedGenerationMixin, Idefics3ForConditionalGeneration, PrunedHead):
+    """An `Idefics3ForConditionalGeneration` that prunes visual tokens by `config.pruning`."""
+
+    config: LeanIdefics3Config
+
+    def __init__(self, config: LeanIdefics3Config) -> None:
+        Idefics3PreTrainedModel.__init__(self, config)
+        self.image_token_id, self.vocab_size = config.image_token_id, config.text_config.vocab_size
+        self.model = LeanIdefics3Model(config)
+        self.lm_head = nn.Linear(config.text_config.hidden_size, self.vocab_size, bias=False)
+        self.post_init()
+
+    @can_return_tuple
+    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        pixel_attention_mask: Tensor | None = None,
+        mm_encoder_outputs: dict[str, Any] | None = None,
+        labels: Tensor | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int | Tensor = 0,
+        *,
+        pruning: Pruning | None = None,
+        prompt_mask: Tensor | None = None,
+        output_pruning: bool = False,
+        **kwargs: Any,
+    ) -> LeanCausalLMOutput:
+        """Also takes this call's `pruning`, a `prompt_mask` that is false on answers, and `output_pruning`."""
+        return self.pruned_forward(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=cache,
+            inputs_embeds=inputs_embeds,
+            pixel_values=pixel_values,
+            pixel_attention_mask=pixel_attention_mask,
+            mm_encoder_outputs=mm_encoder_outputs,
+            labels=labels,
+            use_cache=use_cache,
+            logits_to_keep=logits_to_keep,
+            pruning=pruning,
+            prompt_mask=prompt_mask,
+            output_pruning=output_pruning,
+            **kwargs,
+        )

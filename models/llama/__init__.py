@@ -1,0 +1,1 @@
+"""The Llama language model whose layers prune, and its cache."""

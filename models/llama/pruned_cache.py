@@ -1,0 +1,142 @@
+"""The cache whose layers differ in length.
+
+It is transformers' own `DynamicCache`, holding `LeanCacheLayer`s. All that decoding needs lives in the layers, so a
+cache that the caller made works too, and so does everything that `Cache` hands on to its layers.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+
+EMPTY = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Slots:
+    """Which tokens a layer holds. The layers of one stage share one of these."""
+
+    columns: Tensor  # (batch, slots), in the whole sequence; EMPTY on padding
+    positions: Tensor  # (batch, slots)
+    mid_image: Tensor  # (batch, slots), true where cutting the sequence before this token would split pruned images
+    length: int  # of the whole sequence
+    has_empty: bool  # false only if it is known on the host that no slot is empty
+    renumbered: bool = False
+
+    @classmethod
+    def unpruned(cls, start: int, positions: Tensor, real: Tensor | None) -> "Slots":
+        """One slot for each column from `start` on."""
+        length = start + positions.shape[1]
+        columns = torch.arange(start, length, device=positions.device).expand_as(positions)
+        if real is not None:
+            columns = columns.masked_fill(~real, EMPTY)
+        return cls(columns, positions, torch.zeros_like(columns, dtype=torch.bool), length, real is not None)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Slots":
+        return replace(
+            self, columns=change(self.columns), positions=change(self.positions), mid_image=change(self.mid_image)
+        )
+
+    def followed_by(self, new: "Slots") -> "Slots":
+        return Slots(
+            torch.cat([self.columns, new.columns], dim=1),
+            torch.cat([self.positions, new.positions], dim=1),
+            torch.cat([self.mid_image, new.mid_image], dim=1),
+            new.length,
+            self.has_empty or new.has_empty,
+            self.renumbered or new.renumbered,
+        )
+
+    def visible(self, attention_mask: Tensor | None) -> Tensor:
+        """The slots to attend to, (batch, slots). The caller's mask may hide tokens that it showed before."""
+        filled = self.columns != EMPTY
+        return filled if attention_mask is None else filled & attention_mask.gather(1, self.columns.clamp(min=0))
+
+    def next_position(self, attention_mask: Tensor | None) -> Tensor:
+        """The position that follows the visible tokens, (batch, 1)."""
+        return (self.positions + 1).masked_fill(~self.visible(attention_mask), 0).amax(1, keepdim=True)
+
+    def cut_at(self, length: int) -> "Slots":
+        """What is left of the first `length` columns."""
+        if (self.mid_image & (self.columns == length)).any():
+            raise ValueError(
+                f"The cache cannot be cropped to {length} tokens: that cuts through images that were pruned together. "
+                "Crop to before the first of them or to after the last."
+            )
+        columns = self.columns.masked_fill(self.columns >= length, EMPTY)
+        if columns.shape[1] == self.length:  # a full-length layer tells `generate` how much has been read
+            width = length
+        else:
+            width = int(((columns != EMPTY).any(0).flip(0).cumsum(0) > 0).sum())
+        cut = replace(self, columns=columns, length=length).map(lambda tensor: tensor[:, :width])
+        return replace(cut, has_empty=bool((cut.columns == EMPTY).any()))
+
+
+class LeanCacheLayer(DynamicLayer):
+    """The keys and values of the tokens that one layer saw, and which tokens those were."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.slots: Slots | None = None
+        self.starts_stage = False  # whether `slots` may differ from those of the layer before
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Remove the last `-tokens_to_remove` columns of the sequence, however many of them this layer holds."""
+        if self.slots is None or tokens_to_remove >= 0:
+            super().crop(tokens_to_remove)
+            return
+        self.slots = self.slots.cut_at(max(0, self.slots.length + int(tokens_to_remove)))
+        super().crop(self.slots.columns.shape[1] - self.get_seq_length())
+        if self.get_seq_length() == 0:
+            self.reset()
+
+    def reset(self) -> None:
+        super().reset()
+        self.slots = None
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        super().reorder_cache(beam_idx)
+        self._change_rows(lambda tensor: tensor[beam_idx.to(tensor.device)])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        super().batch_repeat_interleave(repeats)
+        self._change_rows(lambda tensor: tensor.repeat_interleave(repeats, dim=0))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        super().batch_select_indices(indices)
+        self._change_rows(lambda tensor: tensor[indices, ...])
+
+    def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
+        if self.slots is not None:
+            self.slots = self.slots.map(change)
+
+
+def is_pruned(cache: Cache | None) -> bool:
+    layers = getattr(cache, "layers", None)
+    return bool(layers) and isinstance(layers[0], LeanCacheLayer) and layers[0].slots is not None  # type: ignore[index]
+
+
+def require_dynamic(cache: Cache) -> None:
+    plain = isinstance(cache, DynamicCache) and all(
+        type(layer) in (DynamicLayer, LeanCacheLayer) for layer in cache.layers
+    )
+    if not plain or cache.offloading:
+        kind = "an offloaded cache" if getattr(cache, "offloading", False) else f"this {type(cache).__name__}"
+        raise ValueError(
+            f"Pruning gives the cache's layers different lengths, which {kind} cannot follow. "
+            'Use the default DynamicCache, or pruning={"method": "none"}.'
+        )
+
+
+def adopt(cache: Cache, depth: int, slots: Slots | None) -> None:
+    """Give an unpruned cache our layers. `slots` describes what it holds already."""
+    layers = [LeanCacheLayer() for _ in range(depth)]
+    if slots is not None:
+        if any(cache.get_seq_length(index) != slots.length for index in range(depth)):
+            raise ValueError("The cache's layers differ in length, but it has no record of why. Copy it with deepcopy.")
+        for layer, old in zip(layers, cache.layers, strict=True):
+            layer.lazy_initialization(old.keys, old.values)
+            layer.keys, layer.values, layer.slots = old.keys, old.values, slots
+    cache.layers[:] = layers

@@ -1,0 +1,149 @@
+"""The bookkeeping of one call to a pruned language model: positions, masks and the cache's record, stage by stage."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import Cache, PreTrainedConfig
+from transformers.masking_utils import create_causal_mask
+
+from ..pruning.rows import Row, find_rows
+from ..pruning.settings import PruningSettings
+from .batch_layout import Layout, spread, stack_rows
+from .decoder_layer import Stage
+from .pruned_cache import Slots, adopt, is_pruned
+
+
+class StageInputs(NamedTuple):
+    """What the layers of one stage share."""
+
+    layout: Layout
+    positions: Tensor  # (batch, width)
+    mask: Any  # in the form that the attention implementation takes
+    keys: Slots  # the cached tokens and the new ones
+    past_visible: Tensor | None  # (batch, past)
+
+
+class PrunedPass:
+    """Lives for one `forward`. It starts with the input's own layout, which is all that a decoding step needs."""
+
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        embeddings: Tensor,
+        attention_mask: Tensor | None,
+        position_ids: Tensor | None,
+        cache: Cache | None,
+    ) -> None:
+        self.config, self.cache, self.device = config, cache, embeddings.device
+        self.batch, self.width = embeddings.shape[:2]
+        self.past = cache.get_seq_length() if cache is not None else 0
+        self._check_shapes(attention_mask)
+        self.attention_mask = None if attention_mask is None else attention_mask.to(self.device, torch.bool)
+        self.real = None if self.attention_mask is None else self.attention_mask[:, self.past :]
+        self.first_past = self._first_past()
+        self.layout = Layout(Slots.unpruned(self.past, self._positions(position_ids), self.real))
+        self.settings: PruningSettings | None = None
+        self.by_layer: list[StageInputs] = []
+
+    def _check_shapes(self, mask: Any) -> None:
+        expected = (self.batch, self.past + self.width)
+        if mask is not None and tuple(getattr(mask, "shape", ())) != expected:
+            raise ValueError(
+                f"Pruning needs a 2-D attention_mask over the cached and the new tokens, of shape {expected}; "
+                f"got {tuple(mask.shape) if hasattr(mask, 'shape') else type(mask).__name__}."
+            )
+        if self.cache is not None and self.past and (rows := len(self.cache.layers[0].keys)) != self.batch:
+            raise ValueError(
+                f"The cache holds {rows} rows, but the input has {self.batch}. For beams or several sequences on a "
+                "used cache, call cache.batch_repeat_interleave(n) first."
+            )
+
+    def _first_past(self) -> Slots | None:
+        if self.cache is not None and is_pruned(self.cache):
+            return self.cache.layers[0].slots
+        if not self.past:
+            return None
+        columns = torch.arange(self.past, device=self.device).expand(self.batch, -1)  # the stock model's positions
+        return Slots.unpruned(0, columns, None if self.attention_mask is None else self.attention_mask[:, : self.past])
+
+    def _positions(self, given: Tensor | None) -> Tensor:
+        if given is not None:
+            return given.to(self.device).expand(self.batch, self.width)
+        counted = torch.arange(self.width, device=self.device) if self.real is None else self.real.cumsum(1) - 1
+        start = 0 if self.first_past is None else self.first_past.next_position(self.attention_mask)
+        return (start + counted).expand(self.batch, self.width)
+
+    def start_pruning(
+        self, settings: PruningSettings, embeddings: Tensor, visual: Tensor, prompt: Tensor | None
+    ) -> Tensor:
+        """Plan the rows, and return the embeddings in their layout."""
+        everywhere = torch.ones_like(visual, device=self.device)
+        rows = find_rows(
+            settings,
+            self.config.num_hidden_layers,
+            embeddings,
+            real=everywhere if self.real is None else self.real,
+            visual=visual.to(self.device),
+            prompt=everywhere if prompt is None else prompt.to(self.device),
+            positions=self.layout.slots.positions,
+            past=self.past,
+        )
+        if self.cache is not None and not is_pruned(self.cache):
+            adopt(self.cache, self.config.num_hidden_layers, self.first_past)
+        self.settings = settings
+        self.layout = Layout.of_rows(rows, self.width, self.past + self.width, renumbered=False)
+        if self.layout.packing is None:
+            return embeddings
+        return stack_rows(
+            [states[row.columns - self.past] for row, states in zip(rows, embeddings, strict=True)], self.width
+        )
+
+    def enter(self, layer: int, hidden_states: Tensor) -> StageInputs:
+        """The inputs of the next layer, made anew only where a stage starts. Notes in the cache what it will hold."""
+        cached = self.cache.layers[layer] if self.cache is not None else None
+        starts_stage = layer == 0 or self.by_layer[-1].layout is not self.layout or bool(cached and cached.starts_stage)
+        self.by_layer.append(self._stage_inputs(layer, hidden_states) if starts_stage else self.by_layer[-1])
+        if cached is not None:
+            cached.slots, cached.starts_stage = self.by_layer[-1].keys, starts_stage
+        return self.by_layer[-1]
+
+    def _stage_inputs(self, layer: int, hidden_states: Tensor) -> StageInputs:
+        past = self.cache.layers[layer].slots if self.cache is not None else None
+        keys, visible, past_visible = self.layout.slots, None, None
+        positions = keys.positions
+        if past is not None:
+            if past.renumbered and self.first_past is not None:
+                lag = self.first_past.next_position(self.attention_mask) - past.next_position(self.attention_mask)
+                positions = positions - lag
+            keys = past.followed_by(replace(keys, positions=positions))
+            if keys.has_empty or self.attention_mask is not None:
+                visible = keys.visible(self.attention_mask)
+                past_visible = visible[:, : past.columns.shape[1]]
+        # No positions are passed on: transformers would take their gaps for the borders of packed samples.
+        mask = create_causal_mask(self.config, hidden_states, visible, self.cache, layer_idx=layer)
+        return StageInputs(self.layout, positions, mask, keys, past_visible)
+
+    def stage_at(self, layer: int) -> Stage | None:
+        steps = [row.step_at(layer) for row in self.layout.rows]
+        if self.settings is None or not any(steps):
+            return None
+        return Stage(self.settings, self.layout.rows, steps, self.by_layer[layer].past_visible)
+
+    def repack(self, stage: Stage, rows: Sequence[Row]) -> None:
+        self.layout = Layout.of_rows(
+            rows, max(map(len, rows)), self.past + self.width, stage.settings.renumber_positions
+        )
+
+    def line_up(self, states: Tensor, layer: int | None = None) -> Tensor:
+        """Put the input of `layer`, or else the last output, in the input's columns."""
+        layout = self.layout if layer is None or layer == len(self.by_layer) else self.by_layer[layer].layout
+        return layout.line_up(states, self.past) if layout.rows else states
+
+    def line_up_attention(self, weights: Tensor, layer: int) -> Tensor:
+        """(batch, heads, this call's columns, all columns). A merged token stands in its centre's row and column."""
+        inputs = self.by_layer[layer]
+        by_key = spread(weights.transpose(1, 3), inputs.keys.columns, self.past + self.width).transpose(1, 3)
+        return spread(by_key.transpose(1, 2), inputs.layout.slots.columns - self.past, self.width).transpose(1, 2)

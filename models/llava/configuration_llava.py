@@ -1,0 +1,22 @@
+"""The config of a pruned LLaVA."""
+
+from typing import Any, ClassVar
+
+from transformers import LlavaConfig
+
+from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin
+
+
+class LeanLlavaConfig(PrunedConfigMixin, LlavaConfig):
+    """The stock config and `pruning`, which takes settings or a dict of their fields and holds the dict."""
+
+    model_type = "lean_llava"
+    stock_model_type = "llava"
+    modeling_module = "modeling_llava"
+    auto_models: ClassVar[dict[str, str]] = {
+        "AutoModel": "LeanLlavaModel",
+        "AutoModelForImageTextToText": "LeanLlavaForConditionalGeneration",
+    }
+
+    pruning: Any = None
+    leanvlm_format: int = FORMAT_VERSION

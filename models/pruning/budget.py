@@ -1,0 +1,46 @@
+"""Token counts per stage. They follow from the number of visual tokens alone, so they are known in advance."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+
+class Step(NamedTuple):
+    """After `layer`, `kept` visual tokens stay and `merged` others become `clusters` new ones. The rest are dropped."""
+
+    layer: int
+    kept: int
+    merged: int = 0
+    clusters: int = 0
+
+    @property
+    def remaining(self) -> int:
+        return self.kept + self.clusters
+
+
+Plan = tuple[Step, ...]
+
+
+def mean_tokens(plan: Plan, tokens: int, depth: int, *, at_output: bool = False) -> float:
+    """The mean number of visual tokens over the layers' inputs, which is the work done, or over their outputs."""
+    total = tokens * depth
+    for step in plan:
+        total -= (tokens - step.remaining) * (depth - step.layer - (not at_output))
+        tokens = step.remaining
+    return total / depth
+
+
+def fit_counts(cost: Callable[[Sequence[int]], float], budget: float, shape: Sequence[float], tokens: int) -> list[int]:
+    """The largest counts, in about the proportions of `shape`, whose `cost` is within `budget`. None is below 1."""
+
+    def largest(counts_for: Callable[[int], list[int]], start: int, stop: int) -> list[int]:
+        fitting = bisect_right(range(start, stop + 1), budget + 1e-9, key=lambda value: cost(counts_for(value)))
+        return counts_for(start + max(fitting - 1, 0))
+
+    def topped_up(counts: list[int], stage: int) -> list[int]:
+        return largest(lambda count: [*counts[:stage], count, *counts[stage + 1 :]], counts[stage], tokens)
+
+    counts = largest(lambda scale: [max(1, int(scale * share)) for share in shape], 1, int(tokens / min(shape)) + 1)
+    for stage in range(len(counts)):  # spend what rounding left over
+        counts = topped_up(counts, stage)
+    return counts

@@ -1,0 +1,43 @@
+"""What `output_pruning=True` returns. A token is named by its column in the whole sequence, padding included."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class StageReport:
+    """What became of the visual tokens that entered `layer`.
+
+    `merged[i]` went into the new token `merged_into[i]`, one of `centres`. Later stages name it by that column.
+    """
+
+    layer: int
+    kept: Tensor
+    dropped: Tensor
+    merged: Tensor
+    merged_into: Tensor
+    centres: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class RowReport:
+    """One row of a batch: its visual tokens, and the stages that they went through in a model of `depth` layers."""
+
+    visual: Tensor
+    stages: tuple[StageReport, ...]
+    depth: int
+
+    @property
+    def tokens_per_layer(self) -> list[int]:
+        """How many visual tokens entered each layer."""
+        removed = {stage.layer: len(stage.dropped) + len(stage.merged) - len(stage.centres) for stage in self.stages}
+        counts = [len(self.visual)]
+        for layer in range(self.depth - 1):
+            counts.append(counts[-1] - removed.get(layer, 0))
+        return counts
+
+    @property
+    def keep(self) -> float:
+        """The share of visual-token work that was done. 1 for a row without images."""
+        return sum(self.tokens_per_layer) / (self.depth * len(self.visual)) if len(self.visual) else 1.0

@@ -1,0 +1,160 @@
+"""SparseVLM: the question decides which visual tokens stay, and the best of the rest are recycled."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import ceil
+from typing import ClassVar
+
+from torch import Tensor
+
+from .budget import Plan, Step, fit_counts, mean_tokens
+from .merging import density_peaks
+from .scoring import RowView, ranking, rater_attention
+from .settings import Choice, PruningSettings, is_integer
+
+# The paper's schedule, for LLaVA-1.5. Other models get it in proportion to their depth and token count.
+PAPER_TOKENS, PAPER_DEPTH, PAPER_LAYERS = 576, 32, (2, 6, 15)
+PRESETS = {192: (300, 200, 110), 128: (303, 110, 36), 64: (66, 30, 17)}
+DEFAULT_PRESET = 192
+TAPER = PRESETS[DEFAULT_PRESET][-1] / PRESETS[DEFAULT_PRESET][0]  # the last stage's count over the first one's
+MOST_BEFORE_PRUNING = 0.75  # default layers move forward until at most this much of the budget is spent unavoidably
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseVLM(PruningSettings):
+    """Prune in stages, by the attention of the text tokens that relate most to the image.
+
+    Zhang et al., "SparseVLM: Visual Token Sparsification for Efficient Vision-Language Model Inference", ICML 2025,
+    https://arxiv.org/abs/2410.04417.
+
+    Args:
+        retained_tokens: The budget as the paper states it, in tokens of every 576. 192, 128 and 64 are its presets.
+            Give this or `keep`; with neither, it is 192.
+        pruning_loc: The zero-based layers after which tokens go. By default 2, 6 and 15 of 32.
+        prune_flag: Drop tokens. Without it, those that do not stay are all merged.
+        merge_flag: Recycle the best of the dropped tokens into a few summary tokens.
+    """
+
+    method: ClassVar[str] = "sparsevlm"
+    retained_tokens: int | None = None
+    pruning_loc: Sequence[int] | None = None
+    prune_flag: bool = True
+    merge_flag: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_flags("prune_flag", "merge_flag")
+        if not (self.prune_flag or self.merge_flag):
+            raise ValueError("prune_flag and merge_flag are both false. Set one, or use method 'none' not to prune.")
+        if self.keep is None:
+            object.__setattr__(self, "retained_tokens", _checked_tokens(self.retained_tokens))
+        elif self.retained_tokens is not None:
+            raise ValueError(
+                f"keep={self.keep} and retained_tokens={self.retained_tokens} both set the budget. Give one."
+            )
+        if self.pruning_loc is not None:
+            object.__setattr__(self, "pruning_loc", _checked_layers(self.pruning_loc))
+
+    @property
+    def prunes(self) -> bool:
+        return self._share < 1
+
+    @property
+    def _share(self) -> float:
+        return self.keep or (self.retained_tokens or DEFAULT_PRESET) / PAPER_TOKENS
+
+    def check(self, depth: int) -> None:
+        layers = self.layers(depth)
+        if layers[-1] >= depth:
+            raise ValueError(f"pruning_loc has layer {layers[-1]}, but this model's layers are 0 to {depth - 1}.")
+        least = self._least_share(layers, depth)
+        if self.prunes and not self._preset(layers) and self._share < least:
+            name, lowest = (
+                ("keep", ceil(least * 1000) / 1000) if self.keep else ("retained_tokens", ceil(least * PAPER_TOKENS))
+            )
+            raise ValueError(
+                f"{name}={getattr(self, name)} is out of reach when pruning starts after layer {layers[0]} of {depth}. "
+                f"Raise it to at least {lowest}" + (", or start pruning_loc earlier." if layers[0] else ".")
+            )
+
+    def layers(self, depth: int) -> Sequence[int]:
+        """`pruning_loc`, or else the paper's layers for this depth, moved forward if the budget is tight."""
+        if self.pruning_loc is not None:
+            return self.pruning_loc
+        layers = sorted({max(0, min(round(layer * depth / PAPER_DEPTH), depth - 2)) for layer in PAPER_LAYERS})
+        while layers[0] > 0 and self._least_share(layers, depth) > MOST_BEFORE_PRUNING * self._share:
+            layers = [layer - 1 for layer in layers]
+        return layers
+
+    def plan(self, tokens: int, depth: int) -> Plan:
+        layers = self.layers(depth)
+        if preset := self._preset(layers):
+            counts = [max(1, round(count * tokens / PAPER_TOKENS)) for count in preset]
+            return self._steps(layers, counts, tokens, always=True)
+        shape = [TAPER ** (stage / max(1, len(layers) - 1)) for stage in range(len(layers))]
+        counts = fit_counts(
+            lambda counts: self._cost(layers, counts, tokens, depth), self._share * tokens, shape, tokens
+        )
+        return self._steps(layers, counts, tokens)
+
+    def _preset(self, layers: Sequence[int]) -> tuple[int, ...] | None:
+        return PRESETS.get(self.retained_tokens or 0) if len(layers) == len(PAPER_LAYERS) else None
+
+    def _steps(self, layers: Sequence[int], counts: Sequence[int], live: int, always: bool = False) -> Plan:
+        """A stage whose count leaves nothing to remove is left out, or with `always` takes one token."""
+        steps = []
+        for layer, count in zip(layers, counts, strict=True):
+            kept = min(count, live - 1) if always else count
+            if 0 < kept < live:
+                merged = (3 * (live - kept) // 10 + 1 if self.prune_flag else live - kept) if self.merge_flag else 0
+                steps.append(Step(layer, kept, merged, merged // 10 + 1 if merged else 0))
+                live = steps[-1].remaining
+        return tuple(steps)
+
+    def _cost(self, layers: Sequence[int], counts: Sequence[int], tokens: int, depth: int) -> float:
+        """Tokens used, as the budget counts them: `keep` by the true mean, `retained_tokens` as the paper does."""
+        plan = self._steps(layers, counts, tokens)
+        if self.keep is None and len(layers) == 1:
+            return plan[0].remaining if plan else tokens
+        return mean_tokens(plan, tokens, depth, at_output=self.keep is None)
+
+    def _least_share(self, layers: Sequence[int], depth: int) -> float:
+        many = 100 * PAPER_TOKENS  # enough that whole-token rounding does not count
+        return self._cost(layers, [1] * len(layers), many, depth) / many
+
+    def find_raters(self, visual: Tensor, text: Tensor) -> Tensor:
+        relevance = (visual.float() @ text.float().T).softmax(1).mean(0)  # (text,)
+        above = relevance > relevance.mean()
+        return above | ~above.any()
+
+    def choose(self, step: Step, view: RowView) -> Choice:
+        best = ranking(rater_attention(view))
+        if self.prune_flag:
+            kept, merged, dropped = best.tensor_split([step.kept, step.kept + step.merged])
+        else:
+            merged, kept, dropped = best.tensor_split([step.merged, len(best)])
+        if not step.merged:
+            return Choice(kept, dropped, merged, clusters=merged, centres=merged)  # the last three are empty
+        centres, clusters = density_peaks(view.outputs[view.visual[merged]], step.clusters)
+        return Choice(kept, dropped, merged, clusters, merged[centres])
+
+
+def _checked_tokens(tokens: int | None) -> int:
+    if tokens is None:
+        return DEFAULT_PRESET
+    if not is_integer(tokens) or not 0 < tokens <= PAPER_TOKENS:
+        raise ValueError(
+            f"retained_tokens counts tokens of every {PAPER_TOKENS}, so it is a whole number from 1 to {PAPER_TOKENS}; "
+            f"got {tokens!r}. For a share, use keep."
+        )
+    return int(tokens)
+
+
+def _checked_layers(layers: Sequence[int]) -> tuple[int, ...]:
+    whole = isinstance(layers, Sequence) and len(layers) > 0 and all(map(is_integer, layers))
+    if not whole or any(earlier >= later for earlier, later in pairwise([-1, *layers])):
+        raise ValueError(
+            f"pruning_loc must list layers from 0 up, in rising order, such as [2, 6, 15]; got {layers!r}."
+        )
+    return tuple(map(int, layers))
