@@ -1,0 +1,1 @@
+"""From a stock checkpoint to a pruned model or a Hub repository."""

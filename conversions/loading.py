@@ -1,0 +1,93 @@
+"""Opening a stock or converted checkpoint as a pruned model."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from transformers import AutoProcessor, PreTrainedConfig
+
+from ..models.families import find_family
+from ..models.pruning.methods import Pruning
+
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+Source = str | os.PathLike[str]
+
+
+def load(source: Source, pruning: Pruning | None = None, **kwargs: Any) -> Any:
+    """Load a checkpoint with our classes. None of the checkpoint's own code is run.
+
+    Args:
+        source: A Hub id or a folder, stock or converted.
+        pruning: Settings or a dict of their fields. By default a converted checkpoint's own, else SparseVLM's.
+        **kwargs: Passed on to `from_pretrained`.
+
+    Raises:
+        ValueError: If the family is not supported, the settings do not fit the model, or a tensor is missing,
+            unexpected or of the wrong shape.
+    """
+    if (given := kwargs.pop("config", None)) is not None:
+        kwargs["config"] = config = _own_config(given.to_dict(), pruning)
+    else:
+        config = load_config(source, pruning, **{name: kwargs[name] for name in HUB_OPTIONS if name in kwargs})
+        kwargs["pruning"] = config.pruning
+    wants_info = kwargs.pop("output_loading_info", False)
+    kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that all faults are reported alike
+    try:
+        model, info = find_family(config.model_type).model.from_pretrained(source, **kwargs)
+    except SafetensorError as error:
+        raise ValueError(f"The weights of {source} are damaged ({error}). Download or copy them again.") from error
+    _require_exact_tensors(source, info)
+    return (model, info) if wants_info else model
+
+
+def load_config(source: Source, pruning: Pruning | None = None, **hub_options: Any) -> Any:
+    """Our config for a checkpoint, with the settings checked against it. No weights are read."""
+    path = Path(source)
+    if not path.is_dir() and (isinstance(source, os.PathLike) or path.is_absolute() or str(source).startswith(".")):
+        raise FileNotFoundError(f"There is no folder {source}. Give a checkpoint's folder or its Hub id.")
+    values, _ = PreTrainedConfig.get_config_dict(source, **hub_options)
+    if not values:
+        raise FileNotFoundError(f"{source} has no config.json. Give a transformers checkpoint's folder or its Hub id.")
+    return _own_config(values, pruning)
+
+
+def load_processor(source: Source) -> Any:
+    try:
+        processor = AutoProcessor.from_pretrained(source, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"The processor of {source} does not load. Save one beside the weights. Cause: {error}"
+        ) from error
+    if not hasattr(processor, "image_processor"):
+        raise ValueError(f"{source} has no processor for images and text. Save one beside the weights.")
+    return processor
+
+
+def _own_config(values: dict[str, Any], pruning: Pruning | None) -> Any:
+    try:
+        config = find_family(values.get("model_type")).config.from_dict(values)
+    except StrictDataclassError as error:
+        raise ValueError(f"The checkpoint's config.json is not valid: {error}") from error
+    config.pruning = config.pruning_settings(pruning)
+    return config
+
+
+def _require_exact_tensors(source: Source, info: dict[str, Any]) -> None:
+    faults = {
+        "missing": info["missing_keys"],
+        "unexpected": info["unexpected_keys"],
+        "of the wrong shape": [name for name, *_ in info["mismatched_keys"]],
+    }
+    if found := [f"{len(names)} {kind} ({_first_few(names)})" for kind, names in faults.items() if names]:
+        raise ValueError(
+            f"The tensors of {source} do not fit its config: {'; '.join(found)}. "
+            "Check that the weights are complete and belong to this config.json."
+        )
+
+
+def _first_few(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:3]) + (", ..." if len(names) > 3 else "")

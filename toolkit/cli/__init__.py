@@ -1,0 +1,1 @@
+"""The `leanvlm` command: one module per subcommand."""

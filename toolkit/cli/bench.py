@@ -1,0 +1,98 @@
+"""Time the stock model beside pruned ones."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from ..conversions.loading import load, load_config, load_processor
+from ..evaluation.benchmark import Benchmark
+from ..evaluation.journal import Journal
+from ..evaluation.shapes import SHAPES, random_model
+from ..evaluation.timing import Contender, stock_twin
+from ..evaluation.workloads import chat_workload, synthetic_workload
+from ..hardware import describe, pick_device, pick_dtype
+from ..models.pruning.settings import PruningSettings
+from ..processors.image_reading import read_image
+from .bench_table import format_report
+from .options import (
+    BUDGETS,
+    DEFAULT_MODEL,
+    add_hardware_flags,
+    add_pruning_flags,
+    chosen_settings,
+    positive_integer,
+    say,
+)
+
+DEFAULT_QUESTION = "What does this picture show?"
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--model", default=DEFAULT_MODEL, help="a Hub id or a folder (default: %(default)s)")
+    source.add_argument("--shape", choices=list(SHAPES), help="an architecture with random weights")
+    parser.add_argument("--image", help="default: the sample image")
+    parser.add_argument("--question", help=f"for --model (default: {DEFAULT_QUESTION})")
+    parser.add_argument("--batch", type=positive_integer, default=1, metavar="N", help="unequal rows, also timed alone")
+    parser.add_argument("--rounds", type=positive_integer, default=5, metavar="N", help="default: %(default)s")
+    parser.add_argument("--new-tokens", type=positive_integer, default=16, metavar="N", help="default: %(default)s")
+    parser.add_argument("--journal", type=Path, metavar="FILE", help="save each round here, and resume from it")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of the table")
+    add_hardware_flags(parser)
+    add_pruning_flags(parser, several=True)
+
+
+def run(arguments: Namespace) -> None:
+    if arguments.shape and arguments.question:
+        raise ValueError("A shape has no tokenizer, so it cannot read --question. Leave it out, or give --model.")
+    image = read_image(arguments.image or str(files("leanvlm") / "sample.png"))
+    device = pick_device(arguments.device)
+    config = SHAPES[arguments.shape].config() if arguments.shape else load_config(arguments.model)
+    dtype = pick_dtype(device, config.dtype, arguments.dtype)
+    settings = _named_settings(config, arguments)
+    if arguments.shape:
+        workload = synthetic_workload(config, image)
+    else:
+        workload = chat_workload(load_processor(arguments.model), image, arguments.question or DEFAULT_QUESTION)
+    inputs = workload(range(arguments.batch))
+    visual = (inputs["input_ids"] == config.image_token_id).sum(1)
+    setup = {
+        "model": arguments.shape or arguments.model,
+        "random_weights": bool(arguments.shape),
+        "image": arguments.image,
+        "visual_tokens": visual.tolist(),
+        "text_tokens": (inputs["attention_mask"].sum(1) - visual).tolist(),
+        "new_tokens": arguments.new_tokens,
+        "pruning": {name: one.to_dict() for name, one in settings.items()},
+        "hardware": describe(device),
+        "dtype": str(dtype).removeprefix("torch."),
+        "versions": {name: version(name) for name in ("leanvlm", "torch", "transformers")},
+    }
+    journal = Journal(arguments.journal, setup)
+
+    say(f"loading {setup['model']}")
+    model = (
+        random_model(config, device, dtype)
+        if arguments.shape
+        else load(arguments.model, dtype=dtype, device_map=device)
+    )
+    contenders = [
+        Contender("stock", stock_twin(model)),
+        *(Contender(name, model, one) for name, one in settings.items()),
+    ]
+    results = Benchmark(contenders, workload, arguments.batch, arguments.new_tokens, say).run(arguments.rounds, journal)
+    weight_bytes = sum(weight.nbytes for weight in model.parameters())
+    report = {**setup, "rounds": arguments.rounds, "weight_bytes": weight_bytes, "results": results}
+    print(json.dumps(report) if arguments.json else format_report(report))
+
+
+def _named_settings(config: Any, arguments: Namespace) -> dict[str, PruningSettings]:
+    budgets = [{name: value} for name in BUDGETS for value in getattr(arguments, name)] or [{}]
+    chosen = [chosen_settings(config, arguments, budget) for budget in budgets]
+    return {
+        " ".join([one.method, *(str(value) for name in BUDGETS if (value := getattr(one, name, None)))]): one
+        for one in chosen
+    }

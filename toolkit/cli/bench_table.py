@@ -1,0 +1,60 @@
+"""A benchmark's report as a Markdown table, with one column per contender."""
+
+from typing import Any
+
+PARTS = {
+    "first_token": "Time to first token",
+    "image_processing": "- image processing",
+    "tower": "- tower",
+    "language_model": "- language model",
+}
+SPEEDUPS = {
+    "first_token": "first token",
+    "language_model": "language model",
+    "rows_alone": "language model, rows alone",
+    "decoding_step": "decoding",
+}
+
+
+def format_report(report: dict[str, Any]) -> str:
+    columns = [_cells(result, len(report["text_tokens"])) for result in report["results"]]
+    rows = [["", *(result["name"] for result in report["results"])]]
+    rows += [[label, *(column[label] for column in columns)] for label in columns[0]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+    heading = (
+        "{model}{random}; {hardware}; {dtype}; {weights} MB of weights\n"
+        "Tokens per row: {visual_tokens} visual, {text_tokens} text. Median (least-most) of {rounds} rounds.\n"
+    ).format(
+        **report, random=" with random weights" * report["random_weights"], weights=_megabytes(report["weight_bytes"])
+    )
+    return "\n".join([heading, *lines])
+
+
+def _cells(result: dict[str, Any], rows: int) -> dict[str, str]:
+    seconds, speedup = result["seconds"], result["speedup"]
+    cells = {"Visual-token work kept": f"{result['keep']:.1%}"}
+    cells |= {
+        f"{label}, ms": _spread({key: 1000 * value for key, value in seconds[part].items()}, 0)
+        for part, label in PARTS.items()
+    }
+    if step := seconds.get("decoding_step"):
+        rate = {"median": rows / step["median"], "min": rows / step["max"], "max": rows / step["min"]}
+        cells["Decoding, tokens/s"] = _spread(rate, 1)
+    cells |= {f"Speed-up: {label}": _spread(speedup[part], 2) for part, label in SPEEDUPS.items() if part in speedup}
+    if "batch_gain_over_rows_alone" in result:
+        cells["Batch's gain over its rows'"] = _spread(result["batch_gain_over_rows_alone"], 2)
+    return cells | {
+        "Choosing and merging, of prefill": f"{result['pruning_share']:.1%}",
+        "Cache, MB": _megabytes(result["cache_bytes"]),
+        "Peak memory beyond weights, MB": _megabytes(result["peak_bytes"]),
+    }
+
+
+def _spread(values: dict[str, float], digits: int) -> str:
+    return "{median:.{digits}f} ({min:.{digits}f}-{max:.{digits}f})".format(**values, digits=digits)
+
+
+def _megabytes(size: int | None) -> str:
+    return "not reported" if size is None else f"{size / 1e6:.1f}"

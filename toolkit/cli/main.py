@@ -1,0 +1,65 @@
+"""The entry point. Results go to stdout and progress to stderr; a user's mistake exits 2 with one line."""
+
+import os
+import signal
+import sys
+from argparse import ArgumentParser
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from typing import NoReturn
+
+import torch
+from transformers.utils import logging
+
+from . import ask, bench, convert
+from .options import say
+
+COMMANDS = {"ask": ask, "convert": convert, "bench": bench}
+MISTAKE, INTERRUPTED = 2, 130
+
+
+class OneLineParser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(MISTAKE, f"{self.prog}: error: {message}. See '{self.prog} --help'.\n")
+
+
+def build_parser() -> ArgumentParser:
+    parser = OneLineParser(prog="leanvlm", description="Visual-token pruning for vision-language models.")
+    parser.add_argument("--version", action="version", version=version("leanvlm"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        # No abbreviations: a script that used one would break when a later flag starts the same way.
+        module.add_flags(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
+    return parser
+
+
+@contextmanager
+def _command_line_manners() -> Iterator[None]:
+    """Quieten transformers, unless TRANSFORMERS_VERBOSITY is set, and let a termination clean up as Ctrl-C does."""
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if "TRANSFORMERS_VERBOSITY" not in os.environ:
+        logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    try:
+        with _command_line_manners():
+            COMMANDS[arguments.command].run(arguments)
+    except (ValueError, OSError, torch.OutOfMemoryError) as error:
+        say(f"leanvlm {arguments.command}: error: {' '.join(str(error).split())}")
+        return MISTAKE
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return 0

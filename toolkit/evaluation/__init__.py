@@ -1,0 +1,1 @@
+"""Measuring pruned models beside stock ones."""

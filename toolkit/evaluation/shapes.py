@@ -1,0 +1,60 @@
+"""Named architectures with random weights. Time and memory depend on a model's shape, not on what it has learnt."""
+
+from typing import Any, NamedTuple
+
+import torch
+from transformers import CLIPVisionConfig, LlamaConfig
+from transformers.initialization import no_init_weights
+
+from ..models.llava.configuration_llava import LeanLlavaConfig
+from ..models.llava.modeling_llava import LeanLlavaForConditionalGeneration
+
+POOL_SIZE = 1 << 24
+
+
+class Shape(NamedTuple):
+    """LLaVA-1.5 at some width: 32 language layers, 24 tower layers and 576 visual tokens."""
+
+    width: int
+    mlp_width: int
+    tower_width: int
+
+    def config(self) -> LeanLlavaConfig:
+        text = LlamaConfig(
+            hidden_size=self.width,
+            intermediate_size=self.mlp_width,
+            num_hidden_layers=32,
+            num_attention_heads=self.width // 128,
+            vocab_size=32064,
+            max_position_embeddings=4096,
+            rms_norm_eps=1e-5,
+        )
+        tower = CLIPVisionConfig(
+            hidden_size=self.tower_width,
+            intermediate_size=4 * self.tower_width,
+            num_hidden_layers=24,
+            num_attention_heads=self.tower_width // 64,
+            image_size=336,
+            patch_size=14,
+        )
+        return LeanLlavaConfig(text_config=text, vision_config=tower, image_token_index=32000, dtype=torch.float16)
+
+
+SHAPES = {"llava-1.5-7b": Shape(4096, 11008, 1024), "llava-1.5-narrow": Shape(1024, 2752, 256)}
+
+
+@torch.no_grad()
+def random_model(config: LeanLlavaConfig, device: torch.device, dtype: torch.dtype) -> Any:
+    """Weights are slices of one seeded pool, since drawing seven billion numbers would take minutes."""
+    with no_init_weights(), device:
+        model = LeanLlavaForConditionalGeneration._from_config(config, dtype=dtype)
+    generator = torch.Generator().manual_seed(0)
+    pool = (0.02 * torch.randn(2 * POOL_SIZE, generator=generator)).to(device, dtype)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            weight.fill_(name.endswith("weight"))  # norms' scales are 1, biases 0
+            continue
+        for part in weight.view(-1).split(POOL_SIZE):
+            start = int(torch.randint(POOL_SIZE, (), generator=generator))
+            part.copy_(pool[start : start + len(part)])
+    return model.eval()

@@ -1,0 +1,151 @@
+"""Measuring one request from outside the model."""
+
+import json
+from collections.abc import Callable
+from inspect import signature
+from itertools import accumulate
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile, record_function
+from transformers import BatchFeature
+from transformers.generation import BaseStreamer
+
+from ..hardware import synchronize
+from ..models.families import find_family
+from ..models.pruning.rows import PROFILER_LABEL
+from ..models.pruning.settings import PruningSettings
+
+PREFILL_LABEL = "leanvlm::prefill"
+
+
+class Contender(NamedTuple):
+    """A model, and the settings to call it with. The stock class takes none."""
+
+    name: str
+    model: Any
+    settings: PruningSettings | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {} if self.settings is None else {"pruning": self.settings}
+
+
+class TokenClock(BaseStreamer):
+    """Notes when each new token reaches the host, and passes everything on to `inner`."""
+
+    def __init__(self, inner: BaseStreamer | None = None) -> None:
+        self.inner = inner
+        self._times: list[float] = []
+
+    @property
+    def times(self) -> list[float]:
+        return self._times[1:]  # `generate` sends the prompt first
+
+    def put(self, value: Tensor) -> None:
+        self._times.append(perf_counter())
+        if self.inner is not None:
+            self.inner.put(value)
+
+    def end(self) -> None:
+        if self.inner is not None:
+            self.inner.end()
+
+
+def stock_twin(model: Any) -> Any:
+    """transformers' own class on the very same tensors, so that a comparison takes no second copy of the weights."""
+    stock = find_family(model.config.model_type).stock_model
+    with torch.device("meta"):
+        twin = stock(model.config)
+    twin.load_state_dict(model.state_dict(), assign=True)
+    for name, buffer in model.named_buffers():  # those that no state_dict holds
+        owner, _, attribute = name.rpartition(".")
+        setattr(twin.get_submodule(owner), attribute, buffer)
+    twin.generation_config = model.generation_config
+    return twin.eval()
+
+
+def _run_tower(model: Any, inputs: BatchFeature) -> dict[str, Any]:
+    """Encode the images as `generate` would, and return the inputs that then go to the language model."""
+    names = signature(model.model.get_image_features).parameters.keys() & inputs.keys()
+    images = model.model.get_image_features(**{name: inputs[name] for name in names}, return_dict=True)
+    return {**{name: inputs[name] for name in inputs.keys() - names}, "mm_encoder_outputs": {"image": images}}
+
+
+def _generate(contender: Contender, inputs: dict[str, Any], new_tokens: int, **options: Any) -> Any:
+    greedy = {"do_sample": False, "num_beams": 1, "min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+    return contender.model.generate(**inputs, **contender.options, **greedy, **options)
+
+
+@torch.no_grad()
+def time_request(contender: Contender, prepare: Callable[[], BatchFeature], new_tokens: int) -> dict[str, float]:
+    """Seconds for each part of the time to the first token, and for a decoding step."""
+    model, clock = contender.model, TokenClock()
+    synchronize(model.device)
+    start = perf_counter()
+    inputs = prepare().to(model.device, model.dtype)
+    synchronize(model.device)
+    prepared = perf_counter()
+    encoded = _run_tower(model, inputs)
+    synchronize(model.device)
+    seen = perf_counter()
+    _generate(contender, encoded, new_tokens, streamer=clock)
+    times = {
+        "image_processing": prepared - start,
+        "tower": seen - prepared,
+        "language_model": clock.times[0] - seen,
+        "first_token": clock.times[0] - start,
+    }
+    if new_tokens > 1:
+        times["decoding_step"] = (clock.times[-1] - clock.times[0]) / (new_tokens - 1)
+    return times
+
+
+@torch.no_grad()
+def profile_request(contender: Contender, inputs: BatchFeature) -> dict[str, Any]:
+    """What a stopwatch cannot see, from one profiled run up to the first token."""
+    model = contender.model
+    options = {"return_dict_in_generate": True} if contender.settings is None else {"output_pruning": True}
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if model.device.type == "cuda" else [])]
+    inputs = inputs.to(model.device, model.dtype)
+    with profile(activities=activities, profile_memory=True) as profiler:
+        encoded = _run_tower(model, inputs)
+        synchronize(model.device)
+        with record_function(PREFILL_LABEL):
+            outputs = _generate(contender, encoded, 1, use_cache=True, **options)
+            synchronize(model.device)
+    events = _trace_events(profiler)
+    return {
+        "keep": 1.0 if contender.settings is None else outputs.pruning[0].keep,
+        "cache_bytes": sum(layer.keys.nbytes + layer.values.nbytes for layer in outputs.cache.layers),
+        "peak_bytes": _peak_bytes(events, model.device),
+        "pruning_share": _duration(events, PROFILER_LABEL) / _duration(events, PREFILL_LABEL),
+    }
+
+
+def _trace_events(profiler: profile) -> list[dict[str, Any]]:
+    with TemporaryDirectory() as folder:
+        trace = Path(folder) / "trace.json"
+        profiler.export_chrome_trace(str(trace))
+        return json.loads(trace.read_text(encoding="utf-8"))["traceEvents"]
+
+
+def _duration(events: list[dict[str, Any]], label: str) -> float:
+    """On the host or on the device, whichever took longer."""
+    spans = [event for event in events if event.get("name") == label]
+    return max(
+        sum(span["dur"] for span in spans if span["cat"] == kind) for kind in ("user_annotation", "gpu_user_annotation")
+    )
+
+
+def _peak_bytes(events: list[dict[str, Any]], device: torch.device) -> int | None:
+    """The most tensor memory held at once, beyond the weights and inputs. None if the device reports none."""
+    changes = sorted((event for event in events if event.get("name") == "[memory]"), key=lambda event: event["ts"])
+    sizes = [
+        event["args"]["Bytes"] for event in changes if (event["args"]["Device Type"] == 0) == (device.type == "cpu")
+    ]
+    return max(accumulate(sizes), default=None)

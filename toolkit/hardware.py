@@ -1,0 +1,49 @@
+"""Choosing a device, and the fastest dtype that is sound on it."""
+
+import platform
+
+import torch
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+CPU_BFLOAT16 = ("avx512_bf16", "amx_bf16", "bf16")  # without one of these it is emulated, and slower than float32
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return accelerator or torch.device("cpu")
+    present = ["cpu"]
+    if accelerator is not None:
+        present += [accelerator.type, *(f"{accelerator.type}:{i}" for i in range(torch.accelerator.device_count()))]
+    if name not in present:
+        raise ValueError(f"This machine has no device {name!r}. Choose from: auto, {', '.join(present)}.")
+    return torch.device(name)
+
+
+def pick_dtype(device: torch.device, stored: torch.dtype | None, name: str = "auto") -> torch.dtype:
+    """float16 is picked only for weights stored in it: models trained in another dtype can overflow its range."""
+    if name != "auto":
+        return DTYPES[name]
+    if device.type == "cpu":
+        capabilities = torch.cpu.get_capabilities()
+        return torch.bfloat16 if any(capabilities.get(flag) for flag in CPU_BFLOAT16) else torch.float32
+    if stored == torch.float16:
+        return torch.float16
+    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.float32
+    return torch.bfloat16
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type == "cpu":
+        return (
+            f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
+        )
+    return device.type
