@@ -82,7 +82,7 @@ class PrunedGenerationMixin(GenerationMixin):
         if generate_call is not None:
             inputs["pruning"] = generate_call.settings
             inputs["output_pruning"] = generate_call.wants_report and generate_call.report is None
-            _mark_prompt(inputs, generate_call)
+            _mark_prompt(inputs, generate_call, kwargs.get("is_first_iteration") or not kwargs.get("use_cache", True))
         return inputs
 
     def _update_model_kwargs_for_generation(
@@ -125,23 +125,19 @@ def _cached(cache: Cache | None) -> int:
     return 0 if cache is None else int(cache.get_seq_length())
 
 
-def _mark_prompt(inputs: dict[str, Any], call: GenerateCall) -> None:
+def _mark_prompt(inputs: dict[str, Any], call: GenerateCall, reads_prompt: bool) -> None:
     """Tell `forward` which of this step's tokens are the prompt, and where each row of the prompt ends."""
     given = inputs.pop("prompt_mask", None)
+    if call.is_stock:
+        return
     tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
     rows, width = tokens.shape[:2]
-    if call.is_stock or (width == 1 and inputs.get("cache") is not None and not inputs.get("mm_encoder_outputs")):
-        return
     past = _cached(inputs.get("cache"))
-    unread = call.prompt_length - past
+    unread = max(0, call.prompt_length - past) if reads_prompt else 0
     if call.has_images and call.settings.prunes and width < unread:
         raise ValueError("Pruning needs the images and the question in one pass. Leave out prefill_chunk_size.")
-    prompt = (
-        tokens.new_ones((rows, max(0, unread)), dtype=torch.bool)
-        if given is None
-        else given[:, given.shape[1] - max(0, unread) :]
-    )
+    prompt = tokens.new_ones((rows, unread), dtype=torch.bool) if given is None else given[:, given.shape[1] - unread :]
     inputs["prompt_mask"] = pad(prompt, (0, width - prompt.shape[1]))
     mask = inputs.get("attention_mask")
     if width == unread and isinstance(mask, Tensor) and mask.ndim == 2 and inputs.get("logits_to_keep") == 1:
-        inputs["logits_to_keep"] = mask[:, past:].cumsum(1).argmax(1, keepdim=True)  # each row's last real token
+        inputs["logits_to_keep"] = mask[:, past:].long().cumsum(1).argmax(1, keepdim=True)  # each row's last real token

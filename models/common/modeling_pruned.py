@@ -70,7 +70,9 @@ class PrunedBackbone(PreTrainedModel):
             require_matching_images(visual, images.pooler_output)
             features = torch.cat([part.flatten(0, -2) for part in images.pooler_output])
             embeddings = embeddings.masked_scatter(visual[..., None], features.to(embeddings))
-        elif settings.prunes and (cache is None or embeddings.shape[1] > 1):  # a sampled image token is text
+        elif settings.prunes and (
+            cache is None or embeddings.shape[1] > 1
+        ):  # an image token that was generated is text
             require_matching_images(visual, [])
             if input_ids is None:
                 warnings.warn(

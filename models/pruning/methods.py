@@ -18,6 +18,8 @@ def read_settings(pruning: Pruning | None) -> PruningSettings:
     """Turn a dict of fields into checked settings. Without a `method`, it is SparseVLM."""
     if isinstance(pruning, PruningSettings):
         return pruning
+    if pruning is not None and hasattr(pruning, "to_dict"):  # remote code can load twice: for the config and the model
+        pruning = pruning.to_dict()
     if pruning is not None and not isinstance(pruning, Mapping):
         raise ValueError(f'pruning must be settings or a dict, such as {{"method": "none"}}; got {pruning!r}.')
     values = dict(pruning or {})

@@ -1,6 +1,7 @@
 """Time the stock model beside pruned ones."""
 
 import json
+import os
 from argparse import ArgumentParser, Namespace
 from importlib.metadata import version
 from importlib.resources import files
@@ -73,6 +74,7 @@ def run(arguments: Namespace) -> None:
     }
     journal = Journal(arguments.journal, setup)
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler logs every start and stop
     say(f"loading {setup['model']}")
     model = (
         random_model(config, device, dtype)

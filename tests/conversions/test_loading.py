@@ -1,0 +1,145 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import leanvlm
+from leanvlm.models.families import find_family
+from tests.toys import LlavaToy, assert_close, generate, step_logits
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    return shutil.copytree(checkpoint, tmp_path / "copy")
+
+
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_a_stock_checkpoint_opens_as_it_is(toy, checkpoint):
+    model, family = leanvlm.load(checkpoint, {"keep": 0.4}), find_family(toy.family)
+    assert type(model) is family.model
+    assert isinstance(model, family.stock_model)
+    assert all(isinstance(layer, leanvlm.LeanLlamaDecoderLayer) for layer in model.get_decoder().layers)
+    torch.testing.assert_close(model.state_dict(), toy.stock().state_dict(), atol=0, rtol=0)
+    inputs = toy.inputs(toy.prompt())
+    assert torch.equal(model(**inputs).logits, toy.lean({"keep": 0.4})(**inputs).logits)
+
+
+def test_keywords_reach_from_pretrained(checkpoint):
+    model, info = leanvlm.load(
+        str(checkpoint), dtype=torch.float16, attn_implementation="eager", output_loading_info=True
+    )
+    assert model.get_decoder().layers[0].mlp.up_proj.weight.dtype == torch.float16
+    assert model.get_decoder().config._attn_implementation == "eager"
+    assert not info["missing_keys"]
+    config = transformers.AutoConfig.from_pretrained(checkpoint)
+    config.text_config.rms_norm_eps = 0.5
+    assert leanvlm.load(checkpoint, config=config).get_decoder().norm.variance_epsilon == 0.5
+
+
+def test_auto_classes_gain_ours_and_keep_the_stock_ones(toy, checkpoint, tmp_path):
+    family = find_family(toy.family)
+    leanvlm.load(checkpoint, leanvlm.SparseVLM(keep=0.4)).save_pretrained(tmp_path)
+    assert type(transformers.AutoModelForImageTextToText.from_pretrained(checkpoint)) is family.stock_model
+    assert type(transformers.AutoModelForImageTextToText.from_pretrained(tmp_path)) is family.model
+    assert type(transformers.AutoConfig.from_pretrained(tmp_path)) is family.config
+    backbone = transformers.AutoModel.from_pretrained(tmp_path, pruning={"keep": 0.6})
+    assert (type(backbone), backbone.config.pruning["keep"]) == (family.backbone, 0.6)
+    torch.testing.assert_close(backbone.state_dict(), toy.stock().model.state_dict())
+    assert leanvlm.load(tmp_path).config.pruning["keep"] == 0.4
+
+
+def test_the_tensor_names_of_llava_1_5_on_the_hub(tmp_path):
+    toy = LlavaToy()
+    prefixes = {
+        "model.language_model.": "language_model.model.",
+        "lm_head.": "language_model.lm_head.",
+        "model.vision_tower.": "vision_tower.vision_model.",
+        "model.multi_modal_projector.": "multi_modal_projector.",
+    }
+    weights = toy.stock().state_dict()
+    older = {
+        old + name.removeprefix(new): weights[name]
+        for name in weights
+        for new, old in prefixes.items()
+        if name.startswith(new)
+    }
+    toy.config().save_pretrained(tmp_path)
+    save_file(older, tmp_path / "model.safetensors")
+    torch.testing.assert_close(leanvlm.load(tmp_path).state_dict(), weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("fault", ["missing", "unexpected", "of the wrong shape"])
+def test_every_tensor_must_fit(folder, fault):
+    weights = load_file(folder / "model.safetensors")
+    name = next(name for name in weights if name.endswith("layers.3.mlp.up_proj.weight"))
+    if fault == "missing":
+        del weights[name]
+    else:
+        weights[name.replace("up_proj", "side_proj") if fault == "unexpected" else name] = torch.zeros(2, 2)
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=rf"1 {fault} \(.*layers\.3\.mlp"):
+        leanvlm.load(folder)
+
+
+def test_cut_off_weights(folder):
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-100])
+    with pytest.raises(ValueError, match="damaged"):
+        leanvlm.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda config: config.update(model_type="gpt2"), r"'gpt2' are not supported.*llava.*idefics3"),
+        (lambda config: config["text_config"].update(model_type="mistral"), "'mistral' language model"),
+        (lambda config: config["text_config"].update(hidden_size="wide"), "config.json is not valid"),
+        (lambda config: config.update(leanvlm_format=2, pruning={"new": 1}), "format 2.*Upgrade leanvlm"),
+    ],
+)
+def test_configs_that_cannot_be_used(folder, change, reason):
+    edit_config(folder, change)
+    with pytest.raises(ValueError, match=reason):
+        leanvlm.load(folder)
+
+
+def test_no_checkpoint(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        leanvlm.load(tmp_path / "absent")
+    with pytest.raises(FileNotFoundError, match=r"no config\.json"):
+        leanvlm.load(tmp_path)
+
+
+def test_format_1_keeps_its_meaning(toy, folder):
+    stored = {
+        "method": "sparsevlm",
+        "keep": None,
+        "renumber_positions": False,
+        "retained_tokens": 128,
+        "pruning_loc": [1, 3, 5],
+        "prune_flag": True,
+        "merge_flag": True,
+    }
+    edit_config(folder, lambda config: config.update(model_type=f"lean_{toy.family}", leanvlm_format=1, pruning=stored))
+    (report,) = leanvlm.load(folder)(**toy.inputs(toy.prompt()), output_pruning=True).pruning
+    assert report.tokens_per_layer == [36, 36, 20, 20, 8, 8, 3, 3]
+
+
+def test_weights_offloaded_to_disk(toy, checkpoint, tmp_path):
+    names = {name.rpartition(".")[0] for name in toy.stock().state_dict() if ".layers." not in name}
+    decoder = next(name for name in names if name.endswith("embed_tokens")).rpartition(".")[0]
+    towers = {f"model.{name}": "cpu" for name, _ in toy.stock().model.named_children() if f"model.{name}" != decoder}
+    rest = dict.fromkeys(["lm_head", f"{decoder}.embed_tokens", f"{decoder}.norm", f"{decoder}.rotary_emb"], "cpu")
+    layers = {f"{decoder}.layers.{index}": "cpu" if index % 3 == 1 else "disk" for index in range(toy.depth)}
+    model = leanvlm.load(checkpoint, device_map=towers | rest | layers, offload_folder=tmp_path)
+    assert model.get_decoder().layers[0].self_attn.q_proj.weight.is_meta
+    assert "LeanLlamaDecoderLayer" in model._no_split_modules
+    inputs = toy.inputs(*toy.mixed_rows())
+    assert_close(step_logits(generate(model, inputs)), step_logits(generate(toy.lean(), inputs)))

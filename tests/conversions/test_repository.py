@@ -1,0 +1,122 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+
+import leanvlm
+from leanvlm.conversions import repository
+from tests.remote import run_without_leanvlm
+from tests.toys import assert_close
+
+LOAD_SAVE_LOAD = """
+import torch
+from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor
+
+inputs, results = torch.load("inputs.pt"), []
+AutoProcessor.from_pretrained("converted", trust_remote_code=True).save_pretrained("processor")
+for name in sys.argv[1:]:
+    model = AutoModelForImageTextToText.from_pretrained(name, trust_remote_code=True)
+    backbone = AutoModel.from_pretrained(name, trust_remote_code=True)
+    tokens = model.generate(**inputs, max_new_tokens=4, pruning={"keep": 0.7})
+    results.append((model(**inputs).logits, model.lm_head(backbone(**inputs).last_hidden_state), tokens))
+    model.save_pretrained(name + "-again")
+torch.save(results, "results.pt")
+"""
+
+
+def files(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_repositories_load_without_leanvlm_and_still_do_after_saving(toy, checkpoint, tmp_path):
+    inputs, model = toy.inputs(*toy.mixed_rows()), leanvlm.load(checkpoint, {"keep": 0.4})
+    torch.save(inputs, tmp_path / "inputs.pt")
+    leanvlm.convert(checkpoint, tmp_path / "converted", {"keep": 0.4})
+    model.save_pretrained(tmp_path / "saved")
+    logits, tokens = model(**inputs).logits, model.generate(**inputs, max_new_tokens=4, pruning={"keep": 0.7})
+    for names in (["converted", "saved"], ["converted-again", "saved-again"]):
+        run_without_leanvlm(LOAD_SAVE_LOAD, *names, folder=tmp_path)
+        assert_close(torch.load(tmp_path / "results.pt"), [(logits, logits, tokens)] * 2)
+
+
+def test_what_a_repository_holds(checkpoint, tmp_path):
+    source = shutil.copytree(checkpoint, tmp_path / "source")
+    (source / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    (source / "LICENSE").write_text("terms")
+    written = files(leanvlm.convert(source, tmp_path / "deep" / "out", {"retained_tokens": 64}))
+    assert written["model.safetensors"] == (source / "model.safetensors").read_bytes()
+    assert written["LICENSE"] == b"terms"
+    config = json.loads(written["config.json"])
+    assert (config["leanvlm_format"], config["pruning"]["retained_tokens"]) == (1, 64)
+    assert set(config["auto_map"]) == {"AutoConfig", "AutoModel", "AutoModelForImageTextToText"}
+    card = ModelCard(written["README.md"].decode())
+    assert card.data.license == "apache-2.0"
+    assert "2410.04417" in card.text
+    assert not [name for name, content in written.items() if str(tmp_path).encode() in content]
+
+
+@pytest.mark.parametrize("stored_as", ["shards", "pickle"])
+def test_other_ways_to_store_weights(toy, checkpoint, tmp_path, stored_as):
+    source = shutil.copytree(checkpoint, tmp_path / "source", ignore=shutil.ignore_patterns("*.safetensors"))
+    if stored_as == "shards":
+        toy.stock().save_pretrained(source, max_shard_size="100KB")
+    else:
+        torch.save(toy.stock().state_dict(), source / "pytorch_model.bin")
+    out = leanvlm.convert(source, tmp_path / "out")
+    torch.testing.assert_close(leanvlm.load(out, use_safetensors=True).state_dict(), toy.stock().state_dict())
+
+
+def test_a_converted_repository_converts_again(checkpoint, tmp_path):
+    first = leanvlm.convert(checkpoint, tmp_path / "first", {"keep": 0.4})
+    assert leanvlm.load(leanvlm.convert(first, tmp_path / "second")).config.pruning["keep"] == 0.4
+
+
+def test_nothing_is_overwritten_without_force(checkpoint, tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="--force"):
+        leanvlm.convert(checkpoint, tmp_path / "out")
+    with pytest.raises(FileExistsError, match="is a file"):
+        leanvlm.convert(checkpoint, tmp_path / "out" / "notes.txt", force=True)
+    assert files(tmp_path / "out") == {"notes.txt": b"mine"}
+    assert "notes.txt" not in files(leanvlm.convert(checkpoint, tmp_path / "out", force=True))
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_force_never_replaces_the_source_or_the_current_folder(checkpoint, tmp_path, monkeypatch):
+    source = shutil.copytree(checkpoint, tmp_path / "models" / "source")
+    monkeypatch.chdir(tmp_path)
+    for origin, out, reason in [(source, source, "source"), (source, "models", "source"), (checkpoint, ".", "current")]:
+        with pytest.raises(ValueError, match=f"would replace the {reason}"):
+            leanvlm.convert(origin, out, force=True)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("moment", ["writing", "renaming"])
+def test_a_failure_leaves_things_as_they_were(checkpoint, tmp_path, monkeypatch, exists, moment):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    if exists:
+        (tmp_path / "out").mkdir()
+        (tmp_path / "out" / "notes.txt").write_text("mine")
+    before, rename = sorted(tmp_path.rglob("*")), Path.rename
+    if moment == "writing":
+        monkeypatch.setattr(repository, "model_card", interrupt)
+    else:
+        monkeypatch.setattr(
+            Path, "rename", lambda path, to: interrupt() if path.suffix == ".partial" else rename(path, to)
+        )
+    with pytest.raises(KeyboardInterrupt):
+        leanvlm.convert(checkpoint, tmp_path / "out", force=True)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_source_without_a_processor(toy, tmp_path):
+    toy.stock().save_pretrained(tmp_path / "source")
+    with pytest.raises(ValueError, match="Save one beside the weights"):
+        leanvlm.convert(tmp_path / "source", tmp_path / "out")
+    assert not (tmp_path / "out").exists()

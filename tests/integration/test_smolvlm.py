@@ -1,0 +1,81 @@
+"""The real SmolVLM-256M-Instruct, downloaded from the Hub on first use."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+import leanvlm
+from leanvlm.cli.options import DEFAULT_MODEL
+from leanvlm.processors.chat_inputs import chat_inputs
+from tests.plain_sparsevlm import plain_logits, turn_of
+from tests.remote import run_without_leanvlm
+from tests.toys import SAMPLE_IMAGE, Sample
+
+QUESTION = "What color is the roof of the house?"
+
+
+@pytest.fixture(scope="module")
+def model():
+    return leanvlm.load(DEFAULT_MODEL, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def processor():
+    return AutoProcessor.from_pretrained(DEFAULT_MODEL, size={"longest_edge": 1024})  # five tiles, to be quick
+
+
+@pytest.fixture(scope="module")
+def image():
+    return Image.open(SAMPLE_IMAGE).convert("RGB")
+
+
+def test_logits_equal_the_stock_model_and_the_plain_version(model, processor, image):
+    stock = AutoModelForImageTextToText.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
+    inputs = chat_inputs(processor, [([image], QUESTION)])
+    assert torch.equal(model(**inputs, pruning={"method": "none"}).logits, stock(**inputs).logits)
+    stock.set_attn_implementation({"text_config": "eager"})
+    expected = plain_logits(stock, inputs, [turn_of(model, Sample(inputs["input_ids"][0]))])
+    torch.testing.assert_close(model(**inputs).logits[0], expected, atol=5e-3, rtol=1e-3)
+
+
+def test_a_batch_answers_as_its_rows_do_alone(model, processor, image):
+    requests = [
+        ([image], QUESTION),
+        ([], "What is the capital of France?"),
+        ([image.crop((520, 280, 768, 400))], "Read it."),
+    ]
+
+    def answers(*rows):
+        inputs = chat_inputs(processor, rows)
+        tokens = model.generate(**inputs, max_new_tokens=10)[:, inputs["input_ids"].shape[1] :]
+        return processor.batch_decode(tokens, skip_special_tokens=True)
+
+    together = answers(*requests)
+    assert together == [answers(request)[0] for request in requests]
+    assert "Paris" in together[1]
+
+
+def test_the_demo():
+    command = [sys.executable, "-m", "leanvlm", "ask", SAMPLE_IMAGE, QUESTION, "--json"]
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    result = json.loads(finished.stdout)
+    assert re.search(r"\bred\b", result["answer"].lower())
+    assert result["keep"] < 0.4
+
+
+def test_the_model_cards_example_answers_without_leanvlm(tmp_path):
+    card = (leanvlm.convert(DEFAULT_MODEL, tmp_path / "smol", {"keep": 0.5}) / "README.md").read_text()
+    assert f"base_model: {DEFAULT_MODEL}" in card
+    assert "license: apache-2.0" in card
+    shutil.copy(SAMPLE_IMAGE, tmp_path / "photo.png")
+    example = re.search(r"```python\n(.*?)```", card, re.DOTALL)[1]
+    out = run_without_leanvlm(example + "print(type(model).__name__, model.config.pruning['keep'])", folder=tmp_path)
+    assert "house" in out.lower()
+    assert out.endswith("LeanIdefics3ForConditionalGeneration 0.5\n")

@@ -1,0 +1,36 @@
+import ast
+import sys
+
+import pytest
+
+from leanvlm.models.common.flat_code import flat_sources
+from leanvlm.models.families import FAMILIES
+
+
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+def test_shipped_code_is_flat_and_needs_only_transformers(family):
+    sources = flat_sources(family.model.__module__)
+    assert not {name.removesuffix(".py") for name in sources} & sys.stdlib_module_names
+    for node in (node for text in sources.values() for node in ast.walk(ast.parse(text))):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            assert node.level == 1
+            assert f"{node.module}.py" in sources
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            package = (getattr(node, "module", None) or node.names[0].name).partition(".")[0]
+            assert package in {"torch", "transformers", "numpy", *sys.stdlib_module_names}
+
+
+@pytest.mark.parametrize(
+    ("package", "line", "reason"),
+    [
+        ("clashing", "from .inner.top import x", "would both become top"),
+        ("nested", "from .inner import x", "plain source"),
+    ],
+)
+def test_what_cannot_be_flattened_is_refused(tmp_path, monkeypatch, package, line, reason):
+    (tmp_path / package / "inner").mkdir(parents=True)
+    for name, text in {"__init__": "", "top": line, "inner/__init__": "", "inner/top": "x = 1"}.items():
+        (tmp_path / package / f"{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ImportError, match=reason):
+        flat_sources(f"{package}.top")

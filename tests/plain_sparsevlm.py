@@ -1,0 +1,124 @@
+"""SparseVLM written the slow, obvious way, on a stock model: one row, no cache, whole attention matrices, Python lists.
+
+It shares no code with the package.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class Token:
+    column: int
+    position: int
+    state: torch.Tensor
+    turn: int | None  # None for text
+    merged: bool = False
+
+
+@dataclass
+class Turn:
+    """The prompt columns `start` to `end`, and `k` for each pruning layer."""
+
+    start: int
+    end: int
+    counts: dict[int, int]
+
+
+def find_raters(visual, text):
+    means = torch.stack([token.state for token in visual]) @ torch.stack([token.state for token in text]).T
+    means = means.softmax(1).mean(0)
+    return [token for token, mean in zip(text, means, strict=True) if mean > means.mean()] or text
+
+
+def cluster(points, count):
+    """The centres, best first, and the members of each."""
+    indices = range(len(points))
+    points = points.double()
+    distance = ((points[:, None] - points[None]).square().sum(-1).sqrt() / math.sqrt(points.shape[1])).tolist()
+    density = [math.exp(-sum(d * d for d in sorted(row)[:count]) / count) for row in distance]
+    largest = max(map(max, distance))
+    delta = [
+        min((distance[i][j] for j in indices if (density[j], -j) > (density[i], -i)), default=largest) for i in indices
+    ]
+    centres = sorted(indices, key=lambda i: -density[i] * delta[i])[:count]
+    home = [i if i in centres else min(centres, key=lambda centre: distance[i][centre]) for i in indices]
+    return centres, [[i for i in indices if home[i] == centre] for centre in centres]
+
+
+def prune(tokens, turn, scores, k, prune_flag, merge_flag):
+    visual = [token for token in tokens if token.turn == turn]
+    best = sorted(visual, key=lambda token: -scores[token.column])
+    k = min(k, len(visual) - 1)
+    if prune_flag:
+        kept, pool = best[:k], best[k:][: math.floor(0.3 * (len(visual) - k)) + 1]
+    else:
+        kept, pool = best[len(visual) - k :], best[: len(visual) - k]
+    summaries = []
+    if merge_flag:
+        centres, clusters = cluster(torch.stack([token.state for token in pool]), len(pool) // 10 + 1)
+        for centre, members in zip(centres, clusters, strict=True):
+            mean = torch.stack([pool[member].state for member in members]).mean(0)
+            summaries.append(Token(pool[centre].column, pool[centre].position, mean, turn, merged=True))
+    kept_columns, result = {token.column for token in kept}, []
+    for token in tokens:
+        if token.turn != turn or token.column in kept_columns:
+            result.append(token)
+        if token is visual[-1]:
+            result += summaries
+    return result
+
+
+def run_layer(decoder, layer, tokens):
+    """Advance the tokens' states, and return the attention matrix, averaged over heads."""
+    states = torch.stack([token.state for token in tokens])[None]
+    rotation = decoder.rotary_emb(states, torch.tensor([[token.position for token in tokens]]))
+    mask = torch.full((len(tokens), len(tokens)), -math.inf).triu(1)[None, None]
+    _, attention = layer.self_attn(layer.input_layernorm(states), position_embeddings=rotation, attention_mask=mask)
+    outputs = layer(states, attention_mask=mask, position_embeddings=rotation)[0]
+    for token, output in zip(tokens, outputs, strict=True):
+        token.state = output
+    return attention[0].mean(0)
+
+
+def plain_logits(stock, inputs, turns, prune_flag=True, merge_flag=True, renumber_positions=False):
+    """Logits for one unpadded row, (length, vocabulary). `stock` must use eager attention."""
+    decoder, ids = stock.get_decoder(), inputs["input_ids"][0].tolist()
+    features = iter(torch.cat(stock.model.get_image_features(inputs["pixel_values"]).pooler_output))
+    tokens = []
+    for column, token_id in enumerate(ids):
+        turn = next((index for index, one in enumerate(turns) if one.start <= column < one.end), None)
+        if token_id == stock.config.image_token_id and turn is not None:
+            tokens.append(Token(column, column, next(features), turn))
+        else:
+            tokens.append(Token(column, column, decoder.embed_tokens.weight[token_id], None))
+    raters = []
+    for index, turn in enumerate(turns):
+        visual = [token for token in tokens if token.turn == index]
+        raters.append({token.column for token in find_raters(visual, tokens[visual[-1].column + 1 : turn.end])})
+
+    for depth, layer in enumerate(decoder.layers):
+        attention, columns = run_layer(decoder, layer, tokens), [token.column for token in tokens]
+        for index, turn in enumerate(turns):
+            if depth in turn.counts:
+                rows = [row for row, column in enumerate(columns) if column in raters[index]]
+                scores = dict(zip(columns, attention[rows].mean(0).tolist(), strict=True))
+                tokens = prune(tokens, index, scores, turn.counts[depth], prune_flag, merge_flag)
+        if renumber_positions:
+            for position, token in enumerate(tokens):
+                token.position = position
+
+    logits = [torch.zeros(stock.lm_head.out_features)] * len(ids)
+    for token in tokens:
+        if not token.merged:
+            logits[token.column] = stock.lm_head(decoder.norm(token.state))
+    return torch.stack(logits)
+
+
+def turn_of(model, sample, start=0, pruning=None):
+    """A turn with the counts that the model plans. The counts themselves are checked in test_budget.py."""
+    tokens = int((sample.ids == model.config.image_token_id).sum())
+    plan = model.config.pruning_settings(pruning).plan(tokens, model.config.text_config.num_hidden_layers)
+    return Turn(start, start + len(sample), {step.layer: step.kept for step in plan})

@@ -1,0 +1,126 @@
+"""What the benchmark runs, counts and computes. No test here depends on how long anything takes."""
+
+import json
+
+import pytest
+import torch
+from PIL import Image
+
+from leanvlm.evaluation import benchmark, timing
+from leanvlm.evaluation.journal import Journal
+from leanvlm.evaluation.shapes import SHAPES, Shape, random_model
+from leanvlm.evaluation.timing import Contender, stock_twin
+from leanvlm.evaluation.workloads import synthetic_workload
+from leanvlm.models.families import find_family
+
+
+def test_the_baseline_is_the_stock_class_on_the_same_tensors(toy):
+    model, inputs = toy.lean(), toy.inputs(toy.prompt())
+    twin = stock_twin(model)
+    assert type(twin) is find_family(toy.family).stock_model
+    assert not [module for module in twin.modules() if type(module).__module__.startswith("leanvlm")]
+    assert [weight.data_ptr() for weight in twin.parameters()] == [weight.data_ptr() for weight in model.parameters()]
+    assert torch.equal(twin(**inputs).logits, toy.stock()(**inputs).logits)
+
+
+def test_the_7b_shape_has_the_published_size():
+    with torch.device("meta"):
+        model = find_family("llava").model(SHAPES["llava-1.5-7b"].config())
+    assert model.num_parameters() == 7_063_427_072
+
+
+def test_a_shape_and_its_rows():
+    config = Shape(128, 64, 64).config()
+    inputs = synthetic_workload(config, Image.new("RGB", (50, 40)))([0, 1])
+    assert inputs["attention_mask"].sum(1).tolist() == [576 + 40, 576 + 16]
+    outputs = random_model(config, torch.device("cpu"), torch.float32)(**inputs, logits_to_keep=1, output_pruning=True)
+    assert outputs.logits.isfinite().all()
+    assert outputs.logits.std() > 0
+    assert outputs.pruning[0].keep == 206.5 / 576
+
+
+def test_bench_on_a_checkpoint(cli, checkpoint, tmp_path):
+    command = [
+        "bench",
+        "--model",
+        checkpoint,
+        "--keep",
+        0.6,
+        0.4,
+        "--rounds",
+        2,
+        "--new-tokens",
+        2,
+        "--dtype",
+        "float32",
+    ]
+    command += ["--journal", tmp_path / "journal.json"]
+    report = json.loads(cli(*command, "--json")[1])
+    (visual,), (words,) = report["visual_tokens"], report["text_tokens"]
+    assert [result["name"] for result in report["results"]] == ["stock", "sparsevlm 0.6", "sparsevlm 0.4"]
+    for result in report["results"]:
+        per_token = 8 * 2 * 2 * 8 * 4  # layers, keys and values, heads, head size, bytes
+        assert result["cache_bytes"] == pytest.approx(per_token * (words + result["keep"] * visual))
+        assert result["peak_bytes"] > result["cache_bytes"]
+        assert (result["pruning_share"] > 0) == (result["name"] != "stock")
+    status, table, progress = cli(*command)
+    assert (status, "round 1" in progress) == (0, False)  # resumed
+    assert all(label in table for label in ("- tower, ms", "Decoding, tokens/s", "Peak memory", "sparsevlm 0.4"))
+    status, _, err = cli(*command, "--batch", 2)
+    assert (status, "of a run with other visual_tokens" in err) == (2, True)
+
+
+def test_bench_on_a_batch(cli, checkpoint):
+    status, table, progress = cli("bench", "--model", checkpoint, "--batch", 3, "--rounds", 1, "--new-tokens", 1)
+    assert status == 0
+    assert "Batch's gain over its rows'" in table
+    assert "row 3 alone" in progress
+
+
+def test_the_parts_of_a_request(toy, monkeypatch):
+    ticks = iter([0, 1, 3, 4, 7, 9, 13])  # start, inputs, tower, the prompt's echo, three tokens
+    monkeypatch.setattr(timing, "perf_counter", lambda: next(ticks))
+    times = timing.time_request(Contender("", toy.lean()), lambda: timing.BatchFeature(toy.inputs(toy.prompt())), 3)
+    assert times == {"image_processing": 1, "tower": 2, "language_model": 4, "first_token": 7, "decoding_step": 3}
+
+
+def test_rounds_interleave_and_an_interrupted_run_resumes(monkeypatch, tmp_path):
+    order = []
+
+    def time_request(contender, *_):
+        order.append(contender.name)
+        if len(order) == 6:
+            raise KeyboardInterrupt
+        return {"language_model": 6.0 if contender.name == "a" else 2.0}
+
+    monkeypatch.setattr(benchmark, "time_request", time_request)
+    monkeypatch.setattr(benchmark, "profile_request", lambda *_: {})
+    run = benchmark.Benchmark([Contender("a", None), Contender("b", None)], list, 1, 1, print).run
+    with pytest.raises(KeyboardInterrupt):
+        run(3, Journal(tmp_path / "journal", {}))
+    results = run(3, Journal(tmp_path / "journal", {}))
+    assert "".join(order) == "ab" + "ab" + "ba" + "ab" + "ba" + "ab"  # warm-up, 1, 2 (lost); warm-up, 2, 3
+    assert results[1]["speedup"]["language_model"] == {"median": 3, "min": 3, "max": 3}
+
+
+def test_ratios_are_taken_within_a_round():
+    rounds = [{"stock": {"tower": stock}, "ours": {"tower": ours}} for stock, ours in [(4, 1), (6, 3), (10, 2)]]
+    assert benchmark.summarise(rounds, "ours", "stock") == {
+        "seconds": {"tower": {"median": 2, "min": 1, "max": 3}},
+        "speedup": {"tower": {"median": 4, "min": 2, "max": 5}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        ("my notes", "not a leanvlm journal"),
+        ("[]", "not a leanvlm"),
+        ('{"format": 2, "setup": {}, "results": {}}', "Upgrade"),
+    ],
+)
+def test_a_foreign_file_is_not_overwritten(tmp_path, content, reason):
+    (tmp_path / "file").write_text(content)
+    with pytest.raises(ValueError, match=reason):
+        Journal(tmp_path / "file", {})
+    assert (tmp_path / "file").read_text() == content

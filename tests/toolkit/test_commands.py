@@ -1,0 +1,91 @@
+import json
+
+import pytest
+from PIL import Image
+from transformers import AutoProcessor
+
+from tests.toys import SAMPLE_IMAGE
+
+QUESTION = "w20 w21 w22"
+
+
+@pytest.fixture
+def ask(cli, checkpoint):
+    def run(*options, images=(SAMPLE_IMAGE,), question=QUESTION):
+        return cli(
+            "ask", *images, question, "--model", checkpoint, "--max-new-tokens", 6, "--dtype", "float32", *options
+        )
+
+    return run
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_ask_without_pruning_gives_the_stock_answer(ask, toy, checkpoint, count):
+    processor, images = AutoProcessor.from_pretrained(checkpoint), [Image.open(SAMPLE_IMAGE).convert("RGB")] * count
+    inputs = processor(text=f"w10 {'<image> ' * count}{QUESTION} w11", images=images, return_tensors="pt")
+    expected = processor.decode(toy.stock().generate(**inputs, max_new_tokens=6)[0, -6:], skip_special_tokens=True)
+    status, out, err = ask("--method", "none", images=[SAMPLE_IMAGE] * count)
+    assert (status, out) == (0, expected + "\n")
+    assert "100% on average" in err
+
+
+def test_ask_streams_what_json_reports(ask):
+    result, (_, streamed, err) = json.loads(ask("--keep", 0.5, "--json")[1]), ask("--keep", 0.5)
+    assert streamed == result["answer"] + "\n"
+    assert 0.47 < result["keep"] <= 0.5
+    assert (result["new_tokens"], result["dtype"]) == (6, "float32")
+    assert f"{result['tokens_kept']} of {result['visual_tokens']} visual tokens kept" in err
+    assert "first token after" in err
+
+
+def test_flags_change_a_converted_models_settings(cli, ask, checkpoint, tmp_path):
+    out = tmp_path / "out"
+    assert cli("convert", checkpoint, out, "--keep", 0.6, "--pruning-loc", "1,3")[:2] == (0, f"{out}\n")
+
+    def settings(*flags):
+        pruning = json.loads(ask("--model", out, "--json", *flags)[1])["pruning"]
+        return pruning["keep"], pruning.get("retained_tokens"), pruning.get("pruning_loc")
+
+    assert settings() == settings("--method", "sparsevlm") == (0.6, None, [1, 3])
+    assert settings("--retained-tokens", 300) == (None, 300, [1, 3])
+    assert settings("--method", "none") == (None, None, None)
+    assert cli("convert", checkpoint, out)[0] == 2
+    assert json.loads(cli("convert", checkpoint, out, "--force", "--method", "none", "--json")[1])["out"] == str(out)
+    assert settings("--keep", 0.5) == (0.5, None, None)
+
+
+@pytest.mark.parametrize(
+    ("options", "inputs", "reason"),
+    [
+        ([], {"images": ["absent.png"]}, "no image file absent.png"),
+        ([], {"images": [__file__]}, "is not an image"),
+        ([], {"images": []}, "required: QUESTION"),
+        ([], {"question": SAMPLE_IMAGE}, "Add a question"),
+        ([], {"question": " "}, "question is empty"),
+        ([], {"question": "w20 <image>"}, "contains <image>"),
+        ([], {"question": "w20 " * 3000}, "the model reads 2048"),
+        (["--keep", "33"], {}, "keep must be a share"),
+        (["--keep", "0.01"], {}, "out of reach"),
+        (["--keep", "half"], {}, "--keep"),
+        (["--keep", "0.5", "--retained-tokens", "64"], {}, "not allowed with"),
+        (["--pruning-loc", "2,99"], {}, "layers are 0 to 7"),
+        (["--pruning-loc", "2;6"], {}, "with commas"),
+        (["--method", "sparse"], {}, "Did you mean 'sparsevlm'"),
+        (["--method", "none", "--keep", "0.5"], {}, "keeps every token"),
+        (["--model", "./absent"], {}, "no folder"),
+        (["--device", "cuda:99"], {}, "no device 'cuda:99'"),
+        (["--max-new-tokens", "0"], {}, "from 1 up"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_line(ask, options, inputs, reason):
+    status, out, err = ask(*options, **inputs)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert reason in err
+
+
+def test_an_unsupported_family_lists_the_supported_ones(cli, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen2_vl"}')
+    for command in (["convert", tmp_path, tmp_path / "out"], ["bench", "--model", tmp_path]):
+        status, _, err = cli(*command)
+        assert status == 2
+        assert "Supported families: llava (LLaVA-1.5), idefics3" in err

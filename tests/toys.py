@@ -1,0 +1,181 @@
+"""The real architectures at toy size, and inputs for them. A new family needs a `Toy` here, or the tests fail."""
+
+import copy
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.utils.rnn import pad_sequence
+
+from leanvlm.models.families import find_family
+
+PAD, IMAGE, SEPARATOR, VOCABULARY = 0, 3, 4, 96
+SPECIAL = ["<pad>", "<unk>", "</s>", "<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
+TEMPLATE = (
+    "{% for message in messages %}w10 {% for part in message['content'] %}"
+    "{{ '<image>' if part['type'] == 'image' else part['text'] }} {% endfor %}{% endfor %}w11"
+)
+
+
+@dataclass(frozen=True)
+class Sample:
+    ids: torch.Tensor
+    tiles: tuple = ()
+
+    def __add__(self, other):
+        return Sample(torch.cat([self.ids, other.ids]), self.tiles + other.tiles)
+
+    def __len__(self):
+        return len(self.ids)
+
+
+def text(length, seed=0):
+    return Sample(torch.randint(10, VOCABULARY, (length,), generator=torch.Generator().manual_seed(seed)))
+
+
+@dataclass(frozen=True)
+class Toy:
+    depth: int = 8
+    side: int = 6  # of a tile, in tokens
+
+    def text_config(self):
+        return transformers.LlamaConfig(
+            vocab_size=VOCABULARY,
+            hidden_size=32,
+            intermediate_size=48,
+            num_hidden_layers=self.depth,
+            num_attention_heads=4,
+            num_key_value_heads=2,
+            initializer_range=0.2,  # sharp attention, so that a wrong choice or position shows in the logits
+            pad_token_id=PAD,
+            bos_token_id=None,
+            eos_token_id=None,
+        )
+
+    def vision_options(self, patch):
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+        return {**sizes, "image_size": 4 * self.side, "patch_size": patch}
+
+    def tile(self, seed):
+        pixels = torch.randn(3, 4 * self.side, 4 * self.side, generator=torch.Generator().manual_seed(seed))
+        return Sample(torch.full((self.side**2,), IMAGE), (pixels,))
+
+    def prompt(self, images=1, question=7, seed=0):
+        sample = text(3, seed)
+        for index in range(images):
+            sample += self.image(10 * seed + index) + text(2 * (index < images - 1), seed + 50)
+        return sample + text(question, seed + 100)
+
+    def mixed_rows(self):
+        return [
+            self.prompt(1, 9, seed=1),
+            self.prompt(0, 5, seed=2),
+            self.prompt(3, 4, seed=3),
+            self.prompt(1, 2, seed=4),
+        ]
+
+    def inputs(self, *samples, side="left"):
+        ids = pad_sequence([sample.ids for sample in samples], batch_first=True, padding_side=side)
+        mask = pad_sequence([torch.ones_like(sample.ids) for sample in samples], batch_first=True, padding_side=side)
+        pixels = {"pixel_values": self.pixel_values(samples)} if any(sample.tiles for sample in samples) else {}
+        return {"input_ids": ids, "attention_mask": mask, **pixels}
+
+    def stock(self, attention="sdpa"):
+        model = find_family(self.family).stock_model._from_config(self.config(), attn_implementation=attention)
+        model.load_state_dict(_weights(self))
+        return model.eval()
+
+    def lean(self, pruning=None, attention="sdpa"):
+        family = find_family(self.family)
+        config = family.config.from_dict({**self.config().to_dict(), "pruning": pruning})
+        model = family.model._from_config(config, attn_implementation=attention)
+        model.load_state_dict(_weights(self))
+        return model.eval()
+
+    def save(self, folder):
+        self.stock().save_pretrained(folder)
+        words = [*SPECIAL, *(f"w{index}" for index in range(len(SPECIAL), VOCABULARY))]
+        backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
+        backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=backend, pad_token="<pad>", unk_token="<unk>", extra_special_tokens=SPECIAL[2:]
+        )
+        self.processor(tokenizer).save_pretrained(folder)
+        return folder
+
+
+@cache
+def _weights(toy):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        return copy.deepcopy(find_family(toy.family).stock_model(toy.config()).state_dict())
+
+
+class LlavaToy(Toy):
+    family = "llava"
+
+    def config(self):
+        vision = transformers.CLIPVisionConfig(**self.vision_options(patch=4))
+        return transformers.LlavaConfig(text_config=self.text_config(), vision_config=vision, image_token_index=IMAGE)
+
+    def image(self, seed):
+        return self.tile(seed)
+
+    def pixel_values(self, samples):
+        return torch.stack([tile for sample in samples for tile in sample.tiles])
+
+    def processor(self, tokenizer):
+        edge = 4 * self.side
+        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": edge}, crop_size=edge)
+        return transformers.LlavaProcessor(images, tokenizer, 4, "default", TEMPLATE, num_additional_image_tokens=1)
+
+
+class Idefics3Toy(Toy):
+    """An image is four tiles with separators, of as many tokens in all as LLaVA's."""
+
+    family = "idefics3"
+
+    def config(self):
+        vision = transformers.Idefics3VisionConfig(**self.vision_options(patch=2))
+        return transformers.Idefics3Config(
+            text_config=self.text_config(), vision_config=vision, image_token_id=IMAGE, scale_factor=4, pad_token_id=PAD
+        )
+
+    def image(self, seed):
+        sample = separator = Sample(torch.tensor([SEPARATOR]))
+        for index in range(4):
+            tile = self.tile(4 * seed + index)
+            sample += Sample(tile.ids[: self.side**2 // 4], tile.tiles) + separator
+        return sample
+
+    def pixel_values(self, samples):
+        none = torch.zeros(0, 3, 4 * self.side, 4 * self.side)
+        return pad_sequence([torch.stack(sample.tiles) if sample.tiles else none for sample in samples], True)
+
+    def processor(self, tokenizer):
+        edge = 4 * self.side
+        images = transformers.Idefics3ImageProcessorPil(
+            size={"longest_edge": 2 * edge}, max_image_size={"longest_edge": edge}
+        )
+        return transformers.Idefics3Processor(images, tokenizer, self.side**2 // 4, TEMPLATE)
+
+
+TOYS = {toy.family: toy for toy in (LlavaToy, Idefics3Toy)}
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=1e-4)
+
+
+def generate(model, inputs, tokens=5, **options):
+    return model.generate(**inputs, max_new_tokens=tokens, return_dict_in_generate=True, output_logits=True, **options)
+
+
+def step_logits(outputs):
+    return torch.stack(outputs.logits, dim=1)  # (rows, steps, vocabulary)
+
+
+SAMPLE_IMAGE = str(files("leanvlm") / "sample.png")
