@@ -47,9 +47,13 @@ def load(source: Source, pruning: Pruning | None = None, **kwargs: Any) -> Any:
 def load_config(source: Source, pruning: Pruning | None = None, **hub_options: Any) -> Any:
     """Our config for a checkpoint, with the settings checked against it. No weights are read."""
     path = Path(source)
-    if not path.is_dir() and (isinstance(source, os.PathLike) or path.is_absolute() or str(source).startswith(".")):
+    means_path = isinstance(source, os.PathLike) or path.exists() or path.is_absolute() or str(source).startswith(".")
+    if means_path and not path.is_dir():
         raise FileNotFoundError(f"There is no folder {source}. Give a checkpoint's folder or its Hub id.")
-    values, _ = PreTrainedConfig.get_config_dict(source, **hub_options)
+    try:
+        values, _ = PreTrainedConfig.get_config_dict(source, **hub_options)
+    except OSError as error:
+        raise OSError(f"Cannot read the config of {source}. Check the folder or Hub id. Cause: {error}") from error
     if not values:
         raise FileNotFoundError(f"{source} has no config.json. Give a transformers checkpoint's folder or its Hub id.")
     return _own_config(values, pruning)

@@ -30,7 +30,8 @@ def read_image(path: str | os.PathLike[str]) -> Image.Image:
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these at 255
         values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        white = next((level for level in (1, 255, 65535) if values.max() <= level), values.max())
+        levels = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)  # the others state no range
+        white = next((level for level in levels if values.max() <= level), values.max())
         image = Image.fromarray((values.clip(min=0) * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any, ClassVar
 
+from transformers import PreTrainedConfig
+
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.settings import PruningSettings
 from .flat_code import write_flat_code
@@ -43,6 +45,15 @@ class PrunedConfigMixin:
         settings = read_settings(self.pruning if override is None else override)
         settings.check(self.text_config.num_hidden_layers)
         return settings
+
+    @classmethod
+    def from_stock(cls, config: PreTrainedConfig) -> Any:
+        """A copy of a stock config, with the default settings. One of ours is returned as it is."""
+        if config.model_type == cls.model_type:
+            return config
+        if config.model_type != cls.stock_model_type:
+            raise ValueError(f"This model needs a {cls.stock_model_type!r} config; got a {config.model_type!r} one.")
+        return cls.from_dict(config.to_dict(), attn_implementation=config._attn_implementation)
 
     @classmethod
     def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,12 +1,13 @@
 """What `generate` must know for a pruned model: this call's settings, where the prompt ends, and the report."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import Cache, GenerationMixin
+from transformers import Cache, GenerationConfig, GenerationMixin
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
 
 from ..llama.pruned_cache import is_pruned
@@ -45,6 +46,7 @@ class PrunedGenerationMixin(GenerationMixin):
     def generate(
         self,
         inputs: Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
         *args: Any,
         pruning: Pruning | None = None,
         output_pruning: bool = False,
@@ -64,9 +66,15 @@ class PrunedGenerationMixin(GenerationMixin):
         call = GenerateCall(settings, rows, length, is_stock, has_images, output_pruning)
         if kwargs.get("cache_implementation") == "paged":
             raise ValueError("Continuous batching drops the images, so it cannot be pruned. Use the default cache.")
+        if output_pruning and generation_config is not None:  # transformers wants options in one place or the other
+            generation_config = copy(generation_config)
+            generation_config.return_dict_in_generate = True
+            kwargs.pop("return_dict_in_generate", None)
+        elif output_pruning:
+            kwargs["return_dict_in_generate"] = True
+        outputs = super().generate(inputs, generation_config, *args, generate_call=call, **kwargs)
         if not output_pruning:
-            return super().generate(inputs, *args, generate_call=call, **kwargs)
-        outputs = super().generate(inputs, *args, generate_call=call, **kwargs | {"return_dict_in_generate": True})
+            return outputs
         kind = LeanGenerateBeamOutput if isinstance(outputs, GenerateBeamDecoderOnlyOutput) else LeanGenerateOutput
         return kind(**outputs, pruning=call.report)
 

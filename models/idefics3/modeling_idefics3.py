@@ -22,6 +22,7 @@ class LeanIdefics3Model(Idefics3Model, PrunedBackbone):
     image_options = ("pixel_attention_mask",)
 
     def __init__(self, config: LeanIdefics3Config) -> None:
+        config = LeanIdefics3Config.from_stock(config)
         Idefics3PreTrainedModel.__init__(self, config)  # Idefics3Model's would build a second language model
         config.pruning_settings()
         vision = config.vision_config
@@ -67,6 +68,7 @@ class LeanIdefics3ForConditionalGeneration(PrunedGenerationMixin, Idefics3ForCon
     config: LeanIdefics3Config
 
     def __init__(self, config: LeanIdefics3Config) -> None:
+        config = LeanIdefics3Config.from_stock(config)
         Idefics3PreTrainedModel.__init__(self, config)
         self.image_token_id, self.vocab_size = config.image_token_id, config.text_config.vocab_size
         self.model = LeanIdefics3Model(config)

@@ -23,6 +23,7 @@ class LeanLlavaModel(LlavaModel, PrunedBackbone):
     image_options = ("vision_feature_layer", "vision_feature_select_strategy", "image_sizes")
 
     def __init__(self, config: LeanLlavaConfig) -> None:
+        config = LeanLlavaConfig.from_stock(config)
         LlavaPreTrainedModel.__init__(self, config)  # LlavaModel's would build a second language model
         config.pruning_settings()
         self.vision_tower = AutoModel.from_config(config.vision_config)
@@ -62,6 +63,7 @@ class LeanLlavaForConditionalGeneration(PrunedGenerationMixin, LlavaForCondition
     config: LeanLlavaConfig
 
     def __init__(self, config: LeanLlavaConfig) -> None:
+        config = LeanLlavaConfig.from_stock(config)
         LlavaPreTrainedModel.__init__(self, config)
         self.model = LeanLlavaModel(config)
         self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)

@@ -44,6 +44,16 @@ def test_keywords_reach_from_pretrained(checkpoint):
     assert leanvlm.load(checkpoint, config=config).get_decoder().norm.variance_epsilon == 0.5
 
 
+def test_the_classes_take_a_stock_config(toy):
+    family, config = find_family(toy.family), toy.config()
+    model = family.model._from_config(config, attn_implementation="eager")
+    assert type(model.config) is type(family.backbone(config).config) is family.config
+    assert model.get_decoder().config._attn_implementation == "eager"
+    assert not hasattr(config, "pruning")
+    with pytest.raises(ValueError, match="got a 'llama' one"):
+        family.model(config.text_config)
+
+
 def test_auto_classes_gain_ours_and_keep_the_stock_ones(toy, checkpoint, tmp_path):
     family = find_family(toy.family)
     leanvlm.load(checkpoint, leanvlm.SparseVLM(keep=0.4)).save_pretrained(tmp_path)
@@ -114,6 +124,9 @@ def test_no_checkpoint(tmp_path):
     with pytest.raises(FileNotFoundError, match="no folder"):
         leanvlm.load(tmp_path / "absent")
     with pytest.raises(FileNotFoundError, match=r"no config\.json"):
+        leanvlm.load(tmp_path)
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(OSError, match=f"Cannot read the config of {tmp_path}"):
         leanvlm.load(tmp_path)
 
 

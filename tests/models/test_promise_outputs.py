@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
+from transformers import GenerationConfig
 
 from tests.plain_sparsevlm import plain_logits, turn_of
 from tests.toys import IMAGE, VOCABULARY, assert_close, generate, text
@@ -106,6 +107,13 @@ def test_a_later_turn_is_reported_in_the_whole_sequences_columns(toy):
     (report,) = model(**inputs, cache=model(**toy.inputs(first)).cache, output_pruning=True).pruning
     assert torch.equal(report.visual, (second.ids == IMAGE).nonzero()[:, 0] + len(first))
     assert torch.isin(report.stages[0].kept, report.visual).all()
+
+
+def test_the_report_with_a_generation_config(toy):
+    config = GenerationConfig(max_new_tokens=2)
+    outputs = toy.lean().generate(**toy.inputs(toy.prompt()), generation_config=config, output_pruning=True)
+    assert len(outputs.pruning[0].stages) == 3
+    assert not config.return_dict_in_generate
 
 
 def test_an_unpruned_call_reports_so(toy):

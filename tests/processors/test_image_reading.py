@@ -15,6 +15,7 @@ from leanvlm.processors.image_reading import read_image
         (Image.new("RGBA", (4, 2), (0, 0, 0, 0)), "clear.png", (255, 255, 255)),
         (Image.new("LA", (4, 2), (0, 51)), "faint.png", (204, 204, 204)),
         (Image.fromarray(np.full((2, 4), 90 * 257, np.uint16)), "deep.png", (90, 90, 90)),
+        (Image.fromarray(np.full((2, 4), 255, np.uint16)), "dark.png", (1, 1, 1)),
         (Image.new("F", (4, 2), 0.2), "float.tiff", (51, 51, 51)),
         (Image.new("RGB", (4, 2), (1, 2, 3)), "größe 1.PNG", (1, 2, 3)),
     ],
