@@ -46,7 +46,7 @@ print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 {method}
 
 Pass `pruning={{"method": "sparsevlm", "keep": 0.5}}` to `generate` for another budget, or
-`pruning={{"method": "none"}}` for the original model. Pruning can change answers, most of all about small text.
+`pruning={{"method": "none"}}` for the original model. Pruning can cost right answers, most of all about text.
 Converting does not measure that, so compare the two on your own images.
 """
 
