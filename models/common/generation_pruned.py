@@ -14,7 +14,7 @@ from ..llama.pruned_cache import is_pruned
 from ..pruning.methods import Pruning
 from ..pruning.report import RowReport
 from ..pruning.settings import PruningSettings
-from .modeling_pruned import require_matching_images
+from .modeling_pruned import features_for_tokens
 
 
 @dataclass
@@ -116,8 +116,7 @@ class PrunedGenerationMixin(GenerationMixin):
         embeddings, call = kwargs.get("inputs_embeds"), kwargs["generate_call"]
         unread = call.prompt_length - _cached(kwargs.get("cache"))
         visual = self.model.find_image_tokens(input_ids if embeddings is None else None, embeddings)[:, -unread:]
-        require_matching_images(visual, images.pooler_output)
-        by_row = torch.cat([part.flatten(0, -2) for part in images.pooler_output]).split(visual.sum(1).tolist())
+        by_row = features_for_tokens(visual, images.pooler_output).split(visual.sum(1).tolist())
         repeated = type(images)(**{**images, "pooler_output": [part for part in by_row for _ in range(expand_size)]})
         del kwargs["mm_encoder_outputs"]
         expanded, kwargs = super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **kwargs)

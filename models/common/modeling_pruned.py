@@ -67,8 +67,7 @@ class PrunedBackbone(PreTrainedModel):
         visual = within_prompt(self.find_image_tokens(input_ids, inputs_embeds), prompt_mask).to(embeddings.device)
         images = self._encode_images(pixel_values, mm_encoder_outputs, options)
         if images is not None:
-            require_matching_images(visual, images.pooler_output)
-            features = torch.cat([part.flatten(0, -2) for part in images.pooler_output])
+            features = features_for_tokens(visual, images.pooler_output)
             embeddings = embeddings.masked_scatter(visual[..., None], features.to(embeddings))
         elif settings.prunes and (
             cache is None or embeddings.shape[1] > 1
@@ -157,6 +156,12 @@ def within_prompt(marks: Tensor, prompt_mask: Tensor | None) -> Tensor:
             f"prompt_mask must have the input's shape {tuple(marks.shape)}; got {tuple(prompt_mask.shape)}."
         )
     return marks & prompt_mask.to(marks.device, torch.bool)
+
+
+def features_for_tokens(visual: Tensor, features: Sequence[Tensor]) -> Tensor:
+    """The images' features, one row for each image token of the batch, in reading order."""
+    require_matching_images(visual, features)
+    return torch.cat([part.flatten(0, -2) for part in features])
 
 
 def require_matching_images(visual: Tensor, features: Sequence[Tensor]) -> None:
