@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,8 @@ def load(source: Source, pruning: Pruning | None = None, **kwargs: Any) -> Any:
             unexpected or of the wrong shape.
     """
     if (given := kwargs.pop("config", None)) is not None:
-        kwargs["config"] = config = _own_config(given.to_dict(), pruning)
+        kwargs["config"] = config = copy(find_family(given.model_type).config.from_stock(given))
+        config.pruning = config.pruning_settings(pruning)
     else:
         config = load_config(source, pruning, **{name: kwargs[name] for name in HUB_OPTIONS if name in kwargs})
         kwargs["pruning"] = config.pruning
@@ -56,7 +58,12 @@ def load_config(source: Source, pruning: Pruning | None = None, **hub_options: A
         raise OSError(f"Cannot read the config of {source}. Check the folder or Hub id. Cause: {error}") from error
     if not values:
         raise FileNotFoundError(f"{source} has no config.json. Give a transformers checkpoint's folder or its Hub id.")
-    return _own_config(values, pruning)
+    try:
+        config = find_family(values.get("model_type")).config.from_dict(values)
+    except StrictDataclassError as error:
+        raise ValueError(f"The checkpoint's config.json is not valid: {error}") from error
+    config.pruning = config.pruning_settings(pruning)
+    return config
 
 
 def load_processor(source: Source) -> Any:
@@ -69,15 +76,6 @@ def load_processor(source: Source) -> Any:
     if not hasattr(processor, "image_processor"):
         raise ValueError(f"{source} has no processor for images and text. Save one beside the weights.")
     return processor
-
-
-def _own_config(values: dict[str, Any], pruning: Pruning | None) -> Any:
-    try:
-        config = find_family(values.get("model_type")).config.from_dict(values)
-    except StrictDataclassError as error:
-        raise ValueError(f"The checkpoint's config.json is not valid: {error}") from error
-    config.pruning = config.pruning_settings(pruning)
-    return config
 
 
 def _require_exact_tensors(source: Source, info: dict[str, Any]) -> None:

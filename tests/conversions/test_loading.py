@@ -44,6 +44,16 @@ def test_keywords_reach_from_pretrained(checkpoint):
     assert leanvlm.load(checkpoint, config=config).get_decoder().norm.variance_epsilon == 0.5
 
 
+@pytest.mark.parametrize("ours", [False, True])
+def test_a_given_config_keeps_its_attention_and_is_not_changed(toy, checkpoint, ours):
+    kind = find_family(toy.family).config if ours else transformers.AutoConfig
+    config = kind.from_pretrained(checkpoint, attn_implementation="eager")
+    before = config.to_dict()
+    model = leanvlm.load(checkpoint, {"keep": 0.4}, config=config)
+    assert (model.get_decoder().config._attn_implementation, model.config.pruning["keep"]) == ("eager", 0.4)
+    assert config.to_dict() == before
+
+
 def test_the_classes_take_a_stock_config(toy):
     family, config = find_family(toy.family), toy.config()
     model = family.model._from_config(config, attn_implementation="eager")
