@@ -38,6 +38,12 @@ def test_ask_streams_what_json_reports(ask):
     assert "first token after" in err
 
 
+@pytest.mark.parametrize("question", ["図" * 100, "w20 " * 100], ids=["many bytes", "many characters"])
+def test_a_question_may_be_longer_than_a_file_name(ask, question):
+    status, _, err = ask(question=question)
+    assert status == 0, err
+
+
 def test_flags_change_a_converted_models_settings(cli, ask, checkpoint, tmp_path):
     out = tmp_path / "out"
     assert cli("convert", checkpoint, out, "--keep", 0.6, "--pruning-loc", "1,3")[:2] == (0, f"{out}\n")

@@ -1,8 +1,8 @@
 """Answer a question about one or more images."""
 
 import json
+import os
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -42,7 +42,7 @@ class AnswerPrinter(TextStreamer):
 
 
 def run(arguments: Namespace) -> None:
-    if len(arguments.question) < 200 and Path(arguments.question).is_file():
+    if os.path.isfile(arguments.question):  # noqa: PTH113 - Path.is_file raises on text too long for a file name
         raise ValueError(f"The last argument, {arguments.question}, is a file. Add a question after the images.")
     images = [read_image(path) for path in arguments.images]
     device = pick_device(arguments.device)
