@@ -69,9 +69,8 @@ class PrunedBackbone(PreTrainedModel):
         if images is not None:
             features = features_for_tokens(visual, images.pooler_output)
             embeddings = embeddings.masked_scatter(visual[..., None], features.to(embeddings))
-        elif settings.prunes and (
-            cache is None or embeddings.shape[1] > 1
-        ):  # an image token that was generated is text
+        elif settings.prunes and (cache is None or embeddings.shape[1] > 1):
+            # A decoding step is left out: an image token that was generated is text.
             require_matching_images(visual, [])
             if input_ids is None:
                 warnings.warn(
