@@ -66,6 +66,12 @@ def load_config(source: Source, pruning: Pruning | None = None, **hub_options: A
     return config
 
 
+def own_or_auto(config: Any) -> dict[str, Any]:
+    """The settings that a converted checkpoint stores, or `auto` for a stock one."""
+    is_converted = type(config).__name__ in (getattr(config, "auto_map", None) or {}).get("AutoConfig", "")
+    return config.pruning if is_converted else {"method": "auto"}
+
+
 def load_processor(source: Source) -> Any:
     try:
         processor = AutoProcessor.from_pretrained(source, trust_remote_code=False)

@@ -9,7 +9,7 @@ from typing import Any
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from ..models.pruning.methods import Pruning
-from .loading import Source, load, load_config, load_processor
+from .loading import Source, load, load_config, load_processor, own_or_auto
 from .model_card import model_card
 from .staging import require_free, staged_folder
 
@@ -24,13 +24,13 @@ def convert(
     Args:
         source: A Hub id or a folder, stock or converted.
         out: The new folder.
-        pruning: The settings to store. By default as in `load`.
+        pruning: The settings to store. By default a converted checkpoint's own, else `auto`.
         force: Replace `out` and all that it holds.
     """
     target = Path(out).resolve()
     require_free(target, force)
     _require_apart(target, source)
-    config = load_config(source, pruning)
+    config = load_config(source, own_or_auto(load_config(source)) if pruning is None else pruning)
     processor = load_processor(source)
     model = load(source, config.pruning)  # proves that every tensor is there
     with staged_folder(target, force) as folder:

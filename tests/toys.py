@@ -7,13 +7,14 @@ from importlib.resources import files
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from torch.nn.utils.rnn import pad_sequence
 
 from leanvlm.models.families import find_family
 
 PAD, IMAGE, SEPARATOR, VOCABULARY = 0, 3, 4, 96
 SPECIAL = ["<pad>", "<unk>", "</s>", "<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
+TAGS = [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]
 TEMPLATE = (
     "{% for message in messages %}w10 {% for part in message['content'] %}"
     "{{ '<image>' if part['type'] == 'image' else part['text'] }} {% endfor %}{% endfor %}w11"
@@ -40,6 +41,7 @@ def text(length, seed=0):
 class Toy:
     depth: int = 8
     side: int = 6  # of a tile, in tokens
+    tower_spread: float | None = None  # of the tower's weights, for tests in which its attention must be sharp
 
     def text_config(self):
         return transformers.LlamaConfig(
@@ -97,21 +99,30 @@ class Toy:
 
     def save(self, folder):
         self.stock().save_pretrained(folder)
-        words = [*SPECIAL, *(f"w{index}" for index in range(len(SPECIAL), VOCABULARY))]
-        backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
-        backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=backend, pad_token="<pad>", unk_token="<unk>", extra_special_tokens=SPECIAL[2:]
-        )
-        self.processor(tokenizer).save_pretrained(folder)
+        self.processor(tokenizer()).save_pretrained(folder)
         return folder
+
+
+def tokenizer():
+    """Words `w7` and up. Some of them are given up for what Idefics3 writes between tiles."""
+    words = [*SPECIAL, *(f"w{index}" for index in range(len(SPECIAL), VOCABULARY - len(TAGS))), *TAGS]
+    words[7:9] = "\n", "\n\n"
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+|\S+"), "removed", invert=True)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", unk_token="<unk>", extra_special_tokens=SPECIAL[2:] + TAGS
+    )
 
 
 @cache
 def _weights(toy):
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        return copy.deepcopy(find_family(toy.family).stock_model(toy.config()).state_dict())
+        weights = copy.deepcopy(find_family(toy.family).stock_model(toy.config()).state_dict())
+        for name, weight in weights.items():
+            if toy.tower_spread and (".vision_" in name or ".connector" in name) and weight.ndim > 1:
+                weight.normal_(std=toy.tower_spread)
+        return weights
 
 
 class LlavaToy(Toy):
@@ -158,7 +169,7 @@ class Idefics3Toy(Toy):
     def processor(self, tokenizer):
         edge = 4 * self.side
         images = transformers.Idefics3ImageProcessorPil(
-            size={"longest_edge": 2 * edge}, max_image_size={"longest_edge": edge}
+            size={"longest_edge": 4 * edge}, max_image_size={"longest_edge": edge}
         )
         return transformers.Idefics3Processor(images, tokenizer, self.side**2 // 4, TEMPLATE)
 

@@ -11,11 +11,26 @@ from .models.llama.decoder_layer import LeanLlamaDecoderLayer
 from .models.llama.modeling_llama import LeanLlamaModel
 from .models.llava.configuration_llava import LeanLlavaConfig
 from .models.llava.modeling_llava import LeanLlavaForConditionalGeneration, LeanLlavaModel
+from .models.pruning.auto_recipe import Auto
+from .models.pruning.dart import DART
+from .models.pruning.divprune import DivPrune
+from .models.pruning.downscale import Downscale
+from .models.pruning.fastv import FastV
+from .models.pruning.pyramiddrop import PyramidDrop
+from .models.pruning.random_choice import RandomChoice
 from .models.pruning.report import RowReport, StageReport
 from .models.pruning.settings import NoPruning, PruningSettings
 from .models.pruning.sparsevlm import SparseVLM
+from .models.pruning.tower_settings import TowerSettings
+from .models.pruning.visionzip import VisionZip
+from .pruning_files import read_pruning
 
 __all__ = [
+    "DART",
+    "Auto",
+    "DivPrune",
+    "Downscale",
+    "FastV",
     "LeanIdefics3Config",
     "LeanIdefics3ForConditionalGeneration",
     "LeanIdefics3Model",
@@ -26,11 +41,16 @@ __all__ = [
     "LeanLlavaModel",
     "NoPruning",
     "PruningSettings",
+    "PyramidDrop",
+    "RandomChoice",
     "RowReport",
     "SparseVLM",
     "StageReport",
+    "TowerSettings",
+    "VisionZip",
     "convert",
     "load",
+    "read_pruning",
 ]
 
 for _family in FAMILIES:

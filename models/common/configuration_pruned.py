@@ -20,6 +20,7 @@ class PrunedConfigMixin:
     stock_model_type: ClassVar[str]
     modeling_module: ClassVar[str]  # beside the config's own module
     auto_models: ClassVar[dict[str, str]]  # Auto class name -> our class name
+    tiled: ClassVar[bool] = False  # whether the tower works on tiles of an image, and can save work on them
 
     pruning: Any
     leanvlm_format: int
@@ -41,8 +42,8 @@ class PrunedConfigMixin:
         super().__setattr__(name, value)
 
     def pruning_settings(self, override: Pruning | None = None) -> PruningSettings:
-        """The settings in force, checked against this model's depth. `override` replaces the stored ones whole."""
-        settings = read_settings(self.pruning if override is None else override)
+        """The settings in force, fitted to this model and checked. `override` replaces the stored ones whole."""
+        settings = read_settings(self.pruning if override is None else override).for_model(self.tiled)
         settings.check(self.text_config.num_hidden_layers)
         return settings
 

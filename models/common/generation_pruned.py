@@ -14,7 +14,8 @@ from ..llama.pruned_cache import is_pruned
 from ..pruning.methods import Pruning
 from ..pruning.report import RowReport
 from ..pruning.settings import PruningSettings
-from .modeling_pruned import features_for_tokens
+from .image_output import repeat_rows
+from .modeling_pruned import within_prompt
 
 
 @dataclass
@@ -100,6 +101,28 @@ class PrunedGenerationMixin(GenerationMixin):
             call.report = report[:: len(report) // call.rows]  # beams and samples repeat their row
         return super()._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kwargs)
 
+    def _maybe_prepare_encoder_kwargs_for_generation(
+        self, inputs_tensor: Tensor, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        """transformers would encode the images without knowing the settings or the prompt."""
+        call = model_kwargs.get("generate_call")
+        if call is None or call.is_stock or model_kwargs.get("pixel_values") is None:
+            return super()._maybe_prepare_encoder_kwargs_for_generation(inputs_tensor, model_kwargs, *args, **kwargs)
+        if (model_kwargs.get("mm_encoder_outputs") or {}).get("image") is not None:
+            raise ValueError("Pass either pixel_values or mm_encoder_outputs, not both.")
+        options = {name: model_kwargs.pop(name, None) for name in ("pixel_values", *self.model.image_options)}
+        images = self.model.encode_images(*self._unread(inputs_tensor, model_kwargs), call.settings, **options)
+        return {**model_kwargs, "mm_encoder_outputs": {"image": images}}
+
+    def _unread(self, input_ids: Tensor | None, model_kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """The ids or embeddings of the prompt that the cache does not hold yet, and the image tokens among them."""
+        embeddings: Any = model_kwargs.get("inputs_embeds")
+        unread = model_kwargs["generate_call"].prompt_length - _cached(model_kwargs.get("cache"))
+        visual = self.model.find_image_tokens(input_ids if embeddings is None else None, embeddings)[:, -unread:]
+        if (prompt := model_kwargs.get("prompt_mask")) is not None:
+            visual = within_prompt(visual, prompt[:, -unread:])
+        return (input_ids if embeddings is None else embeddings)[:, -unread:], visual  # type: ignore[index]
+
     def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> Tensor:
         """Let padding on the right repeat the last position, so that the answer continues from it."""
         positions = super()._prepare_position_ids_for_generation(inputs_tensor, model_kwargs)
@@ -113,11 +136,7 @@ class PrunedGenerationMixin(GenerationMixin):
         images = (kwargs.get("mm_encoder_outputs") or {}).get("image")
         if expand_size == 1 or images is None:
             return super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **kwargs)
-        embeddings, call = kwargs.get("inputs_embeds"), kwargs["generate_call"]
-        unread = call.prompt_length - _cached(kwargs.get("cache"))
-        visual = self.model.find_image_tokens(input_ids if embeddings is None else None, embeddings)[:, -unread:]
-        by_row = features_for_tokens(visual, images.pooler_output).split(visual.sum(1).tolist())
-        repeated = type(images)(**{**images, "pooler_output": [part for part in by_row for _ in range(expand_size)]})
+        repeated = repeat_rows(self._unread(input_ids, kwargs)[1], images, expand_size)
         del kwargs["mm_encoder_outputs"]
         expanded, kwargs = super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **kwargs)
         return expanded, {**kwargs, "mm_encoder_outputs": {"image": repeated}}

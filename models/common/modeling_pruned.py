@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +15,8 @@ from transformers.modeling_utils import slice_logits_to_keep
 from ..llama.modeling_llama import embed
 from ..pruning.methods import Pruning
 from ..pruning.report import RowReport
+from ..pruning.settings import PruningSettings
+from .image_output import by_row, features_for_tokens, in_columns, require_matching_images
 
 IGNORED_LABEL = -100
 
@@ -46,6 +47,21 @@ class PrunedBackbone(PreTrainedModel):
         placeholder = self.get_input_embeddings()(torch.full((), self.config.image_token_id, device=embeddings.device))
         return (embeddings == placeholder.to(embeddings.device)).all(-1)
 
+    def encode_images(
+        self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: Any
+    ) -> Any:
+        """Run the tower as `settings` ask. The result can be passed on as `mm_encoder_outputs={"image": result}`.
+
+        Args:
+            tokens: The prompts' ids, or their embeddings.
+            visual: Marks their image tokens, (batch, length).
+        """
+        return self.get_image_features(pixel_values, return_dict=True, **options)
+
+    def find_skipped(self, tokens: Tensor, visual: Tensor, shown: Tensor) -> Tensor:
+        """Mark the image tokens that are not `shown`, and the text that only announces them."""
+        return visual & ~shown
+
     def pruned_forward(
         self,
         *,
@@ -65,8 +81,15 @@ class PrunedBackbone(PreTrainedModel):
         embeddings = embed(self.get_input_embeddings(), input_ids, inputs_embeds)
         past = int(cache.get_seq_length()) if cache is not None and output_pruning else 0
         visual = within_prompt(self.find_image_tokens(input_ids, inputs_embeds), prompt_mask).to(embeddings.device)
-        images = self._encode_images(pixel_values, mm_encoder_outputs, options)
+        tokens = embeddings if input_ids is None else input_ids
+        images, skipped, cues = (mm_encoder_outputs or {}).get("image"), None, None
+        if pixel_values is not None and images is not None:
+            raise ValueError("Pass either pixel_values or mm_encoder_outputs, not both.")
+        if pixel_values is not None:
+            images = self.encode_images(tokens, visual, settings, pixel_values, **options)
         if images is not None:
+            skipped = self._skipped(tokens, visual, settings, images)
+            cues = in_columns(visual, images.cues) if settings.needs_cues and images.get("cues") else None
             features = features_for_tokens(visual, images.pooler_output)
             embeddings = embeddings.masked_scatter(visual[..., None], features.to(embeddings))
         elif settings.prunes and (cache is None or embeddings.shape[1] > 1):
@@ -84,31 +107,43 @@ class PrunedBackbone(PreTrainedModel):
             visual_mask=None if images is None else visual,
             prompt_mask=prompt_mask,
             pruning=settings,
+            skipped_mask=skipped,
+            tower_cues=cues,
             return_dict=True,
             **kwargs,
         )
         return LeanModelOutput(
             **{name: value for name, value in outputs.items() if name != "stages"},
             image_outputs=images,
-            pruning=self._report(visual & (images is not None), past, outputs.get("stages"))
-            if output_pruning
-            else None,
+            pruning=self._report(visual, past, outputs.get("stages"), images) if output_pruning else None,
         )
 
-    def _encode_images(
-        self, pixel_values: Tensor | None, encoded: dict[str, Any] | None, options: dict[str, Any]
-    ) -> Any:
-        images = (encoded or {}).get("image")
-        if pixel_values is None:
-            return images
-        if images is not None:
-            raise ValueError("Pass either pixel_values or mm_encoder_outputs, not both.")
-        return self.get_image_features(pixel_values, return_dict=True, **options)
+    def _skipped(self, tokens: Tensor, visual: Tensor, settings: PruningSettings, images: Any) -> Tensor | None:
+        require_matching_images(visual, images.pooler_output)
+        if images.get("shown") is None:
+            if settings.changes_tower:
+                warnings.warn(
+                    "The images were encoded in full, so the tower saved nothing. Pass pixel_values.", stacklevel=2
+                )
+            return None
+        if not settings.changes_tower:
+            raise ValueError(
+                "These images were encoded with tower savings, which this call's settings lack. "
+                "Use the same settings for both, or pass pixel_values."
+            )
+        return self.find_skipped(tokens, visual, in_columns(visual, images.shown))
 
-    def _report(self, visual: Tensor, past: int, stages: Sequence[Any] | None) -> tuple[RowReport, ...]:
-        depth = self.config.text_config.num_hidden_layers
-        rows = zip(visual, stages or [()] * len(visual), strict=True)
-        return tuple(RowReport(marks.nonzero()[:, 0] + past, row_stages, depth) for marks, row_stages in rows)
+    def _report(self, visual: Tensor, past: int, stages: Sequence[Any] | None, images: Any) -> tuple[RowReport, ...]:
+        depth, reports = self.config.text_config.num_hidden_layers, []
+        for index, marks in enumerate(visual & (images is not None)):
+            report = RowReport(marks.nonzero()[:, 0] + past, stages[index] if stages else (), depth)
+            if images is not None and images.get("shown") is not None:
+                shown, work = (
+                    by_row(visual, parts)[index].to(marks.device) for parts in (images.shown, images.patch_work)
+                )
+                report = replace(report, skipped=report.visual[~shown], patch_work=work)
+            reports.append(report)
+        return tuple(reports)
 
 
 class PrunedHead(PreTrainedModel):
@@ -155,21 +190,3 @@ def within_prompt(marks: Tensor, prompt_mask: Tensor | None) -> Tensor:
             f"prompt_mask must have the input's shape {tuple(marks.shape)}; got {tuple(prompt_mask.shape)}."
         )
     return marks & prompt_mask.to(marks.device, torch.bool)
-
-
-def features_for_tokens(visual: Tensor, features: Sequence[Tensor]) -> Tensor:
-    """The images' features, one row for each image token of the batch, in reading order."""
-    require_matching_images(visual, features)
-    return torch.cat([part.flatten(0, -2) for part in features])
-
-
-def require_matching_images(visual: Tensor, features: Sequence[Tensor]) -> None:
-    """Every image token needs a feature, and no image may straddle two rows."""
-    tokens = visual.sum(1).tolist()
-    sizes = [part.shape[:-1].numel() for part in features]
-    if sum(tokens) != sum(sizes) or not {*accumulate(tokens)} <= {0, *accumulate(sizes)}:
-        raise ValueError(
-            f"Image tokens and images do not match: the rows hold {tokens} image tokens, and the images give "
-            f"{sizes or 'no'} features. Make text and images with one call of the model's processor, do not truncate "
-            "an image, and on a used cache pass only the new images."
-        )

@@ -13,6 +13,7 @@ class LeanIdefics3Config(PrunedConfigMixin, Idefics3Config):
     model_type = "lean_idefics3"
     stock_model_type = "idefics3"
     modeling_module = "modeling_idefics3"
+    tiled = True
     auto_models: ClassVar[dict[str, str]] = {
         "AutoModel": "LeanIdefics3Model",
         "AutoModelForImageTextToText": "LeanIdefics3ForConditionalGeneration",

@@ -1,18 +1,24 @@
-"""Idefics3 and SmolVLM with a pruning language model. The separators between tiles are text, and always stay."""
+"""Idefics3 and SmolVLM with a tower that saves work and a pruning language model."""
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import Cache, Idefics3ForConditionalGeneration, Idefics3Model, Idefics3PreTrainedModel
-from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
+from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
 from ..common.generation_pruned import PrunedGenerationMixin
+from ..common.image_output import LeanImageOutput
 from ..common.modeling_pruned import LeanCausalLMOutput, LeanModelOutput, PrunedBackbone, PrunedHead
 from ..llama.modeling_llama import LeanLlamaModel
 from ..pruning.methods import Pruning
+from ..pruning.settings import PruningSettings
 from .configuration_idefics3 import LeanIdefics3Config
+from .merging_tower import MergingTower
+from .tile_encoding import TileEncoder, token_cues
+from .tile_layout import read_layout
 
 
 class LeanIdefics3Model(Idefics3Model, PrunedBackbone):
@@ -29,10 +35,30 @@ class LeanIdefics3Model(Idefics3Model, PrunedBackbone):
         self.padding_idx, self.vocab_size = config.text_config.pad_token_id, config.text_config.vocab_size
         self.image_seq_len = (vision.image_size // vision.patch_size) ** 2 // config.scale_factor**2
         self.image_token_id = config.image_token_id
-        self.vision_model = Idefics3VisionTransformer._from_config(vision)
+        self.vision_model = MergingTower._from_config(vision)
         self.connector = Idefics3Connector(config)
         self.text_model = LeanLlamaModel._from_config(config.text_config)
         self.post_init()
+
+    def encode_images(
+        self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: Any
+    ) -> Any:
+        if settings.changes_tower:
+            return TileEncoder(self, settings).encode(tokens, visual, pixel_values, options.get("pixel_attention_mask"))
+        if not settings.needs_cues:
+            return self.get_image_features(pixel_values, return_dict=True, **options)
+        images = self.get_image_features(pixel_values, return_dict=True, **options | {"output_hidden_states": True})
+        cues = token_cues(self, images.hidden_states[-2]).flatten(0, 1)
+        return LeanImageOutput(**images, cues=[cues])
+
+    def find_skipped(self, tokens: Tensor, visual: Tensor, shown: Tensor) -> Tensor:
+        """A tile that is left out takes its delimiter and tag along. The separators of all other tiles stay."""
+        skipped = torch.zeros_like(visual)
+        for row, (ids, marks, is_shown) in enumerate(zip(tokens, visual, shown.tolist(), strict=True)):
+            for image in read_layout(ids, marks, self.image_seq_len):
+                for span in image.surplus([is_shown[start] for start in image.starts]):
+                    skipped[row, span] = True
+        return skipped
 
     @can_return_tuple
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")

@@ -47,10 +47,12 @@ class Layout:
     @classmethod
     def of_rows(cls, rows: Sequence[Row], width: int, length: int, renumbered: bool) -> "Layout":
         has_empty = any(len(row) < width for row in rows)
+        columns = stack_rows([row.columns for row in rows], width, EMPTY)
         slots = Slots(
-            stack_rows([row.columns for row in rows], width, EMPTY),
+            columns,
             stack_rows([row.positions for row in rows], width),
-            stack_rows([(row.columns > row.span[0]) & (row.columns <= row.span[1]) for row in rows], width),
+            stack_rows([row.image_start for row in rows], width),
+            torch.zeros_like(columns),
             length,
             has_empty,
             renumbered,
@@ -62,6 +64,7 @@ class Layout:
 
     def line_up(self, states: Tensor, past: int) -> Tensor:
         """Put (batch, width, ...) back in this call's columns. Dropped, merged and padded ones get zeros."""
+        states = states[:, : self.slots.columns.shape[1]]  # layer 0 gives its output before the padding is cut
         is_merged = stack_rows([row.is_merged for row in self.rows], states.shape[1])
         targets = (self.slots.columns - past).masked_fill(is_merged, EMPTY)
         return spread(states, targets, self.slots.length - past)

@@ -102,9 +102,12 @@ class LeanLlamaDecoderLayer(LlamaDecoderLayer):
         if stage is None:
             return outputs
         with record_function(PROFILER_LABEL):
-            return self._prune(stage, outputs, queries, keys)
+            return self._prune(stage, outputs, queries, keys, position_embeddings)
 
-    def _prune(self, stage: Stage, outputs: Tensor, queries: Tensor, keys: Tensor) -> tuple[Tensor, list[Row]]:
+    def _prune(
+        self, stage: Stage, outputs: Tensor, queries: Tensor, keys: Tensor, rotation: Any
+    ) -> tuple[Tensor, list[Row]]:
+        cosines, sines = (part.expand(len(outputs), -1, -1) for part in rotation)
         past = keys.shape[2] - queries.shape[2]
         states, rows = [], []
         for index, (row, step) in enumerate(zip(stage.rows, stage.steps, strict=True)):
@@ -119,6 +122,7 @@ class LeanLlamaDecoderLayer(LlamaDecoderLayer):
                     outputs=tokens,
                     visual=row.visual,
                     raters=row.tail_start + row.raters,
+                    rotation=(cosines[index, : len(row)], sines[index, : len(row)]),
                 )
                 tokens, row = shorten(stage.settings, step, row, view)
             states.append(tokens)

@@ -58,9 +58,14 @@ class LeanLlamaModel(LlamaModel):
         visual_mask: Tensor | None = None,
         prompt_mask: Tensor | None = None,
         pruning: Pruning | None = None,
+        skipped_mask: Tensor | None = None,
+        tower_cues: Tensor | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """`visual_mask` and `prompt_mask` are (batch, length). Only tokens of the prompt judge the visual ones."""
+        """The masks are (batch, length), and `tower_cues` is (batch, length, size).
+
+        Only tokens of `prompt_mask` judge the visual ones. Those of `skipped_mask` are read as if they were not there.
+        """
         settings = None if visual_mask is None else read_settings(pruning)
         prunes = settings is not None and settings.prunes
         if not prunes and not is_pruned(cache):
@@ -75,7 +80,9 @@ class LeanLlamaModel(LlamaModel):
         if prunes and settings is not None and visual_mask is not None:
             settings.check(self.config.num_hidden_layers)
             with record_function(PROFILER_LABEL):
-                hidden_states = run.start_pruning(settings, hidden_states, visual_mask, prompt_mask)
+                hidden_states = run.start_pruning(
+                    settings, hidden_states, visual_mask, prompt_mask, skipped_mask, tower_cues
+                )
         return self._line_up(run, self._run_layers(run, hidden_states, return_dict=True, **kwargs))
 
     def _refuse_what_cannot_work(self, cache: Cache | None, kwargs: dict[str, Any]) -> None:
@@ -113,6 +120,8 @@ class LeanLlamaModel(LlamaModel):
                 hidden_states, rows = hidden_states
                 with record_function(PROFILER_LABEL):
                     run.repack(stage, rows)
+            elif index == 0:
+                hidden_states = run.cut_padding(hidden_states)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), cache=run.cache)
 
     def _line_up(self, run: PrunedPass, packed: BaseModelOutputWithPast) -> LeanLlamaOutput:

@@ -20,30 +20,31 @@ class Slots:
 
     columns: Tensor  # (batch, slots), in the whole sequence; EMPTY on padding
     positions: Tensor  # (batch, slots)
-    mid_image: Tensor  # (batch, slots), true where cutting the sequence before this token would split pruned images
+    image_start: Tensor  # (batch, slots), the column where the images pruned with a token begin, or else its own
+    lag: Tensor  # (batch, slots), how far a position is behind the caller's because tokens left before layer 0
     length: int  # of the whole sequence
     has_empty: bool  # false only if it is known on the host that no slot is empty
     renumbered: bool = False
 
     @classmethod
-    def unpruned(cls, start: int, positions: Tensor, real: Tensor | None) -> "Slots":
+    def unpruned(cls, start: int, positions: Tensor, real: Tensor | None, lag: Tensor | int = 0) -> "Slots":
         """One slot for each column from `start` on."""
         length = start + positions.shape[1]
         columns = torch.arange(start, length, device=positions.device).expand_as(positions)
         if real is not None:
             columns = columns.masked_fill(~real, EMPTY)
-        return cls(columns, positions, torch.zeros_like(columns, dtype=torch.bool), length, real is not None)
+        return cls(columns, positions, columns, torch.zeros_like(columns) + lag, length, real is not None)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Slots":
-        return replace(
-            self, columns=change(self.columns), positions=change(self.positions), mid_image=change(self.mid_image)
-        )
+        tensors = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **tensors)  # type: ignore[arg-type]
 
     def followed_by(self, new: "Slots") -> "Slots":
         return Slots(
             torch.cat([self.columns, new.columns], dim=1),
             torch.cat([self.positions, new.positions], dim=1),
-            torch.cat([self.mid_image, new.mid_image], dim=1),
+            torch.cat([self.image_start, new.image_start], dim=1),
+            torch.cat([self.lag, new.lag], dim=1),
             new.length,
             self.has_empty or new.has_empty,
             self.renumbered or new.renumbered,
@@ -58,9 +59,14 @@ class Slots:
         """The position that follows the visible tokens, (batch, 1)."""
         return (self.positions + 1).masked_fill(~self.visible(attention_mask), 0).amax(1, keepdim=True)
 
+    def next_lag(self, attention_mask: Tensor | None) -> Tensor:
+        """The lag of the tokens that follow the visible ones, (batch, 1)."""
+        last = self.columns.masked_fill(~self.visible(attention_mask), EMPTY).argmax(1, keepdim=True)
+        return self.lag.gather(1, last)
+
     def cut_at(self, length: int) -> "Slots":
         """What is left of the first `length` columns."""
-        if (self.mid_image & (self.columns == length)).any():
+        if ((self.image_start < length) & (self.columns >= length)).any():
             raise ValueError(
                 f"The cache cannot be cropped to {length} tokens: that cuts through images that were pruned together. "
                 "Crop to before the first of them or to after the last."

@@ -9,7 +9,9 @@ from torch import Tensor
 from transformers import Cache, PreTrainedConfig
 from transformers.masking_utils import create_causal_mask
 
-from ..pruning.rows import Row, find_rows
+from ..pruning.budget import BEFORE_LAYERS
+from ..pruning.rows import Row, find_rows, shorten
+from ..pruning.scoring import RowView
 from ..pruning.settings import PruningSettings
 from .batch_layout import Layout, spread, stack_rows
 from .decoder_layer import Stage
@@ -44,7 +46,8 @@ class PrunedPass:
         self.attention_mask = None if attention_mask is None else attention_mask.to(self.device, torch.bool)
         self.real = None if self.attention_mask is None else self.attention_mask[:, self.past :]
         self.first_past = self._first_past()
-        self.layout = Layout(Slots.unpruned(self.past, self._positions(position_ids), self.real))
+        self.lag = 0 if self.first_past is None else self.first_past.next_lag(self.attention_mask)
+        self.layout = Layout(Slots.unpruned(self.past, self._positions(position_ids), self.real, self.lag))
         self.settings: PruningSettings | None = None
         self.by_layer: list[StageInputs] = []
 
@@ -71,13 +74,19 @@ class PrunedPass:
 
     def _positions(self, given: Tensor | None) -> Tensor:
         if given is not None:
-            return given.to(self.device).expand(self.batch, self.width)
+            return (given.to(self.device) - self.lag).expand(self.batch, self.width)
         counted = torch.arange(self.width, device=self.device) if self.real is None else self.real.cumsum(1) - 1
         start = 0 if self.first_past is None else self.first_past.next_position(self.attention_mask)
         return (start + counted).expand(self.batch, self.width)
 
     def start_pruning(
-        self, settings: PruningSettings, embeddings: Tensor, visual: Tensor, prompt: Tensor | None
+        self,
+        settings: PruningSettings,
+        embeddings: Tensor,
+        visual: Tensor,
+        prompt: Tensor | None,
+        skipped: Tensor | None = None,
+        cues: Tensor | None = None,
     ) -> Tensor:
         """Plan the rows, and return the embeddings in their layout."""
         everywhere = torch.ones_like(visual, device=self.device)
@@ -90,16 +99,43 @@ class PrunedPass:
             prompt=everywhere if prompt is None else prompt.to(self.device),
             positions=self.layout.slots.positions,
             past=self.past,
+            skipped=None if skipped is None else skipped.to(self.device),
         )
         if self.cache is not None and not is_pruned(self.cache):
             adopt(self.cache, self.config.num_hidden_layers, self.first_past)
         self.settings = settings
-        self.layout = Layout.of_rows(rows, self.width, self.past + self.width, renumbered=False)
-        if self.layout.packing is None:
-            return embeddings
-        return stack_rows(
-            [states[row.columns - self.past] for row, states in zip(rows, embeddings, strict=True)], self.width
-        )
+        states = []
+        for index, row in enumerate(rows):
+            tokens, rows[index] = self._choose_first(
+                settings, row, embeddings[index], None if cues is None else cues[index]
+            )
+            states.append(tokens)
+        layout, given = Layout.of_rows(rows, self.width, self.past + self.width, renumbered=False), self.layout.slots
+        lags = [
+            before[row.columns - self.past] - row.positions for row, before in zip(rows, given.positions, strict=True)
+        ]
+        self.layout = replace(layout, slots=replace(layout.slots, lag=self.lag + stack_rows(lags, self.width)))
+        return stack_rows(states, self.width)
+
+    def _choose_first(
+        self, settings: PruningSettings, row: Row, embeddings: Tensor, cues: Tensor | None
+    ) -> tuple[Tensor, Row]:
+        """A row's embeddings, after the stage that comes before the first layer if it has one."""
+        own = row.columns - self.past
+        tokens, step = embeddings[own], row.step_at(BEFORE_LAYERS)
+        if step is None:
+            return tokens, row
+        cues = None if cues is None else cues.to(self.device)[own[row.visual]]
+        view = RowView(tokens[:0], tokens[:0], 1.0, None, tokens, row.visual, row.tail_start + row.raters, cues=cues)
+        return shorten(settings, step, row, view)
+
+    def cut_padding(self, hidden_states: Tensor) -> Tensor:
+        """Only layer 0 must be as wide as the input. The later ones need no room for tokens that left before it."""
+        width = max(map(len, self.layout.rows), default=self.width)
+        if 0 < width < hidden_states.shape[1]:
+            self.layout = Layout.of_rows(self.layout.rows, width, self.past + self.width, renumbered=False)
+            return hidden_states[:, :width]
+        return hidden_states
 
     def enter(self, layer: int, hidden_states: Tensor) -> StageInputs:
         """The inputs of the next layer, made anew only where a stage starts. Notes in the cache what it will hold."""

@@ -10,9 +10,12 @@ from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
 from ..common.generation_pruned import PrunedGenerationMixin
+from ..common.image_output import LeanImageOutput
 from ..common.modeling_pruned import LeanCausalLMOutput, LeanModelOutput, PrunedBackbone, PrunedHead
+from ..common.tower_cues import tower_cues
 from ..llama.modeling_llama import LeanLlamaModel
 from ..pruning.methods import Pruning
+from ..pruning.settings import PruningSettings
 from .configuration_llava import LeanLlavaConfig
 
 
@@ -30,6 +33,20 @@ class LeanLlavaModel(LlavaModel, PrunedBackbone):
         self.multi_modal_projector = LlavaMultiModalProjector(config)
         self.language_model = LeanLlamaModel._from_config(config.text_config)
         self.post_init()
+
+    def encode_images(
+        self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: Any
+    ) -> Any:
+        if not settings.needs_cues:
+            return self.get_image_features(pixel_values, return_dict=True, **options)
+        images = self.get_image_features(pixel_values, return_dict=True, **options | {"output_hidden_states": True})
+        source = options.get("vision_feature_layer") or self.config.vision_feature_layer
+        source = max(index % len(images.hidden_states) for index in ([source] if isinstance(source, int) else source))
+        layer = max(source - 1, 0)  # the one that makes the features
+        has_class_token = hasattr(self.vision_tower.embeddings, "class_embedding")
+        cues = tower_cues(self.vision_tower.encoder.layers[layer], images.hidden_states[layer], has_class_token)
+        pairs = zip(cues, images.pooler_output, strict=True)
+        return LeanImageOutput(**images, cues=[own[-len(features) :] for own, features in pairs])
 
     @can_return_tuple
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")

@@ -2,7 +2,11 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from itertools import pairwise
+from numbers import Integral
 from typing import NamedTuple
+
+BEFORE_LAYERS = -1  # the "layer" of a stage that chooses among the embeddings
 
 
 class Step(NamedTuple):
@@ -44,3 +48,21 @@ def fit_counts(cost: Callable[[Sequence[int]], float], budget: float, shape: Seq
     for stage in range(len(counts)):  # spend what rounding left over
         counts = topped_up(counts, stage)
     return counts
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def checked_layers(layers: Sequence[int]) -> tuple[int, ...]:
+    whole = isinstance(layers, Sequence) and len(layers) > 0 and all(map(is_integer, layers))
+    if not whole or any(earlier >= later for earlier, later in pairwise([-1, *layers])):
+        raise ValueError(
+            f"pruning_loc must list layers from 0 up, in rising order, such as [2, 6, 15]; got {layers!r}."
+        )
+    return tuple(map(int, layers))
+
+
+def require_depth(layers: Sequence[int], depth: int) -> None:
+    if layers[-1] >= depth:
+        raise ValueError(f"pruning_loc has layer {layers[-1]}, but this model's layers are 0 to {depth - 1}.")

@@ -1,15 +1,24 @@
 """The registered methods, and reading settings from what a user gives."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import fields
-from difflib import get_close_matches
 from types import MappingProxyType
 from typing import Any
 
+from .auto_recipe import Auto
+from .dart import DART
+from .divprune import DivPrune
+from .downscale import Downscale
+from .fastv import FastV
+from .pyramiddrop import PyramidDrop
+from .random_choice import RandomChoice
 from .settings import NoPruning, PruningSettings
 from .sparsevlm import SparseVLM
+from .tower_settings import require_known
+from .visionzip import VisionZip
 
-METHODS: Mapping[str, type[PruningSettings]] = MappingProxyType({kind.method: kind for kind in (NoPruning, SparseVLM)})
+_KINDS = (NoPruning, Auto, SparseVLM, FastV, PyramidDrop, VisionZip, DART, DivPrune, RandomChoice, Downscale)
+METHODS: Mapping[str, type[PruningSettings]] = MappingProxyType({kind.method: kind for kind in _KINDS})
 
 Pruning = PruningSettings | Mapping[str, Any]
 
@@ -24,14 +33,8 @@ def read_settings(pruning: Pruning | None) -> PruningSettings:
         raise ValueError(f'pruning must be settings or a dict, such as {{"method": "none"}}; got {pruning!r}.')
     values = dict(pruning or {})
     method = values.pop("method", SparseVLM.method)
-    _require_known(method, list(METHODS), "pruning method")
+    require_known(method, list(METHODS), "pruning method")
     names = ["method", *(field.name for field in fields(METHODS[method]))]
     for name in values:
-        _require_known(name, names, f"{method} setting")
+        require_known(name, names, f"{method} setting")
     return METHODS[method](**values)
-
-
-def _require_known(name: object, known: Collection[str], kind: str) -> None:
-    if name not in known:
-        nearest = get_close_matches(str(name).lower(), known, n=1, cutoff=0)[0]
-        raise ValueError(f"Unknown {kind} {name!r}. Did you mean {nearest!r}? Valid: {', '.join(known)}.")

@@ -30,7 +30,7 @@ class Row:
     visual: Tensor  # indices into length
     fixed: Tensor  # indices into length: text and separators
     raters: Tensor  # indices into the tail
-    span: tuple[int, int] = (0, 0)  # the first and last visual column
+    span: tuple[int, int] = (0, 0)  # the first and last column of the images that were pruned together
     plan: Plan = ()
     reports: tuple[StageReport, ...] = ()
 
@@ -40,6 +40,11 @@ class Row:
     @property
     def tail_start(self) -> int:
         return len(self.visual) + len(self.fixed)
+
+    @property
+    def image_start(self) -> Tensor:
+        """For each token, the first column of `span` if it lies in there, or else its own."""
+        return self.columns.masked_fill((self.columns > self.span[0]) & (self.columns <= self.span[1]), self.span[0])
 
     def step_at(self, layer: int) -> Step | None:
         return next((step for step in self.plan if step.layer == layer), None)
@@ -64,9 +69,11 @@ def find_rows(
     prompt: Tensor,
     positions: Tensor,
     past: int,
+    skipped: Tensor | None = None,  # tokens to leave out as if they had never been there
 ) -> list[Row]:
     """Plan each row and find its raters. The host reads the device twice, whatever the batch and the stages."""
-    table = torch.stack([real.long(), visual.long(), prompt.long(), positions.long()], dim=1).cpu().numpy()
+    skipped = torch.zeros_like(real) if skipped is None else skipped
+    table = torch.stack([part.long() for part in (real, skipped, visual, prompt, positions)], dim=1).cpu().numpy()
     rows = [_plan_row(settings, depth, marks, past, embeddings.device) for marks in table]
     with torch.no_grad(), own_precision(embeddings.device):
         marks = [
@@ -88,15 +95,18 @@ def _send(values: np.ndarray, device: torch.device) -> Tensor:
 
 def _plan_row(settings: PruningSettings, depth: int, marks: np.ndarray, past: int, device: torch.device) -> Row:
     """A row whose raters are still the whole question: the prompt tokens from the last image to the first answer."""
-    columns = np.flatnonzero(marks[0])
-    is_visual, is_prompt, positions = marks[1:, columns]
-    if (np.diff(positions) < 0).any():
+    real, skipped = marks[0] > 0, marks[0] * marks[1]
+    if (np.diff(marks[-1, real]) < 0).any():
         raise ValueError("position_ids start again within a row. Pruning needs one sample per row: pad, do not pack.")
+    columns = np.flatnonzero(real & (skipped == 0))
+    is_visual, is_prompt, positions = marks[2:, columns]
+    positions = positions - skipped.cumsum()[columns]
     visual = np.flatnonzero(is_visual)
     prompt_end = visual[-1] + 1 if len(visual) else 0
     prompt_end += np.append(is_prompt[prompt_end:], 0).argmin()
     visual = visual[visual < prompt_end - 1]  # the prompt's last token predicts the answer: it stays, image or not
-    plan = settings.plan(len(visual), depth) if len(visual) else ()
+    plan = settings.plan(len(visual), depth) if len(visual) and settings.drops_tokens else ()
+    changed = [*columns[visual], *np.flatnonzero(skipped)] if plan or skipped.any() else []
     tail_start = visual[-1] + 1 if len(visual) else 0
     return Row(
         columns=_send(columns + past, device),
@@ -105,7 +115,7 @@ def _plan_row(settings: PruningSettings, depth: int, marks: np.ndarray, past: in
         visual=_send(visual, device),
         fixed=_send(np.flatnonzero(is_visual[:tail_start] == 0), device),
         raters=_send(np.arange(prompt_end - tail_start if plan else 0), device),
-        span=(int(columns[visual[0]]) + past, int(columns[visual[-1]]) + past) if plan else (0, 0),
+        span=(int(min(changed)) + past, int(max(changed)) + past) if changed else (0, 0),
         plan=plan,
     )
 

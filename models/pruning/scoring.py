@@ -9,7 +9,10 @@ RATERS_AT_ONCE = 64  # bounds the memory of scoring, however long the question i
 
 
 class RowView(NamedTuple):
-    """One row, without padding, as a layer saw it. `keys` starts with the cached ones."""
+    """One row, without padding, as a layer saw it. `keys` starts with the cached ones.
+
+    Before the first layer, `outputs` are the embeddings, and `queries` and `keys` are empty.
+    """
 
     queries: Tensor  # (heads, length, head_dim), after RoPE
     keys: Tensor  # (kv_heads, past + length, head_dim), after RoPE
@@ -18,6 +21,25 @@ class RowView(NamedTuple):
     outputs: Tensor  # (length, hidden)
     visual: Tensor  # (visual,), indices into length
     raters: Tensor  # (raters,), indices into length
+    rotation: tuple[Tensor, Tensor] | None = None  # RoPE's cosines and sines, (length, head_dim)
+    cues: Tensor | None = None  # (visual, 1 + key size), from `tower_cues`; before the first layer only
+
+
+def without_positions(view: RowView) -> RowView:
+    """Undo RoPE, so that attention follows content alone (Endo et al., "Feather the Throttle", ICCV 2025).
+
+    Cached tokens are left out, since their rotation is not at hand.
+    """
+    if view.rotation is None:
+        raise ValueError("debias needs a layer's rotary positions, so it cannot score before the first layer.")
+    cosines, sines = (part.float() for part in view.rotation)
+
+    def turned_back(states: Tensor) -> Tensor:
+        first, second = states.float().chunk(2, dim=-1)
+        return (states * cosines + torch.cat([second, -first], dim=-1) * sines) / (cosines**2 + sines**2)
+
+    own_keys = view.keys[:, -len(view.outputs) :]
+    return view._replace(queries=turned_back(view.queries), keys=turned_back(own_keys), past_visible=None)
 
 
 def rater_attention(view: RowView) -> Tensor:

@@ -1,13 +1,14 @@
 """The base of all pruning methods. A method is a frozen dataclass, and its fields are its settings."""
 
 from dataclasses import asdict, dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
 from .budget import Plan, Step
 from .scoring import RowView
+from .tower_settings import TowerSettings, read_tower
 
 
 class Choice(NamedTuple):
@@ -27,14 +28,18 @@ class PruningSettings:
     Args:
         keep: The share of visual-token work left in the language model: the mean over the layers' inputs.
         renumber_positions: Close the gaps in the positions after each stage. By default tokens keep theirs.
+        tower: Savings in the tower, as `TowerSettings` or a dict of its fields. They come before the method's stages.
     """
 
     method: ClassVar[str]
+    needs_cues: ClassVar[bool] = False  # whether `choose` reads the tower's attention and keys
     keep: float | None = None
     renumber_positions: bool = False
+    tower: TowerSettings | None = None
 
     def __post_init__(self) -> None:
         self._require_flags("renumber_positions")
+        object.__setattr__(self, "tower", read_tower(self.tower))
         if self.keep is not None:
             if isinstance(self.keep, bool) or not isinstance(self.keep, Real) or not 0 < self.keep <= 1:
                 raise ValueError(f"keep must be a share above 0 and at most 1, such as 0.33; got {self.keep!r}.")
@@ -53,7 +58,29 @@ class PruningSettings:
     @property
     def prunes(self) -> bool:
         """False for the neutral settings, with which a model is the stock one."""
+        return self.drops_tokens or self.changes_tower
+
+    @property
+    def drops_tokens(self) -> bool:
+        """Whether the language model has stages."""
         return self.keep != 1
+
+    @property
+    def changes_tower(self) -> bool:
+        return self.tower is not None
+
+    def for_model(self, tiled: bool) -> "PruningSettings":
+        """These settings for a model whose tower does or does not work on tiles."""
+        if self.changes_tower and not tiled:
+            raise ValueError(
+                "These settings save work in a tower that cuts images into tiles, as SmolVLM's does. This model's "
+                "tower sees each image whole. Use a method without tower savings, such as 'sparsevlm'."
+            )
+        return self
+
+    def needed_tokens(self, tokens: int, depth: int) -> Tensor | None:
+        """Marks the tokens of a row that the tower must compute, if a method knows them in advance."""
+        return None
 
     def check(self, depth: int) -> None:
         """Raise `ValueError` if a language model of `depth` layers cannot meet these settings."""
@@ -73,7 +100,7 @@ class PruningSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class NoPruning(PruningSettings):
-    """Leave every token: the stock model."""
+    """Leave every token. Without `tower` savings, this is the stock model."""
 
     method: ClassVar[str] = "none"
 
@@ -85,9 +112,5 @@ class NoPruning(PruningSettings):
             )
 
     @property
-    def prunes(self) -> bool:
+    def drops_tokens(self) -> bool:
         return False
-
-
-def is_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)

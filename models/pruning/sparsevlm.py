@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from math import ceil
 from typing import ClassVar
 
 from torch import Tensor
 
-from .budget import Plan, Step, fit_counts, mean_tokens
+from .budget import Plan, Step, checked_layers, fit_counts, is_integer, mean_tokens, require_depth
 from .merging import density_peaks
-from .scoring import RowView, ranking, rater_attention
-from .settings import Choice, PruningSettings, is_integer
+from .scoring import RowView, ranking, rater_attention, without_positions
+from .settings import Choice, PruningSettings
 
 # The paper's schedule, for LLaVA-1.5. Other models get it in proportion to their depth and token count.
 PAPER_TOKENS, PAPER_DEPTH, PAPER_LAYERS = 576, 32, (2, 6, 15)
@@ -34,6 +33,7 @@ class SparseVLM(PruningSettings):
         pruning_loc: The zero-based layers after which tokens go. By default 2, 6 and 15 of 32.
         prune_flag: Drop tokens. Without it, those that do not stay are all merged.
         merge_flag: Recycle the best of the dropped tokens into a few summary tokens.
+        debias: Score without the rotary positions, which favour the tokens nearest to the question.
     """
 
     method: ClassVar[str] = "sparsevlm"
@@ -41,23 +41,27 @@ class SparseVLM(PruningSettings):
     pruning_loc: Sequence[int] | None = None
     prune_flag: bool = True
     merge_flag: bool = True
+    debias: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_flags("prune_flag", "merge_flag")
+        self._require_flags("prune_flag", "merge_flag", "debias")
         if not (self.prune_flag or self.merge_flag):
             raise ValueError("prune_flag and merge_flag are both false. Set one, or use method 'none' not to prune.")
+        self._settle_budget()
+        if self.pruning_loc is not None:
+            object.__setattr__(self, "pruning_loc", checked_layers(self.pruning_loc))
+
+    def _settle_budget(self) -> None:
         if self.keep is None:
             object.__setattr__(self, "retained_tokens", _checked_tokens(self.retained_tokens))
         elif self.retained_tokens is not None:
             raise ValueError(
                 f"keep={self.keep} and retained_tokens={self.retained_tokens} both set the budget. Give one."
             )
-        if self.pruning_loc is not None:
-            object.__setattr__(self, "pruning_loc", _checked_layers(self.pruning_loc))
 
     @property
-    def prunes(self) -> bool:
+    def drops_tokens(self) -> bool:
         return self._share < 1
 
     @property
@@ -66,10 +70,9 @@ class SparseVLM(PruningSettings):
 
     def check(self, depth: int) -> None:
         layers = self.layers(depth)
-        if layers[-1] >= depth:
-            raise ValueError(f"pruning_loc has layer {layers[-1]}, but this model's layers are 0 to {depth - 1}.")
+        require_depth(layers, depth)
         least = self._least_share(layers, depth)
-        if self.prunes and not self._preset(layers) and self._share < least:
+        if self.drops_tokens and not self._preset(layers) and self._share < least:
             name, lowest = (
                 ("keep", ceil(least * 1000) / 1000) if self.keep else ("retained_tokens", ceil(least * PAPER_TOKENS))
             )
@@ -129,7 +132,7 @@ class SparseVLM(PruningSettings):
         return above | ~above.any()
 
     def choose(self, step: Step, view: RowView) -> Choice:
-        best = ranking(rater_attention(view))
+        best = ranking(rater_attention(without_positions(view) if self.debias else view))
         if self.prune_flag:
             kept, merged, dropped = best.tensor_split([step.kept, step.kept + step.merged])
         else:
@@ -149,12 +152,3 @@ def _checked_tokens(tokens: int | None) -> int:
             f"got {tokens!r}. For a share, use keep."
         )
     return int(tokens)
-
-
-def _checked_layers(layers: Sequence[int]) -> tuple[int, ...]:
-    whole = isinstance(layers, Sequence) and len(layers) > 0 and all(map(is_integer, layers))
-    if not whole or any(earlier >= later for earlier, later in pairwise([-1, *layers])):
-        raise ValueError(
-            f"pruning_loc must list layers from 0 up, in rising order, such as [2, 6, 15]; got {layers!r}."
-        )
-    return tuple(map(int, layers))

@@ -6,24 +6,22 @@ from argparse import ArgumentParser, Namespace
 from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from ..conversions.loading import load, load_config, load_processor
 from ..evaluation.benchmark import Benchmark
 from ..evaluation.journal import Journal
+from ..evaluation.naming import named_settings
 from ..evaluation.shapes import SHAPES, random_model
 from ..evaluation.timing import Contender, stock_twin
 from ..evaluation.workloads import chat_workload, synthetic_workload
 from ..hardware import describe, pick_device, pick_dtype
-from ..models.pruning.settings import PruningSettings
 from ..processors.image_reading import read_image
 from .bench_table import format_report
 from .options import (
-    BUDGETS,
     DEFAULT_MODEL,
     add_hardware_flags,
     add_pruning_flags,
-    chosen_settings,
+    listed_settings,
     positive_integer,
     say,
 )
@@ -53,7 +51,7 @@ def run(arguments: Namespace) -> None:
     device = pick_device(arguments.device)
     config = SHAPES[arguments.shape].config() if arguments.shape else load_config(arguments.model)
     dtype = pick_dtype(device, config.dtype, arguments.dtype)
-    settings = _named_settings(config, arguments)
+    settings = named_settings(config, listed_settings(config, arguments) or [config.pruning_settings()])
     if arguments.shape:
         workload = synthetic_workload(config, image)
     else:
@@ -89,12 +87,3 @@ def run(arguments: Namespace) -> None:
     weight_bytes = sum(weight.nbytes for weight in model.parameters())
     report = {**setup, "rounds": arguments.rounds, "weight_bytes": weight_bytes, "results": results}
     print(json.dumps(report) if arguments.json else format_report(report))
-
-
-def _named_settings(config: Any, arguments: Namespace) -> dict[str, PruningSettings]:
-    budgets = [{name: value} for name in BUDGETS for value in getattr(arguments, name)] or [{}]
-    chosen = [chosen_settings(config, arguments, budget) for budget in budgets]
-    return {
-        " ".join([one.method, *(str(value) for name in BUDGETS if (value := getattr(one, name, None)))]): one
-        for one in chosen
-    }

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from .tables import markdown_table
+
 PARTS = {
     "first_token": "Time to first token",
     "image_processing": "- image processing",
@@ -18,18 +20,15 @@ SPEEDUPS = {
 
 def format_report(report: dict[str, Any]) -> str:
     columns = [_cells(result, len(report["text_tokens"])) for result in report["results"]]
-    rows = [["", *(result["name"] for result in report["results"])]]
-    rows += [[label, *(column[label] for column in columns)] for label in columns[0]]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+    header = ["", *(result["name"] for result in report["results"])]
+    table = markdown_table(header, [[label, *(column[label] for column in columns)] for label in columns[0]])
     heading = (
         "{model}{random}; {hardware}; {dtype}; {weights} MB of weights\n"
         "Tokens per row: {visual_tokens} visual, {text_tokens} text. Median (least-most) of {rounds} rounds.\n"
     ).format(
         **report, random=" with random weights" * report["random_weights"], weights=_megabytes(report["weight_bytes"])
     )
-    return "\n".join([heading, *lines])
+    return "\n".join([heading, table])
 
 
 def _cells(result: dict[str, Any], rows: int) -> dict[str, str]:

@@ -12,10 +12,10 @@ from typing import NoReturn
 import torch
 from transformers.utils import logging
 
-from . import ask, bench, convert
+from . import ask, bench, convert, evaluate, show, tune
 from .options import say
 
-COMMANDS = {"ask": ask, "convert": convert, "bench": bench}
+COMMANDS = {"ask": ask, "convert": convert, "bench": bench, "eval": evaluate, "tune": tune, "show": show}
 MISTAKE, INTERRUPTED = 2, 130
 
 

@@ -1,20 +1,30 @@
 """Flags that several commands share, and what they mean."""
 
+import json
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
+from ..conversions.loading import own_or_auto
 from ..hardware import DTYPES
-from ..models.pruning.methods import METHODS
+from ..models.pruning.methods import METHODS, read_settings
 from ..models.pruning.settings import PruningSettings
+from ..pruning_files import read_pruning
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BUDGETS = ("keep", "retained_tokens")
+WITHOUT_BUDGET = ("none", "downscale")
 
 
 def positive_integer(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"must be a whole number from 1 up; got {text!r}")
+    return int(text)
+
+
+def whole_number(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"must be a whole number from 0 up; got {text!r}")
     return int(text)
 
 
@@ -25,13 +35,15 @@ def _layers(text: str) -> list[int]:
         raise ArgumentTypeError(f"must be layer numbers with commas, such as 2,6,15; got {text!r}") from None
 
 
-def add_pruning_flags(parser: ArgumentParser, several: bool = False) -> None:
+def add_pruning_flags(parser: ArgumentParser, several: bool = False, methods: bool = False) -> None:
+    """With `several`, the flags take many budgets and files; with `methods`, many methods too."""
     group = parser.add_argument_group(
-        "pruning", "Flags change a converted model's settings, or else SparseVLM's defaults."
+        "pruning", "A budget without a method changes a converted model's, or SparseVLM's."
     )
-    group.add_argument("--method", help=f"one of: {', '.join(METHODS)}")
-    budget = group if several else group.add_mutually_exclusive_group()
     count: dict[str, Any] = {"nargs": "+", "default": []} if several else {}
+    group.add_argument("--method", help=f"one of: {', '.join(METHODS)}", **(count if methods else {}))
+    group.add_argument("--pruning", metavar="FILE", help="settings from `leanvlm tune`, or a JSON object", **count)
+    budget = group if several else group.add_mutually_exclusive_group()
     budget.add_argument("--keep", type=float, metavar="SHARE", help="share of visual-token work to keep", **count)
     budget.add_argument("--retained-tokens", type=int, metavar="N", help="of every 576; presets: 192, 128, 64", **count)
     group.add_argument("--pruning-loc", type=_layers, metavar="A,B,C", help="layers after which to prune, from 0")
@@ -42,16 +54,50 @@ def add_hardware_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--dtype", default="auto", choices=["auto", *DTYPES], help="default: the fastest sound one")
 
 
-def chosen_settings(config: Any, arguments: Namespace, budget: dict[str, Any] | None = None) -> PruningSettings:
-    """The config's settings, changed by the flags. `budget` stands in for the budget flags."""
-    if budget is None:
-        budget = {name: getattr(arguments, name) for name in BUDGETS if getattr(arguments, name) is not None}
-    changes = budget | ({} if arguments.pruning_loc is None else {"pruning_loc": arguments.pruning_loc})
-    stored = config.pruning
-    if arguments.method not in (None, stored["method"]):
-        stored = {"method": arguments.method}
-    elif stored["method"] == "none" and changes and arguments.method is None:
-        stored = {}
+def chosen_settings(config: Any, arguments: Namespace) -> PruningSettings:
+    """One setting: that of `--pruning` or of the config, changed by the other flags. For a stock model, `auto`."""
+    budget = {name: getattr(arguments, name) for name in BUDGETS if getattr(arguments, name) is not None}
+    if arguments.pruning is not None:
+        stored = _given(arguments.pruning)
+    else:
+        stored = config.pruning if budget or arguments.pruning_loc else own_or_auto(config)
+    return _changed(config, stored, arguments.method, budget, arguments.pruning_loc)
+
+
+def listed_settings(config: Any, arguments: Namespace) -> list[PruningSettings]:
+    """Each `--pruning` as it is, then each method at each budget. Empty if no flag is given."""
+    methods = [arguments.method] if isinstance(arguments.method, str) else arguments.method
+    budgets = [{name: value} for name in BUDGETS for value in getattr(arguments, name)]
+    settings = [config.pruning_settings(_given(source)) for source in arguments.pruning]
+    for method in methods or ([None] if budgets or arguments.pruning_loc else []):
+        if method in WITHOUT_BUDGET and len(methods) > 1:
+            settings.append(config.pruning_settings({"method": method}))
+        else:
+            settings += [
+                _changed(config, config.pruning, method, one, arguments.pruning_loc) for one in budgets or [{}]
+            ]
+    return settings
+
+
+def _given(source: str) -> dict[str, Any]:
+    if not source.lstrip().startswith("{"):
+        return read_pruning(source).to_dict()
+    try:
+        return read_settings(json.loads(source)).to_dict()
+    except json.JSONDecodeError as error:
+        raise ValueError(f"""--pruning is not valid JSON ({error}). Write '{{"method": "auto"}}'.""") from error
+
+
+def _changed(
+    config: Any, stored: dict[str, Any], method: str | None, budget: dict[str, Any], layers: list[int] | None
+) -> PruningSettings:
+    changes = budget | ({} if layers is None else {"pruning_loc": layers})
+    if method not in (None, stored["method"]):
+        stored = {"method": method}
+    elif stored["method"] in WITHOUT_BUDGET and changes and method is None:
+        stored = {"tower": stored.get("tower")}
+    elif method == "none" and not changes:
+        stored = {"method": method}
     return config.pruning_settings(
         {name: value for name, value in stored.items() if not (budget and name in BUDGETS)} | changes
     )

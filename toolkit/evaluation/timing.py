@@ -69,10 +69,15 @@ def stock_twin(model: Any) -> Any:
     return twin.eval()
 
 
-def _run_tower(model: Any, inputs: BatchFeature) -> dict[str, Any]:
+def _run_tower(contender: Contender, inputs: BatchFeature) -> dict[str, Any]:
     """Encode the images as `generate` would, and return the inputs that then go to the language model."""
-    names = signature(model.model.get_image_features).parameters.keys() & inputs.keys()
-    images = model.model.get_image_features(**{name: inputs[name] for name in names}, return_dict=True)
+    backbone, ids = contender.model.model, inputs["input_ids"]
+    names = signature(backbone.get_image_features).parameters.keys() & inputs.keys()
+    pixels = {name: inputs[name] for name in names}
+    if contender.settings is None:
+        images = backbone.get_image_features(**pixels, return_dict=True)
+    else:
+        images = backbone.encode_images(ids, backbone.find_image_tokens(ids, None), contender.settings, **pixels)
     return {**{name: inputs[name] for name in inputs.keys() - names}, "mm_encoder_outputs": {"image": images}}
 
 
@@ -90,7 +95,7 @@ def time_request(contender: Contender, prepare: Callable[[], BatchFeature], new_
     inputs = prepare().to(model.device, model.dtype)
     synchronize(model.device)
     prepared = perf_counter()
-    encoded = _run_tower(model, inputs)
+    encoded = _run_tower(contender, inputs)
     synchronize(model.device)
     seen = perf_counter()
     _generate(contender, encoded, new_tokens, streamer=clock)
@@ -113,7 +118,7 @@ def profile_request(contender: Contender, inputs: BatchFeature) -> dict[str, Any
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if model.device.type == "cuda" else [])]
     inputs = inputs.to(model.device, model.dtype)
     with profile(activities=activities, profile_memory=True) as profiler:
-        encoded = _run_tower(model, inputs)
+        encoded = _run_tower(contender, inputs)
         synchronize(model.device)
         with record_function(PREFILL_LABEL):
             outputs = _generate(contender, encoded, 1, use_cache=True, **options)

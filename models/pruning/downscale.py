@@ -1,0 +1,31 @@
+"""The baseline that makes the image smaller."""
+
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from .settings import PruningSettings
+from .tower_settings import TowerSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Downscale(PruningSettings):
+    """Scale every image down, as a smaller `size` in the processor would. A baseline for towers that work on tiles.
+
+    Args:
+        tiles: The most tiles along the longer side. With 1, the overview is all.
+    """
+
+    method: ClassVar[str] = "downscale"
+    tiles: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.keep not in (None, 1):
+            raise ValueError(f"Method 'downscale' has no keep={self.keep}. Set its budget with tiles, such as 2.")
+        if self.tiles is None:
+            raise ValueError("tiles must be a whole number from 1 up; got None.")
+        object.__setattr__(self, "tower", replace(self.tower or TowerSettings(), tiles=self.tiles))
+
+    @property
+    def drops_tokens(self) -> bool:
+        return False

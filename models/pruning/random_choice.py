@@ -1,0 +1,47 @@
+"""The baseline that looks at nothing."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from .budget import Step, is_integer
+from .schedule import Scheduled
+from .scoring import RowView
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomChoice(Scheduled):
+    """Keep tokens at random, before the first layer. A baseline: a method that does no better has learnt nothing.
+
+    Args:
+        keep: By default a third of the tokens stay.
+        seed: The same seed gives rows of one size the same choice.
+        skip_in_tower: Do not even run the tower on the other tokens. Only for towers that work on tiles.
+    """
+
+    method: ClassVar[str] = "random"
+    ratio: ClassVar[float] = 1 / 3
+    seed: int = 0
+    skip_in_tower: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_flags("skip_in_tower")
+        if not is_integer(self.seed) or not 0 <= self.seed < 2**63:
+            raise ValueError(f"seed must be a whole number from 0 up; got {self.seed!r}.")
+
+    @property
+    def changes_tower(self) -> bool:
+        return self.skip_in_tower or super().changes_tower
+
+    def _ranks(self, tokens: int) -> Tensor:
+        return torch.randperm(tokens, generator=torch.Generator().manual_seed(self.seed), device="cpu")
+
+    def needed_tokens(self, tokens: int, depth: int) -> Tensor | None:
+        plan = self.plan(tokens, depth) if self.skip_in_tower else ()
+        return self._ranks(tokens) < plan[0].kept if plan else None
+
+    def scores(self, step: Step, view: RowView) -> Tensor:
+        return -self._ranks(len(view.visual)).to(view.visual.device, non_blocking=True)

@@ -1,0 +1,80 @@
+"""Cutting an image into fewer tiles than the processor did, which enlarges every image to the same size."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from .patch_groups import as_patches
+from .tower_settings import TowerSettings
+
+Grid = tuple[int, int]  # rows and columns of tiles
+OVERVIEW_ALONE = (0, 0)
+
+LINE_STEP = 4  # every fourth row and column of pixels is enough to judge the detail
+PLAIN_BELOW = 0.03  # the spread of a patch's pixels, up to which it counts as plain background
+PAGE_BACKGROUND = 0.5  # with this share of plain patches, an image is taken for a page or a chart
+
+
+def retile(tiles: Tensor, grid: Grid, settings: TowerSettings, patch: int) -> tuple[Tensor, Grid]:
+    """The tiles to run the tower on, and their grid. Both coming and going, they are row by row, then the overview."""
+    if grid == OVERVIEW_ALONE or settings.tiles == 1:
+        return tiles[-1:], OVERVIEW_ALONE
+    image, edge = joined(tiles[:-1], grid), tiles.shape[-1]
+    rows, columns = fewer = _choose_grid(image.detach(), grid, settings, patch)
+    if fewer == grid:
+        return tiles, grid
+    if fewer == OVERVIEW_ALONE:
+        return tiles[-1:], fewer
+    image = _resized(image, rows * edge, columns * edge)
+    parts = image.unflatten(1, (rows, edge)).unflatten(3, (columns, edge)).permute(1, 3, 0, 2, 4).flatten(0, 1)
+    return torch.cat([parts.to(tiles.dtype), tiles[-1:]]), fewer
+
+
+def joined(tiles: Tensor, grid: Grid) -> Tensor:
+    """The image that the tiles were cut from, (channels, height, width)."""
+    return tiles.unflatten(0, grid).permute(2, 0, 3, 1, 4).flatten(3, 4).flatten(1, 2)
+
+
+def _choose_grid(image: Tensor, grid: Grid, settings: TowerSettings, patch: int) -> Grid:
+    spectra, longer = cache(lambda: edge_spectra(image)), max(grid)
+
+    def loses_less(fewer: Grid, limit: float) -> bool:
+        return limit > 0 and lost_detail(spectra(), fewer, image.shape[1] // grid[0]) < limit
+
+    if loses_less((1, 1), settings.glance_loss) and not _is_page(image, patch):
+        return OVERVIEW_ALONE
+    counts = range(2, min(settings.tiles or longer, longer) + 1)
+    choices = [(-(-grid[0] * count // longer), -(-grid[1] * count // longer)) for count in counts] or [grid]
+    return next((fewer for fewer in choices[:-1] if loses_less(fewer, settings.detail_loss)), choices[-1])
+
+
+def edge_spectra(image: Tensor) -> list[Tensor]:
+    """Down the image and across it, the energy of the steps between pixels, by cycles per image. On the host."""
+    spectra = []
+    for lines in (image[:, :, ::LINE_STEP].transpose(1, 2), image[:, ::LINE_STEP]):
+        steps = lines.float().mean(0).diff(dim=1)
+        energy = torch.view_as_real(torch.fft.rfft(steps, n=lines.shape[2])).square().mean(0).sum(1)
+        spectra.append((energy / len(energy)).cpu())
+    return spectra
+
+
+def lost_detail(spectra: list[Tensor], grid: Grid, edge: int) -> float:
+    """The share of that energy which is too fine for a grid of tiles. Enlarged pixels hold none, nor does a blank."""
+    lost = sum(float(energy[count * edge // 2 + 1 :].sum()) for energy, count in zip(spectra, grid, strict=True))
+    return lost and lost / sum(float(energy.sum()) for energy in spectra)
+
+
+def _is_page(image: Tensor, patch: int) -> bool:
+    """Print needs tokens to be read, however few pixels it has."""
+    spread = as_patches(image[:, ::2, ::2], patch).var(-1, correction=0).mean(-1).sqrt()
+    return bool((spread < PLAIN_BELOW).float().mean() >= PAGE_BACKGROUND)
+
+
+def _resized(image: Tensor, height: int, width: int) -> Tensor:
+    """Filtered as the processor does it where torch can, which is on the CPU. The overshoot at edges is cut off."""
+    mode = "lanczos" if image.device.type == "cpu" and not image.requires_grad else "bicubic"
+    image = image.float()
+    scaled = interpolate(image[None], (height, width), mode=mode, antialias=True)[0]
+    return scaled.clamp(image.amin((1, 2), keepdim=True), image.amax((1, 2), keepdim=True))

@@ -1,0 +1,234 @@
+"""Every method against a plain version of its paper's rule, and the promises that a method could break."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.functional import cosine_similarity
+
+import leanvlm
+from leanvlm.models.pruning.budget import mean_tokens
+from leanvlm.models.pruning.methods import METHODS, read_settings
+from leanvlm.models.pruning.scoring import RowView
+from tests.toys import IMAGE, Sample, assert_close, generate, step_logits, text
+
+TESTED_ELSEWHERE = ("none", "auto", "sparsevlm", "downscale")
+NAMES = [name for name in METHODS if name not in TESTED_ELSEWHERE]
+BEFORE_LAYERS = ["visionzip", "divprune", "random"]
+
+
+@pytest.fixture(params=NAMES)
+def method(request):
+    return {"method": request.param, "keep": 0.45}
+
+
+def first_stage(model, inputs):
+    return model(**inputs, output_pruning=True).pruning[0].stages[0]
+
+
+def visual_columns(inputs):
+    return (inputs["input_ids"][0] == IMAGE).nonzero()[:, 0]
+
+
+def best(columns, scores, count):
+    return sorted(columns[scores.topk(count).indices].tolist())
+
+
+def test_rows_give_what_they_give_alone(toy, side, method):
+    model, rows = toy.lean(method), toy.mixed_rows()
+    together = generate(model, toy.inputs(*rows, side=side), 3, output_pruning=True)
+    assert_close(step_logits(together), torch.cat([step_logits(generate(model, toy.inputs(row), 3)) for row in rows]))
+    assert [row.keep for row in together.pruning] == pytest.approx([0.45, 1, 0.45, 0.45], abs=0.03)
+
+
+@pytest.mark.parametrize("renumber", [False, True])
+def test_beams_without_a_cache_give_the_same(toy, method, renumber):
+    model, inputs = toy.lean({**method, "renumber_positions": renumber}), toy.inputs(*toy.mixed_rows())
+    cached, uncached = (generate(model, inputs, 3, use_cache=use, num_beams=2) for use in (True, False))
+    assert_close(step_logits(cached), step_logits(uncached))
+
+
+def test_the_cache_shrinks_and_crops_to_before_the_image(toy, method):
+    model, sample = toy.lean(method), toy.prompt()
+    outputs = model(**toy.inputs(sample), output_pruning=True)
+    held = [layer.keys.shape[2] - (len(sample) - 36) for layer in outputs.cache.layers]
+    assert held == [36, *outputs.pruning[0].tokens_per_layer[1:]]
+    with pytest.raises(ValueError, match="cuts through images"):
+        copy.deepcopy(outputs.cache).crop(-20)
+    outputs.cache.crop(3 - len(sample))
+    more = text(2, seed=5)
+    assert_close(model(more.ids[None], cache=outputs.cache).logits, model(**toy.inputs(text(3) + more)).logits[:, 3:])
+
+
+def test_keeping_everything_is_the_stock_model(toy, method):
+    inputs = toy.inputs(toy.prompt())
+    assert torch.equal(toy.lean({**method, "keep": 1})(**inputs).logits, toy.stock()(**inputs).logits)
+
+
+def test_choosing_reads_no_value_on_the_host(method):
+    """On the meta device, reading any value raises."""
+    settings = read_settings(method)
+    step = settings.plan(40, 8)[0]
+    with torch.device("meta"):
+        states, rotation = torch.empty(2, 50, 8), (torch.empty(50, 8),) * 2
+        view = RowView(states, states, 1.0, None, states[0], torch.arange(40), torch.arange(47, 50), rotation)
+        choice = settings.choose(step, view._replace(cues=torch.empty(40, 9)))
+    assert (len(choice.kept), len(choice.merged), len(choice.centres)) == step[1:]
+    assert len(choice.dropped) == 40 - step.kept - step.merged
+
+
+@settings(max_examples=60)
+@given(st.sampled_from(NAMES), st.integers(60, 3000), st.integers(8, 40), st.floats(0.15, 0.99))
+def test_keep_is_the_true_mean(name, tokens, depth, keep):
+    plan = read_settings({"method": name, "keep": keep}).plan(tokens, depth)
+    assert keep * tokens - 2 <= mean_tokens(plan, tokens, depth) <= keep * tokens + 1e-6
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps"),
+    [
+        (leanvlm.FastV(), [(1, 288, 0, 0)]),
+        (leanvlm.PyramidDrop(), [(7, 288, 0, 0), (15, 144, 0, 0), (23, 72, 0, 0)]),
+        (leanvlm.VisionZip(keep=64 / 576), [(-1, 54, 522, 10)]),
+        (leanvlm.VisionZip(), [(-1, 162, 414, 30)]),
+    ],
+)
+def test_the_papers_token_counts_for_llava(kind, steps):
+    assert list(kind.plan(576, 32)) == steps
+
+
+@pytest.mark.parametrize("name", BEFORE_LAYERS)
+@pytest.mark.parametrize("renumber", [False, True])
+def test_a_choice_before_the_layers_equals_the_stock_model_on_what_is_left(toy, name, renumber):
+    model, stock, sample = (
+        toy.lean({"method": name, "keep": 0.4, "renumber_positions": renumber}),
+        toy.stock(),
+        toy.prompt(),
+    )
+    outputs = generate(model, toy.inputs(sample), 3, output_pruning=True)
+    stage, whole = outputs.pruning[0].stages[0], toy.inputs(Sample(outputs.sequences[0, :-1], sample.tiles))
+    embeddings = stock(**whole, output_hidden_states=True).hidden_states[0][0]
+    end = int(visual_columns(whole)[-1]) + 1
+    head = [column for column in range(end) if column not in stage.dropped and column not in stage.merged]
+    means = [embeddings[stage.merged[stage.merged_into == centre]].mean(0) for centre in stage.centres]
+    left = torch.stack([*embeddings[head], *means, *embeddings[end:]])
+    positions = torch.tensor([*head, *stage.centres, *range(end, len(embeddings))])
+    expected = stock(
+        inputs_embeds=left[None],
+        position_ids=(torch.arange(len(left)) if renumber else positions)[None],
+        attention_mask=torch.ones(1, 1, len(left), len(left), dtype=torch.bool).tril(),
+    )
+    assert_close(step_logits(outputs)[0], expected.logits[0, -3:])
+
+
+@pytest.mark.parametrize("name", ["fastv", "pyramiddrop"])
+def test_the_last_tokens_attention_decides(toy, name):
+    inputs = toy.inputs(toy.prompt())
+    stage, columns = first_stage(toy.lean({"method": name}), inputs), visual_columns(inputs)
+    attention = toy.stock("eager")(**inputs, output_attentions=True).attentions[stage.layer][0, :, -1].mean(0)
+    assert (stage.layer, stage.kept.tolist()) == (1, best(columns, attention[columns], 18))
+
+
+def test_debiased_scores_are_those_of_a_model_without_positions(toy):
+    inputs, stock = toy.inputs(toy.prompt()), toy.stock("eager")
+    columns, length = visual_columns(inputs), inputs["input_ids"].shape[1]
+    nowhere = {"position_ids": torch.zeros(1, length, dtype=torch.long)}
+    attention = stock(**inputs, **nowhere, output_attentions=True).attentions[0][0, :, -1].mean(0)
+    kept = {
+        debias: first_stage(toy.lean({"method": "fastv", "pruning_loc": [0], "debias": debias}), inputs).kept.tolist()
+        for debias in (False, True)
+    }
+    assert kept[False] != kept[True] == best(columns, attention[columns], 18)
+    plain, debiased = (first_stage(toy.lean({"debias": debias}), inputs).kept for debias in (False, True))
+    assert not torch.equal(plain, debiased)
+
+
+def test_dart_keeps_the_pivots_and_what_is_least_like_them(toy):
+    inputs = toy.inputs(toy.prompt())
+    stock, columns = toy.stock()(**inputs, output_hidden_states=True), visual_columns(inputs).tolist()
+    states, sizes = stock.hidden_states[2][0], stock.cache.layers[1].keys[0].abs().sum((0, 2))
+    question = range(columns[-1] + 1, len(states))
+    own, asked = (sorted(part, key=lambda column: -sizes[column])[:2] for part in (columns, question))
+    kept = list(own)
+    for pivot, count in zip(own + asked, [3, 3, 2, 2], strict=True):
+        rest = [column for column in columns if column not in kept]
+        kept += sorted(rest, key=lambda column: cosine_similarity(states[pivot], states[column], 0))[:count]
+    assert first_stage(toy.lean({"method": "dart", "pivots": 2}), inputs).kept.tolist() == sorted(kept)
+
+
+def test_divprune_picks_the_farthest_token_each_time(toy):
+    inputs = toy.inputs(toy.prompt())
+    columns = visual_columns(inputs)
+    tokens = toy.stock()(**inputs, output_hidden_states=True).hidden_states[0][0, columns]
+    distance = (1 - cosine_similarity(tokens[:, None], tokens, -1)).tolist()
+    picked = [max(range(36), key=lambda one: min(distance[one][other] for other in range(36) if other != one))]
+    while len(picked) < 9:
+        picked.append(max(range(36), key=lambda one: min(distance[one][other] for other in picked)))
+    kept = first_stage(toy.lean({"method": "divprune", "keep": 0.25}), inputs).kept
+    assert kept.tolist() == sorted(columns[picked].tolist())
+
+
+def test_visionzip_follows_the_towers_attention_and_keys(toy):
+    toy = replace(toy, tower_spread=0.5)
+    inputs, stock = toy.inputs(toy.prompt()), toy.stock("eager")
+    seen = stock.get_image_features(inputs["pixel_values"], output_attentions=True, output_hidden_states=True)
+    if toy.family == "llava":
+        layer = stock.model.vision_tower.encoder.layers[-2]
+        attention = seen.attentions[-2][0, :, 0, 1:].mean(0)
+        keys = layer.self_attn.k_proj(layer.layer_norm1(seen.hidden_states[-3]))[0, 1:].view(36, 2, 8).mean(1)
+    else:
+        layer = stock.model.vision_model.encoder.layers[-1]
+        attention = seen.attentions[-1].mean((1, 2)).view(4, 3, 4, 3, 4).mean((2, 4)).flatten()
+        keys = layer.self_attn.k_proj(layer.layer_norm1(seen.hidden_states[-2]))
+        keys = keys.view(4, 3, 4, 3, 4, 2, 8).mean((2, 4, 5)).view(36, 8)
+    stage, columns = first_stage(toy.lean({"method": "visionzip", "keep": 0.5}), inputs), visual_columns(inputs)
+    assert stage.kept.tolist() == best(columns, attention, 15)
+    assert torch.equal(stage.centres, stage.merged[::7])
+    merged, centres = (keys[torch.searchsorted(columns, part)] for part in (stage.merged, stage.centres))
+    assert torch.equal(stage.merged_into, stage.centres[cosine_similarity(merged[:, None], centres, -1).argmax(1)])
+
+
+def test_visionzip_refuses_features_without_the_towers_attention(toy):
+    model, inputs = toy.lean({"method": "visionzip"}), toy.inputs(toy.prompt())
+    encoded = {"image": model.get_image_features(inputs.pop("pixel_values"))}
+    with pytest.raises(ValueError, match="Pass pixel_values"):
+        model(**inputs, mm_encoder_outputs=encoded)
+
+
+def test_random_choice_follows_its_seed_alone(toy):
+    inputs = toy.inputs(toy.prompt())
+    models = [toy.lean({"method": "random", "seed": seed}) for seed in (0, 0, 1)]
+    state = torch.get_rng_state()
+    one, again, other = (first_stage(model, inputs).kept.tolist() for model in models)
+    assert one == again != other
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_settings_survive_their_dict(name):
+    one = read_settings({"method": name, "tower": {"tiles": 2}})
+    assert read_settings(one.to_dict()) == one
+
+
+@pytest.mark.parametrize(
+    ("values", "reason"),
+    [
+        ({"method": "fastv", "keep": 0.05}, "out of reach"),
+        ({"method": "dart", "pruning_loc": [9]}, "layers are 0 to 7"),
+        ({"method": "dart", "pivots": 0}, "pivots must be"),
+        ({"method": "random", "seed": -1}, "seed must be"),
+        ({"method": "fastv", "debias": "yes"}, "debias must be true or false"),
+        ({"method": "divprune", "pruning_loc": [1]}, "Unknown divprune setting"),
+        ({"method": "downscale", "keep": 0.5}, "with tiles"),
+        ({"method": "downscale", "tiles": 0}, "tiles must be"),
+        ({"tower": {"tile": 2}}, "Did you mean 'tiles'"),
+        ({"tower": {"merge_below": 3}}, "from 0 to 1"),
+        ({"tower": 2}, "tower must be a dict"),
+    ],
+)
+def test_bad_settings(toy, values, reason):
+    with pytest.raises(ValueError, match=reason):
+        toy.lean(values)

@@ -1,0 +1,250 @@
+"""`eval`, `tune`, `show` and `--pruning`, from the command line."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoProcessor
+
+import leanvlm
+from leanvlm.evaluation import drawing, examiner, score_plot, tuning
+from leanvlm.evaluation.questions import Question
+from leanvlm.evaluation.timing import Contender
+from leanvlm.processors.chat_inputs import chat_inputs
+from tests.toys import SAMPLE_IMAGE, Idefics3Toy, tokenizer
+
+PROMPTS = ["w20 w21", "w30 w31 w32"]
+
+
+def picture(seed):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (20, 30, 3), dtype=np.uint8))
+
+
+def reply(model, checkpoint, image, prompt, **options):
+    processor = AutoProcessor.from_pretrained(checkpoint)
+    outputs = model.generate(**chat_inputs(processor, [([image], prompt)]), max_new_tokens=3, **options)
+    return processor.decode(outputs[0, -3:], skip_special_tokens=True).strip()
+
+
+@pytest.fixture
+def questions(toy, checkpoint, tmp_path):
+    """Two questions about each of two images. The stock model gets the first of each pair right."""
+    lines = []
+    for seed in range(2):
+        picture(seed).save(tmp_path / f"{seed}.png")
+        answers = reply(toy.stock(), checkpoint, picture(seed), PROMPTS[0]), "never said"
+        lines += [
+            {"image": f"{seed}.png", "question": "?", "prompt": prompt, "answers": [answer], "metric": "relaxed"}
+            for prompt, answer in zip(PROMPTS, answers, strict=True)
+        ]
+    (tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    return tmp_path / "q.jsonl"
+
+
+@pytest.fixture
+def command(cli, checkpoint, questions, tmp_path):
+    def run(name, *flags):
+        common = "--model", checkpoint, "--max-new-tokens", 3, "--dtype", "float32", "--work", tmp_path / "work"
+        return cli(name, questions, *common, *flags)
+
+    return run
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The names of the examiner's steps, as they run."""
+    seen = []
+    for name in ("_encode", "_reply", "_time"):
+        real = getattr(examiner.Examiner, name)
+        monkeypatch.setattr(
+            examiner.Examiner, name, lambda *args, name=name, real=real: seen.append(name) or real(*args)
+        )
+    return seen
+
+
+def test_eval_gives_the_replies_of_plain_calls(command, toy, checkpoint, tmp_path):
+    flags = "--method", "visionzip", "none", "--keep", 0.2, "--pruning", '{"method": "auto"}', "--timed", 1, "--json"
+    status, out, err = command("eval", *flags, "--plot", tmp_path / "plot.png")
+    report = json.loads(out)
+    assert (status, "answering" in err) == (0, True)
+    results = {result["name"]: result for result in report["results"]}
+    assert list(results) == ["stock", "auto", "visionzip 0.2", "none"]
+    for name, settings in report["pruning"].items():
+        expected = [reply(toy.lean(settings), checkpoint, picture(seed), text) for seed in (0, 1) for text in PROMPTS]
+        assert [row["replies"][name] for row in report["replies"]] == expected
+        stock = [row["replies"]["stock"] for row in report["replies"]]
+        same = [ours == theirs for ours, theirs in zip(expected, stock, strict=True)]
+        assert (results[name]["agreement"], results[name]["share"]["value"]) == (sum(same) / 4, sum(same[::2]) / 2)
+    assert (results["stock"]["score"], results["none"]["agreement"]) == (0.5, 1)
+    ids = chat_inputs(AutoProcessor.from_pretrained(checkpoint), [([picture(0)], PROMPTS[0])])["input_ids"]
+    assert results["stock"]["cache_bytes"] == (ids.shape[1] + 0.5) * toy.depth * 2 * 16 * 4
+    assert results["visionzip 0.2"]["cache_bytes"] < 0.6 * results["stock"]["cache_bytes"]
+    assert all(result["seconds"] > 0 for result in results.values())
+    assert Image.open(tmp_path / "plot.png").width > 500
+
+
+def test_replies_share_the_tower_and_resume(command, calls, tmp_path):
+    flags = "--method", "fastv", "divprune", "--timed", 0
+    table = command("eval", *flags)[1]
+    assert (calls.count("_encode"), calls.count("_reply")) == (2, 12)
+    assert "| stock    | 2/4   | 50.0% |" in table
+    calls.clear()
+    next((tmp_path / "work" / "replies").iterdir()).write_text("{")
+    assert (command("eval", *flags)[1], calls) == (table, ["_reply"])
+    calls.clear()
+    picture(9).save(tmp_path / "0.png")
+    command("eval", *flags)
+    assert (calls.count("_encode"), calls.count("_reply")) == (1, 6)
+
+
+def test_timings_share_nothing(command, calls, toy, monkeypatch):
+    command("eval", "--method", "fastv", "--timed", 0)
+    tower, runs = type(toy.stock().get_encoder("image").encoder), []
+    real = tower.forward
+    monkeypatch.setattr(tower, "forward", lambda *args, **kwargs: runs.append(1) or real(*args, **kwargs))
+    table = command("eval", "--method", "fastv", "--timed", 2)[1]
+    assert len(runs) == calls.count("_time") == 1 + 2 * 2  # a warm-up, and two settings on two questions
+    assert (command("eval", "--method", "fastv", "--timed", 2)[1], len(runs)) == (table, 5)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "line", "reason"),
+    [
+        ("eval", [], "{", "line 5: not valid JSON"),
+        ("tune", [], '{"image": "no.png", "question": "?"}', "line 5: There is no image file"),
+        ("eval", [], '{"image": "0.png", "question": "<image>"}', "line 5: The question contains <image>"),
+        ("eval", ["--plot", "plot.txt"], "", "End its name in"),
+        ("eval", ["--plot", "plot.png", "--timed", 0], "", "measures none"),
+        ("eval", ["--pruning", "absent.json"], "", "Cannot read absent.json"),
+        ("eval", ["--pruning", "{x"], "", "--pruning is not valid JSON"),
+        ("tune", ["--quality", 98], "", "--quality must be a share"),
+        ("tune", ["--sample", 1], "", "at least two images"),
+        ("tune", ["--out", "q.jsonl"], "", "holds something other than settings"),
+    ],
+)
+def test_mistakes_come_before_the_model(command, questions, monkeypatch, name, flags, line, reason):
+    monkeypatch.chdir(questions.parent)
+    monkeypatch.setattr("leanvlm.cli.examining.load", None)
+    questions.write_text(f"{questions.read_text()}\n{line}")
+    status, out, err = command(name, *flags)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert reason in err
+
+
+def test_a_missing_extra_gives_the_install_line(command, monkeypatch):
+    monkeypatch.setattr(score_plot, "find_spec", lambda name: None)
+    assert "pip install 'leanvlm[plot]'" in command("eval", "--plot", "plot.png")[2]
+
+
+def test_newer_formats_are_refused(command, tmp_path):
+    (tmp_path / "work").mkdir()
+    for name in ("work/leanvlm-work.json", "pruning.json"):
+        (tmp_path / name).write_text('{"format": 2}')
+    assert "Upgrade leanvlm" in command("eval")[2]
+    with pytest.raises(ValueError, match="Upgrade leanvlm"):
+        leanvlm.read_pruning(tmp_path / "pruning.json")
+
+
+def test_what_tune_writes_loads_in_every_command(command, cli, checkpoint, questions, tmp_path, monkeypatch):
+    monkeypatch.setattr(examiner.Examiner, "_time", lambda _, one, question: 1 if one.settings else 2)
+    lines = [{**json.loads(line), "answers": None} for line in questions.read_text().splitlines()]
+    questions.write_text("\n".join(map(json.dumps, lines)))
+    out, model = tmp_path / "pruning.json", ("--model", checkpoint)
+    harmless = {"method": "fastv", "pruning_loc": [7]}  # after the last layer
+    status, text, _ = command(
+        "tune", "--pruning", '{"method": "random", "keep": 0.03}', json.dumps(harmless), "--out", out
+    )
+    assert (status, "too few to tell" in text, "agreement" in text) == (0, True, True)
+    assert leanvlm.read_pruning(out) == leanvlm.FastV(pruning_loc=[7])
+    for arguments in (
+        ["ask", SAMPLE_IMAGE, "w20", *model, "--max-new-tokens", 1],
+        ["show", SAMPLE_IMAGE, "w20", *model, "--max-new-tokens", 1, "--out", tmp_path / "shown.png"],
+        ["convert", checkpoint, tmp_path / "converted"],
+        ["bench", *model, "--rounds", 1, "--new-tokens", 1],
+        ["eval", questions, *model, "--work", tmp_path / "work", "--max-new-tokens", 1],
+    ):
+        pruning = json.loads(cli(*arguments, "--pruning", out, "--json")[1])["pruning"]
+        assert pruning.get("fastv pruning_loc=[7]", pruning) == leanvlm.read_pruning(out).to_dict()
+
+
+def test_the_usual_candidates_fit_each_family(toy):
+    assert len(tuning.usual_candidates(toy.lean().config)) >= 6
+
+
+def tuned(count, wrong, target=0.95):
+    """Tune candidates that take 1, 2, ... seconds against the stock model's 10, and fail where `wrong` says."""
+    questions = [Question(str(n), "set", "", None, str(n), "?", ("1",), "relaxed") for n in range(count)]
+    check = set(tuning.split_questions(questions)[1])
+    seconds = {"stock": 10, **{name: place for place, name in enumerate(wrong, 1)}}
+
+    def replies(contenders, asked):
+        sizes = dict.fromkeys(("cache_bytes", "keep", "tower_keep"), 1)
+        return {
+            one.name: [
+                {"text": "0" if one.settings and wrong[one.name](int(q.id), q in check) else "1", **sizes}
+                for q in asked
+            ]
+            for one in contenders
+        }
+
+    fake = SimpleNamespace(
+        stock=Contender("stock", None),
+        replies=replies,
+        times=lambda contenders, asked: {one.name: [seconds[one.name]] for one in contenders},
+    )
+    candidates = [Contender(name, None, leanvlm.FastV()) for name in reversed(wrong)]
+    result = tuning.tune(fake, candidates, questions, target, 1)
+    return result.name, result.verdict, [trial["name"] for trial in result.tried]
+
+
+def test_tune_takes_the_fastest_that_holds_on_unseen_questions():
+    wrong = {
+        "bad": lambda number, unseen: number % 2,
+        "lucky": lambda number, unseen: unseen and number % 2,
+        "good": lambda number, unseen: False,
+        "slow": lambda number, unseen: False,
+    }
+    assert tuned(200, wrong) == ("good", tuning.CONFIRMED, ["bad", "lucky", "good"])
+    assert tuned(10, {"good": wrong["good"]})[:2] == ("good", tuning.TOO_FEW)
+    assert tuned(200, {"bad": wrong["bad"]}) == ("none", tuning.STOCK, ["bad"])
+
+
+def test_the_halves_share_no_image_and_split_every_set():
+    questions = [Question(str(n), "ab"[n >= 12], "", None, str(n // 3), "?", (), "relaxed") for n in range(24)]
+    search, check = tuning.split_questions(questions)
+    assert not {one.image_digest for one in search} & {one.image_digest for one in check}
+    assert [[one.group for one in half] for half in (search, check)] == [["a"] * 6 + ["b"] * 6] * 2
+
+
+@pytest.mark.parametrize("method", ["auto", "sparsevlm", "visionzip", "none"])
+def test_show_draws_a_panel_for_each_stage(cli, checkpoint, toy, tmp_path, monkeypatch, method):
+    monkeypatch.chdir(tmp_path)
+    out = cli("show", SAMPLE_IMAGE, "w20", "--model", checkpoint, "--method", method, "--max-new-tokens", 1, "--json")[
+        1
+    ]
+    stages = {"auto": 1 if toy.family == "idefics3" else 3, "sparsevlm": 3, "visionzip": 1, "none": 0}[method]
+    assert len(json.loads(out)["stages"]) == 1 + stages
+    colours = np.asarray(Image.open("sample-pruning.png"))
+    assert (colours == drawing.LINE).all(-1).any()
+
+
+def test_show_never_replaces_its_image(cli, tmp_path):
+    picture(0).save(tmp_path / "a.png")
+    assert "would replace the image" in cli("show", tmp_path / "a.png", "?", "--out", tmp_path / "a.png")[2]
+
+
+def test_the_picture_puts_tokens_and_patches_where_they_are():
+    toy, image = Idefics3Toy(), Image.new("RGB", (48, 48), "white")
+    image.paste(picture(0).resize((12, 12), Image.NEAREST), (30, 6))  # in the top right tile
+    model = toy.lean({"method": "fastv", "tower": {"tiles": 2, "merge_below": 0.05}})
+    inputs = chat_inputs(toy.processor(tokenizer()), [([image], "w20")])
+    report = model(**inputs, output_pruning=True).pruning[0]
+    given, tower, stage = drawing.panels(model, inputs, model.config.pruning_settings(), report)
+    assert (given.view.grid, tower.view.grid) == ((4, 4), (2, 2))
+    assert (tower.fates[1, 3:9, 3:9] == drawing.KEPT).all()
+    assert (tower.fates[2] == drawing.MERGED).float().mean() > 0.8
+    assert torch.equal(stage.view.columns[stage.fates == drawing.KEPT], report.stages[0].kept)
+    assert torch.equal(stage.view.columns[stage.fates == drawing.DROPPED], report.stages[0].dropped)

@@ -1,0 +1,36 @@
+"""Draw what was skipped, dropped, merged and kept of an image at each stage."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ..evaluation.drawing import draw, panels
+from ..files import require_writable, staged_file
+from .asking import add_asking_flags, answer
+from .options import say
+
+FORMATS = (".png", ".jpg", ".jpeg", ".webp")
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("image", metavar="IMAGE", help="an image file")
+    add_asking_flags(parser)
+    parser.add_argument("--out", type=Path, metavar="FILE", help="default: IMAGE-pruning.png in the current folder")
+
+
+def run(arguments: Namespace) -> None:
+    out = arguments.out or Path(f"{Path(arguments.image).stem}-pruning.png")
+    if out.suffix.lower() not in FORMATS:
+        raise ValueError(f"Cannot draw to {out}. End its name in one of: {', '.join(FORMATS)}.")
+    if out.exists() and Path(arguments.image).exists() and out.samefile(arguments.image):
+        raise ValueError(f"Writing {out} would replace the image. Give another --out.")
+    require_writable(out)
+    done = answer([arguments.image], arguments)
+    stages = panels(done.model, done.inputs, done.settings, done.report)
+    aspect = done.images[0].width / done.images[0].height if done.model.config.tiled else 1
+    sheet = draw(stages, done.processor.image_processor, aspect, f"{arguments.question}  ->  {done.result['answer']}")
+    with staged_file(out) as partial:
+        sheet.save(partial)
+    if arguments.json:
+        print(json.dumps({**done.result, "out": str(out), "stages": [panel.caption for panel in stages]}))
+    say(f"wrote {out}")

@@ -1,0 +1,17 @@
+"""Markdown tables that also read well in a terminal."""
+
+from collections.abc import Sequence
+
+
+def markdown_table(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
+    rows = [header, ["-" * width for width in widths], *body]
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+
+
+def share_cell(share: dict[str, float] | None) -> str:
+    return "-" if share is None else f"{share['value']:.1%} ({100 * share['low']:.0f}-{100 * share['high']:.0f})"
+
+
+def speedup_cell(speedup: dict[str, float] | None) -> str:
+    return "-" if speedup is None else "{value:.2f}x ({min:.1f}-{max:.1f})".format(**speedup)

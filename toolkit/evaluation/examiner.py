@@ -1,0 +1,144 @@
+"""Putting questions to one model under several settings. Replies share work; timings share none."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import cache, partial
+from hashlib import sha256
+from importlib.metadata import version
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import cached_file
+
+from ..hardware import describe, synchronize
+from ..models.common.image_output import PER_TOKEN, LeanImageOutput
+from ..models.pruning.settings import NoPruning, PruningSettings
+from ..processors.chat_inputs import chat_inputs
+from ..processors.image_reading import read_image
+from .questions import Question
+from .timing import Contender, stock_twin
+from .work_folder import WorkFolder
+
+Reply = dict[str, Any]  # text, cache_bytes, keep and tower_keep
+Progress = Callable[[Sequence[Any], str], Any]  # wraps a sequence, under a title
+
+
+class Examiner:
+    def __init__(
+        self, source: str, model: Any, processor: Any, work: WorkFolder, new_tokens: int, progress: Progress
+    ) -> None:
+        self.model, self.processor, self.work, self.progress = model, processor, work, progress
+        self.stock = Contender("stock", stock_twin(model))
+        self.greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new_tokens}
+        self.setup = {
+            "model": source,
+            "revision": _revision(source),
+            "device": model.device.type,
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "versions": {name: version(name) for name in ("leanvlm", "torch", "transformers")},
+        }
+
+    def contender(self, name: str, settings: PruningSettings) -> Contender:
+        return Contender(name, self.model, self.model.config.pruning_settings(settings))
+
+    def replies(self, contenders: Sequence[Contender], questions: Sequence[Question]) -> dict[str, list[Reply]]:
+        """Each contender's replies. The tower runs once per image for all settings that use it alike."""
+        replies: dict[str, list[Reply]] = {one.name: [] for one in contenders}
+        for question in self.progress(questions, "answering"):
+            inputs = cache(partial(self._inputs, question))
+            for one in contenders:
+                key = self._key(question, one.settings)
+                replies[one.name].append(self.work.value("replies", key, partial(self._reply, one, question, inputs)))
+        return replies
+
+    def times(self, contenders: Sequence[Contender], questions: Sequence[Question]) -> dict[str, list[float]]:
+        """Seconds from the image file to the finished reply. For each question, all contenders run in turn."""
+        warm_up = cache(lambda: [self._time(one, questions[0]) for one in _unlike(contenders)])
+
+        def measure(turn: int, question: Question) -> dict[str, float]:
+            warm_up()
+            first = turn % len(contenders)  # nobody always runs first
+            return {one.name: self._time(one, question) for one in (*contenders[first:], *contenders[:first])}
+
+        rounds = []
+        for turn, question in enumerate(self.progress(questions, "timing")):
+            key = describe(self.model.device), {one.name: self._key(question, one.settings) for one in contenders}
+            rounds.append(self.work.value("times", key, partial(measure, turn, question)))
+        return {one.name: [seconds[one.name] for seconds in rounds] for one in contenders}
+
+    def _key(self, question: Question, settings: PruningSettings | None) -> Any:
+        return self.setup, self.greedy, question.image_digest, question.prompt, settings and settings.to_dict()
+
+    def _inputs(self, question: Question) -> Any:
+        inputs = chat_inputs(self.processor, [([read_image(question.image)], question.prompt)])
+        return inputs.to(self.model.device, self.model.dtype)
+
+    def _text(self, sequences: Tensor, inputs: Any) -> str:
+        return self.processor.decode(sequences[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
+
+    @torch.no_grad()
+    def _time(self, contender: Contender, question: Question) -> float:
+        synchronize(self.model.device)
+        start = perf_counter()
+        inputs = self._inputs(question)
+        self._text(contender.model.generate(**inputs, **contender.options, **self.greedy), inputs)
+        return perf_counter() - start
+
+    @torch.no_grad()
+    def _reply(self, contender: Contender, question: Question, make_inputs: Callable[[], Any]) -> Reply:
+        inputs = {**make_inputs()}
+        pixels = {name: inputs.pop(name, None) for name in ("pixel_values", *self.model.model.image_options)}
+        settings = contender.settings or NoPruning()
+        stored = self.work.tensors(
+            "features",
+            self.features_key(question, settings),
+            partial(self._encode, inputs["input_ids"], pixels, settings),
+        )
+        images = LeanImageOutput(**{name: [tensor.to(self.model.device)] for name, tensor in stored.items()})
+        options = {"output_pruning": True} if contender.settings else {"return_dict_in_generate": True}
+        outputs = contender.model.generate(
+            **inputs,
+            mm_encoder_outputs={"image": images},
+            use_cache=True,
+            **contender.options,
+            **self.greedy,
+            **options,
+        )
+        report = outputs.pruning[0] if contender.settings else None
+        answered = outputs.sequences.shape[1] - inputs["input_ids"].shape[1] - 1  # cached tokens beyond the prompt
+        parts = [part[:, :, answered:] for layer in outputs.cache.layers for part in (layer.keys, layer.values)]
+        return {
+            "text": self._text(outputs.sequences, inputs),
+            "cache_bytes": sum(part.nbytes for part in parts),
+            "keep": report.keep if report else 1.0,
+            "tower_keep": report.tower_keep if report else 1.0,
+        }
+
+    def features_key(self, question: Question, settings: PruningSettings) -> Any:
+        """All that the tower's output depends on. A method that tells the tower what it needs shares with no other."""
+        steers = settings.needed_tokens(1000, self.model.config.text_config.num_hidden_layers) is not None
+        tower = settings.to_dict() if steers else settings.tower and asdict(settings.tower)
+        return self.setup, question.image_digest, tower, settings.changes_tower, settings.needs_cues
+
+    def _encode(self, ids: Tensor, pixels: dict[str, Any], settings: PruningSettings) -> dict[str, Tensor]:
+        backbone = self.model.model
+        images = backbone.encode_images(ids, backbone.find_image_tokens(ids, None), settings, **pixels)
+        return {name: torch.cat([*images[name]]).cpu() for name in PER_TOKEN if name in images}
+
+
+def _unlike(contenders: Sequence[Contender]) -> list[Contender]:
+    """One contender for each way of running the tower, which is enough to warm up."""
+    return list({bool(one.settings and one.settings.changes_tower): one for one in contenders}.values())
+
+
+def _revision(source: str) -> str:
+    """What changes when the checkpoint does: a folder's file sizes and times, or the Hub's commit."""
+    if not Path(source).is_dir():
+        return Path(cached_file(source, "config.json")).parent.name
+    files = [file for file in sorted(Path(source).iterdir()) if file.is_file()]
+    return sha256(
+        repr([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]).encode()
+    ).hexdigest()

@@ -1,0 +1,92 @@
+"""Finding the fastest settings that keep a share of the score, and checking them on questions kept aside."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from random import Random
+from typing import Any, NamedTuple
+
+from ..models.pruning.settings import NoPruning, PruningSettings
+from .examiner import Examiner
+from .questions import Question, by_group, by_image, spread_sample
+from .scoreboard import quality, speed
+from .timing import Contender
+
+CONFIRMED, TOO_FEW, REFUTED, STOCK = "confirmed", "too few questions", "refuted", "stock"
+LEAST_GAIN = 1.05  # a smaller speed-up is within the noise of a few timings
+
+FOR_TILES = (
+    {"method": "downscale", "tiles": 1},
+    {"method": "none", "tower": {"tiles": 2, "merge_below": 0.06}},
+    {"method": "auto"},
+    {"method": "downscale", "tiles": 2},
+    {"method": "downscale", "tiles": 3},
+    {"method": "none", "tower": {"merge_below": 0.03}},
+)
+FOR_WHOLE_IMAGES = tuple(
+    {"method": method, "keep": keep} for keep in (0.1, 0.2, 0.33, 0.5, 0.7) for method in ("sparsevlm", "visionzip")
+)
+
+
+class Tuned(NamedTuple):
+    name: str
+    settings: PruningSettings
+    verdict: str
+    tried: list[dict[str, Any]]  # from the fastest on; the last is the choice, unless that is the stock model
+
+
+def usual_candidates(config: Any) -> list[PruningSettings]:
+    candidates = []
+    for values in FOR_TILES if config.tiled else FOR_WHOLE_IMAGES:
+        with suppress(ValueError):  # a budget that so few layers cannot meet
+            candidates.append(config.pruning_settings(values))
+    return candidates
+
+
+def split_questions(questions: Sequence[Question]) -> tuple[list[Question], list[Question]]:
+    """Halves to search on and to check on. They share no image, and each has its part of every file."""
+    halves: tuple[list[Question], list[Question]] = [], []
+    images = by_image(questions)
+    if len(images) < 2:
+        raise ValueError("All questions are about one image, so none is left to check on. Give at least two images.")
+    Random(0).shuffle(images)
+    groups = list(by_group(questions))
+    for turn, own in enumerate(sorted(images, key=lambda own: groups.index(own[0].group))):
+        halves[turn % 2].extend(own)
+    return halves
+
+
+def tune(
+    examiner: Examiner, candidates: Sequence[Contender], questions: Sequence[Question], target: float, timed: int
+) -> Tuned:
+    """Take the fastest candidate that reaches `target` on one half, unless the other half proves that it does not."""
+    search, check = split_questions(questions)
+    times = examiner.times([examiner.stock, *candidates], spread_sample(search, timed))
+
+    def measured(candidate: Contender, asked: Sequence[Question]) -> dict[str, Any]:
+        replies = examiner.replies([examiner.stock, candidate], asked)
+        return quality(asked, replies[candidate.name], replies[examiner.stock.name])
+
+    tried = []
+    for candidate in sorted(candidates, key=lambda one: sum(times[one.name])):
+        trial = {"name": candidate.name, **speed(times[candidate.name], times[examiner.stock.name])}
+        if trial["speedup"]["value"] < LEAST_GAIN:
+            break
+        tried.append(trial)
+        trial["search"] = measured(candidate, search)
+        if trial["search"]["share"] is None:
+            raise ValueError(
+                "The stock model gets none of the searched questions right, so there is no score to keep. "
+                "Check the answers and the metric, or remove the answers to compare with the stock model's replies."
+            )
+        if trial["search"]["share"]["value"] >= target:
+            trial["check"] = measured(candidate, check)
+            trial["verdict"] = verdict(trial["check"]["share"], target)
+            if trial["verdict"] != REFUTED:
+                return Tuned(candidate.name, candidate.settings or NoPruning(), trial["verdict"], tried)
+    return Tuned("none", NoPruning(), STOCK, tried)
+
+
+def verdict(share: dict[str, float] | None, target: float) -> str:
+    if share is None or share["low"] < target <= share["high"]:
+        return TOO_FEW
+    return CONFIRMED if share["low"] >= target else REFUTED
