@@ -9,7 +9,7 @@ from torch import Tensor
 from ..common.image_output import LeanImageOutput, require_matching_images
 from ..common.tower_cues import tower_cues
 from ..pruning.patch_groups import as_patches, find_leaders
-from ..pruning.retiling import retile
+from ..pruning.retiling import Retiled, retile
 from ..pruning.settings import PruningSettings
 from ..pruning.tower_settings import TowerSettings
 from .merging_tower import NOT_COMPUTED, GroupedStates
@@ -41,7 +41,8 @@ class TileEncoder:
         per_tile = self.model.image_seq_len
         require_matching_images(visual, [torch.empty(len(row) * per_tile, 0) for row in tiles])
         by_row = torch.cat(tiles).split((visual.sum(1) // per_tile).tolist())
-        anchors = self.model.vision_model.anchors(pixel_values.device) if self.tower.merge_below else None
+        merges = self.tower.merge_below or self.tower.merge_scenes_below
+        anchors = self.model.vision_model.anchors(pixel_values.device) if merges else None
         images = [
             image
             for ids, marks, row in zip(tokens, visual, by_row, strict=True)
@@ -67,17 +68,19 @@ class TileEncoder:
         patch, per_tile = self.model.config.vision_config.patch_size, self.model.image_seq_len
         parts = tiles.split([len(layout.starts) for layout in layouts])
         retiled = [retile(part, layout.grid, self.tower, patch) for layout, part in zip(layouts, parts, strict=True)]
-        counts = [len(part) for part, _ in retiled]
+        counts = [len(image.tiles) for image in retiled]
         needed = self.settings.needed_tokens(sum(counts) * per_tile, self.model.config.text_config.num_hidden_layers)
         needs = [None] * len(counts) if needed is None else needed.view(-1, per_tile).split(counts)
         images = []
-        for layout, (part, grid), need in zip(layouts, retiled, needs, strict=True):
-            encoded = self._encode_tiles(part, anchors, need)
-            images.append(Encoded(*(_placed(field, layout.places(grid), len(layout.starts)) for field in encoded)))
+        for layout, image, need in zip(layouts, retiled, needs, strict=True):
+            encoded = self._encode_tiles(image, anchors, need)
+            images.append(
+                Encoded(*(_placed(field, layout.places(image.grid), len(layout.starts)) for field in encoded))
+            )
         return images
 
-    def _encode_tiles(self, tiles: Tensor, anchors: Tensor | None, needed: Tensor | None) -> Encoded:
-        states = self._run_tower(tiles, anchors, needed)
+    def _encode_tiles(self, image: Retiled, anchors: Tensor | None, needed: Tensor | None) -> Encoded:
+        states = self._run_tower(image, anchors, needed)
         features = self.model.connector(states.last)
         cues = features.new_zeros(*features.shape[:2], 0)
         if self.settings.needs_cues:
@@ -85,12 +88,13 @@ class TileEncoder:
         shown = features.new_ones(features.shape[:2], dtype=torch.bool)
         return Encoded(features, shown, by_token(self.model, states.work[..., None])[..., 0], cues)
 
-    def _run_tower(self, tiles: Tensor, anchors: Tensor | None, needed: Tensor | None) -> GroupedStates:
-        tower = self.model.vision_model
+    def _run_tower(self, image: Retiled, anchors: Tensor | None, needed: Tensor | None) -> GroupedStates:
+        tower, tiles = self.model.vision_model, image.tiles
         own = torch.arange(tower.embeddings.num_patches, device=tiles.device).repeat(len(tiles), 1)
         leaders = own
         if anchors is not None:
-            leaders = find_leaders(as_patches(tiles.detach(), tower.patch_size), anchors, self.tower.merge_below)
+            tolerance = self.tower.merge_scenes_below if image.is_scene else self.tower.merge_below
+            leaders = find_leaders(as_patches(tiles.detach(), tower.patch_size), anchors, tolerance, not image.is_scene)
         if needed is not None:
             patches = by_token(self.model, own[:1, :, None]).flatten()  # token by token
             wanted = needed.to(tiles.device).repeat_interleave(len(patches) // needed.shape[1], dim=1)

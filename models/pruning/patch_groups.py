@@ -41,16 +41,17 @@ def _median(one: Tensor, two: Tensor, three: Tensor) -> Tensor:
     return one.clamp(two.minimum(three), two.maximum(three))
 
 
-def find_leaders(patches: Tensor, anchors: Tensor, tolerance: float) -> Tensor:
+def find_leaders(patches: Tensor, anchors: Tensor, tolerance: float, spare_marks: bool = True) -> Tensor:
     """For each patch of each tile, the first of its group: (tiles, side * side), as an index into its own tile.
 
     Within a block of 2 x 2, a patch joins the first earlier leader that it is like. That holds for plain background,
-    and for lines and edges that repeat. Anchors stay alone. So do the neighbours of a patch that is like none of them:
-    the tower reads a mark together with what lies around it.
+    and for lines and edges that repeat. Anchors stay alone. With `spare_marks`, so do the neighbours of a patch that
+    is like none of them: the tower reads a mark together with what lies around it.
     """
     tiles, side = patches.shape[:2]
     values, odd = patches.flatten(3), side % 2
-    free = pad(~anchors & ~_near_marks(values, tolerance), (0, odd, 0, odd))
+    alone = anchors | _near_marks(values, tolerance) if spare_marks else anchors.expand(tiles, -1, -1)
+    free = pad(~alone, (0, odd, 0, odd))
     values = pad(values, (0, 0, 0, odd, 0, odd))
     own = pad(torch.arange(side * side, device=patches.device).view(side, side), (0, odd, 0, odd))
     leaders = own.repeat(tiles, 1, 1)

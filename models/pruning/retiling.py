@@ -1,6 +1,7 @@
 """Cutting an image into fewer tiles than the processor did, which enlarges every image to the same size."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,23 +14,35 @@ Grid = tuple[int, int]  # rows and columns of tiles
 OVERVIEW_ALONE = (0, 0)
 
 LINE_STEP = 4  # every fourth row and column of pixels is enough to judge the detail
+SCENE_LOSS = 0.12  # an image whose overview loses more of its detail than this may hold small print
 PLAIN_BELOW = 0.03  # the spread of a patch's pixels, up to which it counts as plain background
 PAGE_BACKGROUND = 0.5  # with this share of plain patches, an image is taken for a page or a chart
 
 
-def retile(tiles: Tensor, grid: Grid, settings: TowerSettings, patch: int) -> tuple[Tensor, Grid]:
-    """The tiles to run the tower on, and their grid. Both coming and going, they are row by row, then the overview."""
+class Retiled(NamedTuple):
+    tiles: Tensor  # row by row, then the overview
+    grid: Grid
+    is_scene: bool = False  # judged only if the settings treat scenes apart
+
+
+def retile(tiles: Tensor, grid: Grid, settings: TowerSettings, patch: int) -> Retiled:
+    """From the processor's tiles of one image to those that the tower is to run on."""
     if grid == OVERVIEW_ALONE or settings.tiles == 1:
-        return tiles[-1:], OVERVIEW_ALONE
+        return Retiled(tiles[-1:], OVERVIEW_ALONE)
     image, edge = joined(tiles[:-1], grid), tiles.shape[-1]
-    rows, columns = fewer = _choose_grid(image.detach(), grid, settings, patch)
+    spectra = cache(lambda: edge_spectra(image.detach()))
+
+    def loses_less(fewer: Grid, limit: float) -> bool:
+        return limit > 0 and lost_detail(spectra(), fewer, edge) < limit
+
+    is_scene = settings.merge_scenes_below > 0 and loses_less((1, 1), SCENE_LOSS) and not _is_page(image, patch)
+    *smaller, largest = _grids(grid, settings.tiles)
+    rows, columns = fewer = next((one for one in smaller if loses_less(one, settings.detail_loss)), largest)
     if fewer == grid:
-        return tiles, grid
-    if fewer == OVERVIEW_ALONE:
-        return tiles[-1:], fewer
+        return Retiled(tiles, grid, is_scene)
     image = _resized(image, rows * edge, columns * edge)
     parts = image.unflatten(1, (rows, edge)).unflatten(3, (columns, edge)).permute(1, 3, 0, 2, 4).flatten(0, 1)
-    return torch.cat([parts.to(tiles.dtype), tiles[-1:]]), fewer
+    return Retiled(torch.cat([parts.to(tiles.dtype), tiles[-1:]]), fewer, is_scene)
 
 
 def joined(tiles: Tensor, grid: Grid) -> Tensor:
@@ -37,17 +50,11 @@ def joined(tiles: Tensor, grid: Grid) -> Tensor:
     return tiles.unflatten(0, grid).permute(2, 0, 3, 1, 4).flatten(3, 4).flatten(1, 2)
 
 
-def _choose_grid(image: Tensor, grid: Grid, settings: TowerSettings, patch: int) -> Grid:
-    spectra, longer = cache(lambda: edge_spectra(image)), max(grid)
-
-    def loses_less(fewer: Grid, limit: float) -> bool:
-        return limit > 0 and lost_detail(spectra(), fewer, image.shape[1] // grid[0]) < limit
-
-    if loses_less((1, 1), settings.glance_loss) and not _is_page(image, patch):
-        return OVERVIEW_ALONE
-    counts = range(2, min(settings.tiles or longer, longer) + 1)
-    choices = [(-(-grid[0] * count // longer), -(-grid[1] * count // longer)) for count in counts] or [grid]
-    return next((fewer for fewer in choices[:-1] if loses_less(fewer, settings.detail_loss)), choices[-1])
+def _grids(grid: Grid, most: int | None) -> list[Grid]:
+    """The grids of about the same shape, from 2 to `most` tiles along the longer side."""
+    longer = max(grid)
+    counts = range(2, min(most or longer, longer) + 1)
+    return [(-(-grid[0] * count // longer), -(-grid[1] * count // longer)) for count in counts] or [grid]
 
 
 def edge_spectra(image: Tensor) -> list[Tensor]:
@@ -67,7 +74,6 @@ def lost_detail(spectra: list[Tensor], grid: Grid, edge: int) -> float:
 
 
 def _is_page(image: Tensor, patch: int) -> bool:
-    """Print needs tokens to be read, however few pixels it has."""
     spread = as_patches(image[:, ::2, ::2], patch).var(-1, correction=0).mean(-1).sqrt()
     return bool((spread < PLAIN_BELOW).float().mean() >= PAGE_BACKGROUND)
 

@@ -16,20 +16,21 @@ class TowerSettings:
     Args:
         tiles: Scale each image down to at most this many tiles along its longer side. With 1, its overview is all.
         detail_loss: Take the fewest tiles, from 2 along the longer side, that lose less than this share of the detail.
-        glance_loss: Take the overview alone if it loses less than this share, unless the image looks like a page.
         merge_below: Neighbouring patches go through the tower as one if they differ by less than this, in the units of
-            `pixel_values`. SmolVLM has black at -1 and white at 1.
+            `pixel_values`. SmolVLM has black at -1 and white at 1. Marks, such as print, keep the patches around them.
+        merge_scenes_below: The same for a scene, where nothing is kept for being near a mark. A scene is an image with
+            little plain background and little detail beyond its overview, as small photos are.
     """
 
     tiles: int | None = None
     detail_loss: float = 0.0
-    glance_loss: float = 0.0
     merge_below: float = 0.0
+    merge_scenes_below: float = 0.0
 
     def __post_init__(self) -> None:
         if self.tiles is not None and (not is_integer(self.tiles) or self.tiles < 1):
             raise ValueError(f"tiles must be a whole number from 1 up; got {self.tiles!r}.")
-        for name in ("detail_loss", "glance_loss", "merge_below"):
+        for name in ("detail_loss", "merge_below", "merge_scenes_below"):
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) <= 1:
                 raise ValueError(f"{name} must be a number from 0 to 1, such as 0.05; got {value!r}.")

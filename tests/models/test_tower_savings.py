@@ -14,7 +14,7 @@ from transformers import AutoProcessor, DynamicCache
 import leanvlm
 from leanvlm.models.idefics3.tile_layout import read_layout
 from leanvlm.models.pruning.patch_groups import as_patches, find_anchors, find_leaders
-from leanvlm.models.pruning.retiling import OVERVIEW_ALONE, retile
+from leanvlm.models.pruning.retiling import retile
 from leanvlm.processors.chat_inputs import chat_inputs
 from tests.remote import run_without_leanvlm
 from tests.toys import IMAGE, Idefics3Toy, LlavaToy, assert_close, generate, step_logits, tokenizer
@@ -190,8 +190,8 @@ def test_random_choice_runs_the_tower_on_the_kept_cells_only(processor):
 
 
 @settings(max_examples=30)
-@given(st.integers(1, 7), st.integers(0, 999))
-def test_groups_follow_the_plain_rule(side, seed):
+@given(st.integers(1, 7), st.integers(0, 999), st.booleans())
+def test_groups_follow_the_plain_rule(side, seed, spare):
     random = torch.Generator().manual_seed(seed)
     shades, anchors = (torch.rand(side, side, generator=random) < share for share in (0.15, 0.1))
     places = list(product(range(side), repeat=2))
@@ -199,10 +199,10 @@ def test_groups_follow_the_plain_rule(side, seed):
     def around(row, column):
         return [place for place in places if abs(place[0] - row) + abs(place[1] - column) == 1]
 
-    marks = [place for place in places if all(shades[other] != shades[place] for other in around(*place))]
+    marks = [place for place in places if spare and all(shades[other] != shades[place] for other in around(*place))]
     alone = {*marks, *(other for mark in marks for other in around(*mark)), *(one for one in places if anchors[one])}
     keys = [one if one in alone else (one[0] // 2, one[1] // 2, bool(shades[one])) for one in places]
-    leaders = find_leaders(shades.float()[None, :, :, None, None].expand(1, -1, -1, 3, 4), anchors, 0.05)
+    leaders = find_leaders(shades.float()[None, :, :, None, None].expand(1, -1, -1, 3, 4), anchors, 0.05, spare)
     assert leaders[0].tolist() == [keys.index(key) for key in keys]
 
 
@@ -218,7 +218,7 @@ def test_anchors_are_farthest_from_the_median_around_them():
 @pytest.mark.parametrize(
     ("image", "grid"),
     [
-        (noise(18, 18), OVERVIEW_ALONE),
+        (noise(18, 18), (2, 2)),
         (page(18, 18), (2, 2)),
         (noise(40, 40), (2, 2)),
         (noise(60, 30), (2, 3)),
@@ -229,7 +229,15 @@ def test_anchors_are_farthest_from_the_median_around_them():
 )
 def test_auto_takes_the_fewest_tiles_that_hold_the_pixels(processor, image, grid):
     recipe = TOY.lean({"method": "auto"}).config.pruning_settings().tower
-    assert retile(*tiles_and_grid(processor, image), recipe, 2)[1] == grid
+    assert retile(*tiles_and_grid(processor, image), recipe, 2).grid == grid
+
+
+def test_only_scenes_are_merged_coarsely(processor):
+    model = TOY.lean({"method": "none", "tower": {"tiles": 2, "merge_scenes_below": 1}})
+    inputs = chat_inputs(processor, [([image], QUESTION) for image in (noise(18, 18), page(18, 18), noise(40, 40))])
+    scene, *others = (row.tower_keep for row in model(**inputs, output_pruning=True).pruning)
+    assert scene < 0.4 * 5 / 17
+    assert others == pytest.approx([5 / 17] * 2)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (5000, 10), (10, 5000)], ids=str)

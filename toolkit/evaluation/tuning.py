@@ -16,11 +16,11 @@ LEAST_GAIN = 1.05  # a smaller speed-up is within the noise of a few timings
 
 FOR_TILES = (
     {"method": "downscale", "tiles": 1},
-    {"method": "none", "tower": {"tiles": 2, "merge_below": 0.06}},
+    {"method": "none", "tower": {"tiles": 2, "merge_below": 0.1, "merge_scenes_below": 0.3}},
     {"method": "auto"},
     {"method": "downscale", "tiles": 2},
     {"method": "downscale", "tiles": 3},
-    {"method": "none", "tower": {"merge_below": 0.03}},
+    {"method": "none", "tower": {"merge_below": 0.04}},
 )
 FOR_WHOLE_IMAGES = tuple(
     {"method": method, "keep": keep} for keep in (0.1, 0.2, 0.33, 0.5, 0.7) for method in ("sparsevlm", "visionzip")
