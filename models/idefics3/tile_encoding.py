@@ -65,9 +65,9 @@ class TileEncoder:
         return [row[marks].to(self.model.dtype) for row, marks in zip(pixel_values, real, strict=True)]
 
     def _encode_row(self, layouts: list[TiledImage], tiles: Tensor, anchors: Tensor | None) -> list[Encoded]:
-        patch, per_tile = self.model.config.vision_config.patch_size, self.model.image_seq_len
+        per_tile = self.model.image_seq_len
         parts = tiles.split([len(layout.starts) for layout in layouts])
-        retiled = [retile(part, layout.grid, self.tower, patch) for layout, part in zip(layouts, parts, strict=True)]
+        retiled = [retile(part, layout.grid, self.tower) for layout, part in zip(layouts, parts, strict=True)]
         counts = [len(image.tiles) for image in retiled]
         needed = self.settings.needed_tokens(sum(counts) * per_tile, self.model.config.text_config.num_hidden_layers)
         needs = [None] * len(counts) if needed is None else needed.view(-1, per_tile).split(counts)

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from .patch_groups import as_patches
 from .tower_settings import TowerSettings
 
 Grid = tuple[int, int]  # rows and columns of tiles
 OVERVIEW_ALONE = (0, 0)
 
-LINE_STEP = 4  # every fourth row and column of pixels is enough to judge the detail
+LINE_STEP = 4  # every fourth row and column of pixels is enough to judge an image
 SCENE_LOSS = 0.12  # an image whose overview loses more of its detail than this may hold small print
-PLAIN_BELOW = 0.03  # the spread of a patch's pixels, up to which it counts as plain background
-PAGE_BACKGROUND = 0.5  # with this share of plain patches, an image is taken for a page or a chart
+BACKGROUND_SPREAD = 0.15  # pixels this near to the median colour count as background
+PAGE_BACKGROUND = 0.5  # with this share of background, an image is taken for a page or a chart
 
 
 class Retiled(NamedTuple):
@@ -25,7 +24,7 @@ class Retiled(NamedTuple):
     is_scene: bool = False  # judged only if the settings treat scenes apart
 
 
-def retile(tiles: Tensor, grid: Grid, settings: TowerSettings, patch: int) -> Retiled:
+def retile(tiles: Tensor, grid: Grid, settings: TowerSettings) -> Retiled:
     """From the processor's tiles of one image to those that the tower is to run on."""
     if grid == OVERVIEW_ALONE or settings.tiles == 1:
         return Retiled(tiles[-1:], OVERVIEW_ALONE)
@@ -35,7 +34,7 @@ def retile(tiles: Tensor, grid: Grid, settings: TowerSettings, patch: int) -> Re
     def loses_less(fewer: Grid, limit: float) -> bool:
         return limit > 0 and lost_detail(spectra(), fewer, edge) < limit
 
-    is_scene = settings.merge_scenes_below > 0 and loses_less((1, 1), SCENE_LOSS) and not _is_page(image, patch)
+    is_scene = settings.merge_scenes_below > 0 and loses_less((1, 1), SCENE_LOSS) and not _is_page(tiles[-1])
     *smaller, largest = _grids(grid, settings.tiles)
     rows, columns = fewer = next((one for one in smaller if loses_less(one, settings.detail_loss)), largest)
     if fewer == grid:
@@ -73,9 +72,10 @@ def lost_detail(spectra: list[Tensor], grid: Grid, edge: int) -> float:
     return lost and lost / sum(float(energy.sum()) for energy in spectra)
 
 
-def _is_page(image: Tensor, patch: int) -> bool:
-    spread = as_patches(image[:, ::2, ::2], patch).var(-1, correction=0).mean(-1).sqrt()
-    return bool((spread < PLAIN_BELOW).float().mean() >= PAGE_BACKGROUND)
+def _is_page(overview: Tensor) -> bool:
+    pixels = overview[:, ::LINE_STEP, ::LINE_STEP].flatten(1).float()
+    from_usual = (pixels - pixels.sort(1).values[:, pixels.shape[1] // 2, None]).abs().amax(0)
+    return bool((from_usual < BACKGROUND_SPREAD).float().mean() >= PAGE_BACKGROUND)
 
 
 def _resized(image: Tensor, height: int, width: int) -> Tensor:

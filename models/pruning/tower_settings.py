@@ -19,7 +19,7 @@ class TowerSettings:
         merge_below: Neighbouring patches go through the tower as one if they differ by less than this, in the units of
             `pixel_values`. SmolVLM has black at -1 and white at 1. Marks, such as print, keep the patches around them.
         merge_scenes_below: The same for a scene, where nothing is kept for being near a mark. A scene is an image with
-            little plain background and little detail beyond its overview, as small photos are.
+            no main background colour and little detail beyond its overview, as small photos are.
     """
 
     tiles: int | None = None

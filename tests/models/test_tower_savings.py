@@ -82,9 +82,7 @@ def test_fewer_tiles_equal_the_stock_model_on_a_smaller_prompt(processor, tiles,
     """The prompt is the one that the processor writes for a smaller size, and the pixels are close to its own."""
     images, stock = [noise(*size).resize((4 * size[0], 4 * size[1]), Image.BICUBIC) for size in sizes], TOY.stock()
     inputs, smaller = (chat_inputs(one, [(images, QUESTION)]) for one in (processor, at_edge(processor, tiles * EDGE)))
-    ours = torch.cat(
-        [retile(*tiles_and_grid(processor, one), leanvlm.TowerSettings(tiles=tiles), 2)[0] for one in images]
-    )
+    ours = torch.cat([retile(*tiles_and_grid(processor, one), leanvlm.TowerSettings(tiles=tiles))[0] for one in images])
     assert (ours - smaller["pixel_values"][0]).abs().mean() < 0.1
     outputs = generate(TOY.lean({"method": "downscale", "tiles": tiles}), inputs, output_pruning=True)
     expected = generate(stock, {**smaller, "pixel_values": ours[None]})
@@ -229,7 +227,7 @@ def test_anchors_are_farthest_from_the_median_around_them():
 )
 def test_auto_takes_the_fewest_tiles_that_hold_the_pixels(processor, image, grid):
     recipe = TOY.lean({"method": "auto"}).config.pruning_settings().tower
-    assert retile(*tiles_and_grid(processor, image), recipe, 2).grid == grid
+    assert retile(*tiles_and_grid(processor, image), recipe).grid == grid
 
 
 def test_only_scenes_are_merged_coarsely(processor):

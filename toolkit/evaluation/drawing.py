@@ -60,9 +60,7 @@ def _views(model: Any, inputs: Any, settings: PruningSettings, report: RowReport
     layouts = read_layout(ids, ids == model.config.image_token_id, side**2)
     if len(layouts) > 1:
         raise ValueError("The prompt does not say how the tiles lie, so they cannot be drawn. Check the tokenizer.")
-    fewer, grid, _ = retile(
-        tiles, layouts[0].grid, settings.tower or TowerSettings(), model.config.vision_config.patch_size
-    )
+    fewer, grid, _ = retile(tiles, layouts[0].grid, settings.tower or TowerSettings())
     return View(tiles, layouts[0].grid, cells), View(fewer, grid, cells[layouts[0].places(grid)])
 
 
