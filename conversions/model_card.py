@@ -45,9 +45,9 @@ print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 
 {method}
 
-Pass `pruning={{"method": "sparsevlm", "keep": 0.5}}` to `generate` for another budget, or
-`pruning={{"method": "none"}}` for the original model. Pruning can cost right answers, most of all about text.
-Converting does not measure that, so compare the two on your own images.
+Pass other settings to `generate` as `pruning={{...}}`, or `pruning={{"method": "none"}}` for the original model.
+Pruning can cost right answers, most of all about text. Converting does not measure that; `leanvlm eval` does, on your
+own images.
 """
 
 

@@ -85,6 +85,7 @@ class MergingTower(Idefics3VisionTransformer):
 
 
 def _group_means(states: Tensor, group: Tensor, sizes: Tensor) -> Tensor:
-    """By sorting, since scattered sums vary between GPU runs."""
-    ordered = states[group.argsort(stable=True)].float()
-    return torch.segment_reduce(ordered, "mean", lengths=sizes).to(states.dtype)
+    """Member by member, since scattered sums vary between GPU runs."""
+    ordered, starts = states[group.argsort(stable=True)].float(), sizes.cumsum(0) - sizes
+    members = (ordered[starts + turn % sizes] * (turn < sizes)[:, None] for turn in range(1, int(sizes.max())))
+    return (sum(members, ordered[starts]) / sizes[:, None]).to(states.dtype)

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import leanvlm
@@ -62,12 +62,35 @@ def test_a_batch_answers_as_its_rows_do_alone(model, processor, image):
     assert "Paris" in together[1]
 
 
+def test_fewer_tiles_give_the_logits_of_the_processors_smaller_prompt(model, processor, image):
+    inputs = chat_inputs(AutoProcessor.from_pretrained(DEFAULT_MODEL), [([image], QUESTION)])
+    outputs = model(**inputs, pruning={"method": "downscale"})
+    smaller = chat_inputs(processor, [([image], QUESTION)])
+    assert torch.equal(inputs["input_ids"][outputs.logits.any(-1)], smaller["input_ids"][0])
+    ours, theirs = outputs.logits[0, -1], model(**smaller, pruning={"method": "none"}).logits[0, -1]
+    torch.testing.assert_close(ours.softmax(0), theirs.softmax(0), atol=0.05, rtol=0)
+
+
+def test_auto_reads_small_print_and_answers_about_odd_images(model):
+    page = Image.new("RGB", (900, 1400), "white")
+    ImageDraw.Draw(page).text((380, 900), "Locker code: 7391", "black", ImageFont.load_default(18))
+    odd = [Image.new("RGB", size, "white") for size in ((640, 480), (1, 1), (5000, 10))]
+    processor = AutoProcessor.from_pretrained(DEFAULT_MODEL)
+    requests = [([page], "What is the locker code?"), *(([one], "What color is this image?") for one in odd)]
+    inputs = chat_inputs(processor, requests)
+    tokens = model.generate(**inputs, pruning={"method": "auto"}, max_new_tokens=12)[:, inputs["input_ids"].shape[1] :]
+    code, *others = processor.batch_decode(tokens, skip_special_tokens=True)
+    assert "7391" in code
+    assert all(answer.strip() for answer in others)
+
+
 def test_the_demo():
     command = [sys.executable, "-m", "leanvlm", "ask", SAMPLE_IMAGE, QUESTION, "--json"]
     finished = subprocess.run(command, capture_output=True, text=True, check=True)
     result = json.loads(finished.stdout)
     assert re.search(r"\bred\b", result["answer"].lower())
-    assert result["keep"] < 0.4
+    assert result["pruning"]["method"] == "auto"
+    assert result["tower_keep"] < 0.3
 
 
 def test_the_model_cards_example_answers_without_leanvlm(tmp_path):

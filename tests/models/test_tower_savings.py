@@ -146,6 +146,15 @@ def test_every_way_of_calling_agrees(processor, recipe):
     assert_close(step_logits(generate(model, embedded, 3)), expected)
 
 
+def test_drafted_tokens_change_nothing(processor):
+    model, inputs = (
+        TOY.lean({"method": "auto"}),
+        chat_inputs(processor, [([page(40, 30)], f"{QUESTION} w11 {QUESTION}")]),
+    )
+    drafted = generate(model, inputs, 12, prompt_lookup_num_tokens=3)
+    assert_close(step_logits(drafted), step_logits(generate(model, inputs, 12)))
+
+
 @torch.enable_grad()
 def test_gradients_reach_the_tower_with_and_without_checkpointing(processor):
     inputs, gradients = chat_inputs(processor, requests()[:1]), []

@@ -16,9 +16,9 @@ from .options import listed_settings, positive_integer
 from .tables import markdown_table, share_cell, speedup_cell
 
 VERDICTS = {
-    tuning.CONFIRMED: "{questions} questions that were not searched on confirm that it keeps {quality:.0%}.",
+    tuning.CONFIRMED: "{questions} questions that were not searched on confirm that it keeps {quality:.1%}.",
     tuning.TOO_FEW: (
-        "The {questions} questions that were not searched on are too few to tell whether it keeps {quality:.0%}: they "
+        "The {questions} questions that were not searched on are too few to tell whether it keeps {quality:.1%}: they "
         "give {share}. Add questions, or lower --quality."
     ),
 }
@@ -87,7 +87,7 @@ def _format(result: dict[str, Any]) -> str:
     if result["without_answers"]:
         lines.append(f"{result['without_answers']} questions have no answers, and are scored by agreement with stock.")
     if result["verdict"] == tuning.STOCK:
-        lines.append("No faster settings keep {quality:.0%}, so {out} holds the stock model's.".format(**result))
+        lines.append("No faster settings keep {quality:.1%}, so {out} holds the stock model's.".format(**result))
     else:
         check = result["tried"][-1]["check"]
         words = {"questions": check["questions"], "quality": result["quality"], "share": share_cell(check["share"])}
