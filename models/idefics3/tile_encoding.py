@@ -15,6 +15,8 @@ from ..pruning.tower_settings import TowerSettings
 from .merging_tower import NOT_COMPUTED, GroupedStates
 from .tile_layout import TiledImage, read_layout
 
+TILES_AT_ONCE = 3  # with more, a CPU loses a tenth of the time to fetching fresh memory
+
 
 class Encoded(NamedTuple):
     """The fields of a `LeanImageOutput` for some tiles, each as (tiles, tokens per tile, ...)."""
@@ -93,13 +95,20 @@ class TileEncoder:
         own = torch.arange(tower.embeddings.num_patches, device=tiles.device).repeat(len(tiles), 1)
         leaders = own
         if anchors is not None:
-            tolerance = self.tower.merge_scenes_below if image.is_scene else self.tower.merge_below
-            leaders = find_leaders(as_patches(tiles.detach(), tower.patch_size), anchors, tolerance, not image.is_scene)
+            leaders = self._leaders(as_patches(tiles.detach(), tower.patch_size), anchors, image.is_scene)
         if needed is not None:
             patches = by_token(self.model, own[:1, :, None]).flatten()  # token by token
             wanted = needed.to(tiles.device).repeat_interleave(len(patches) // needed.shape[1], dim=1)
             leaders = leaders.masked_fill(~wanted[:, patches.argsort()], NOT_COMPUTED)
-        return tower.run_groups(tiles, leaders)
+        parts = map(tower.run_groups, tiles.split(TILES_AT_ONCE), leaders.split(TILES_AT_ONCE))
+        return GroupedStates(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _leaders(self, patches: Tensor, anchors: Tensor, is_scene: bool) -> Tensor:
+        """A scene's overview is merged as finely as any, since large objects are recognised from it."""
+        if not is_scene:
+            return find_leaders(patches, anchors, self.tower.merge_below)
+        coarse = find_leaders(patches[:-1], anchors, self.tower.merge_scenes_below, spare_marks=False)
+        return torch.cat([coarse, find_leaders(patches[-1:], anchors, self.tower.merge_below)])
 
 
 def by_token(model: Any, values: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from .settings import PruningSettings
 from .sparsevlm import SparseVLM
 from .tower_settings import TowerSettings
 
-FOR_TILES = TowerSettings(detail_loss=0.025, merge_below=0.04, merge_scenes_below=0.2)
+FOR_TILES = TowerSettings(detail_loss=0.025, merge_below=0.04, merge_scenes_below=0.3)
 
 
 @dataclass(frozen=True, kw_only=True)

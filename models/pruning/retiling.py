@@ -1,6 +1,7 @@
 """Cutting an image into fewer tiles than the processor did, which enlarges every image to the same size."""
 
 from functools import cache
+from math import ceil
 from typing import NamedTuple
 
 import torch
@@ -50,10 +51,17 @@ def joined(tiles: Tensor, grid: Grid) -> Tensor:
 
 
 def _grids(grid: Grid, most: int | None) -> list[Grid]:
-    """The grids of about the same shape, from 2 to `most` tiles along the longer side."""
+    """The grids of about the same shape, from 2 to `most` tiles along the longer side.
+
+    The processor rounded the shorter side up to whole tiles. So each size comes first as the processor would most
+    likely cut it, and then as wide as it may be.
+    """
     longer = max(grid)
-    counts = range(2, min(most or longer, longer) + 1)
-    return [(-(-grid[0] * count // longer), -(-grid[1] * count // longer)) for count in counts] or [grid]
+    return [
+        (ceil((grid[0] - spare) * count / longer), ceil((grid[1] - spare) * count / longer))
+        for count in range(2, min(most or longer, longer) + 1)
+        for spare in (0.5, 0)
+    ] or [grid]
 
 
 def edge_spectra(image: Tensor) -> list[Tensor]:

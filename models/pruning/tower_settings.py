@@ -18,7 +18,7 @@ class TowerSettings:
         detail_loss: Take the fewest tiles, from 2 along the longer side, that lose less than this share of the detail.
         merge_below: Neighbouring patches go through the tower as one if they differ by less than this, in the units of
             `pixel_values`. SmolVLM has black at -1 and white at 1. Marks, such as print, keep the patches around them.
-        merge_scenes_below: The same for a scene, where nothing is kept for being near a mark. A scene is an image with
+        merge_scenes_below: The same for a scene's tiles, with no regard for marks. A scene is an image with
             no main background colour and little detail beyond its overview, as small photos are.
     """
 

@@ -243,7 +243,7 @@ def test_only_scenes_are_merged_coarsely(processor):
     model = TOY.lean({"method": "none", "tower": {"tiles": 2, "merge_scenes_below": 1}})
     inputs = chat_inputs(processor, [([image], QUESTION) for image in (noise(18, 18), page(18, 18), noise(40, 40))])
     scene, *others = (row.tower_keep for row in model(**inputs, output_pruning=True).pruning)
-    assert scene < 0.4 * 5 / 17
+    assert 2 / 17 < scene < 2.5 / 17  # a quarter of four tiles, their anchors, and all of the overview
     assert others == pytest.approx([5 / 17] * 2)
 
 
