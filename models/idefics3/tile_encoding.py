@@ -76,9 +76,8 @@ class TileEncoder:
         images = []
         for layout, image, need in zip(layouts, retiled, needs, strict=True):
             encoded = self._encode_tiles(image, anchors, need)
-            images.append(
-                Encoded(*(_placed(field, layout.places(image.grid), len(layout.starts)) for field in encoded))
-            )
+            places = layout.places(image.grid)
+            images.append(Encoded(*(_placed(field, places, len(layout.starts)) for field in encoded)))
         return images
 
     def _encode_tiles(self, image: Retiled, anchors: Tensor | None, needed: Tensor | None) -> Encoded:
@@ -113,16 +112,14 @@ class TileEncoder:
 
 def by_token(model: Any, values: Tensor) -> Tensor:
     """(tiles, patches, size) as (tiles, tokens, patches per token, size), the way the connector joins patches."""
-    return model.connector.pixel_shuffle(values.contiguous(), model.connector.scale_factor).unflatten(
-        -1, (-1, values.shape[-1])
-    )
+    joined = model.connector.pixel_shuffle(values.contiguous(), model.connector.scale_factor)
+    return joined.unflatten(-1, (-1, values.shape[-1]))
 
 
 def token_cues(model: Any, before_last: Tensor) -> Tensor:
     """`tower_cues` of the last layer, as means over each token's patches."""
-    return by_token(model, tower_cues(model.vision_model.encoder.layers[-1], before_last, has_class_token=False)).mean(
-        2
-    )
+    cues = tower_cues(model.vision_model.encoder.layers[-1], before_last, has_class_token=False)
+    return by_token(model, cues).mean(2)
 
 
 def _placed(values: Tensor, places: list[int], tiles: int) -> Tensor:

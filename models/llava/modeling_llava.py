@@ -40,7 +40,8 @@ class LeanLlavaModel(LlavaModel, PrunedBackbone):
         if not settings.needs_cues:
             return self.get_image_features(pixel_values, return_dict=True, **options)
         images = self.get_image_features(pixel_values, return_dict=True, **options | {"output_hidden_states": True})
-        source = options.get("vision_feature_layer") or self.config.vision_feature_layer
+        source = options.get("vision_feature_layer")
+        source = self.config.vision_feature_layer if source is None else source
         source = max(index % len(images.hidden_states) for index in ([source] if isinstance(source, int) else source))
         layer = max(source - 1, 0)  # the one that makes the features
         has_class_token = hasattr(self.vision_tower.embeddings, "class_embedding")

@@ -196,6 +196,16 @@ def test_random_choice_runs_the_tower_on_the_kept_cells_only(processor):
     assert_close(outputs.image_outputs.pooler_output[0][kept], stock.connector(states.contiguous())[0, kept])
 
 
+def test_random_choice_may_leave_whole_tiles_out(processor):
+    model, inputs = (
+        TOY.lean({"method": "random", "keep": 0.01, "skip_in_tower": True}),
+        chat_inputs(processor, requests()),
+    )
+    outputs = generate(model, inputs, 2, output_pruning=True)
+    assert step_logits(outputs).isfinite().all()
+    assert outputs.pruning[0].tower_keep == pytest.approx(1 / len(outputs.pruning[0].visual))
+
+
 @settings(max_examples=30)
 @given(st.integers(1, 7), st.integers(0, 999), st.booleans())
 def test_groups_follow_the_plain_rule(side, seed, spare):
@@ -229,10 +239,11 @@ def test_anchors_are_farthest_from_the_median_around_them():
         (page(18, 18), (2, 2)),
         (noise(40, 40), (2, 2)),
         (noise(60, 30), (2, 3)),
+        (noise(40, 64), (3, 2)),
         (noise(96, 96), (4, 4)),
         (Image.new("RGB", (96, 96), "white"), (2, 2)),
     ],
-    ids=["small scene", "small page", "half", "three quarters", "not enlarged", "blank"],
+    ids=["small scene", "small page", "half", "three quarters", "narrower", "not enlarged", "blank"],
 )
 def test_auto_takes_the_fewest_tiles_that_hold_the_pixels(processor, image, grid):
     recipe = TOY.lean({"method": "auto"}).config.pruning_settings().tower

@@ -44,6 +44,20 @@ def test_a_question_may_be_longer_than_a_file_name(ask, question):
     assert status == 0, err
 
 
+def test_auto_is_the_default_and_a_bare_budget_means_sparsevlm(ask):
+    methods = [json.loads(ask("--json", *flags)[1])["pruning"]["method"] for flags in ([], ["--keep", 0.5])]
+    assert methods == ["auto", "sparsevlm"]
+
+
+def test_a_repository_without_the_newer_fields_keeps_its_settings(cli, ask, checkpoint, tmp_path):
+    cli("convert", checkpoint, tmp_path / "old", "--keep", 0.6)
+    config = json.loads((tmp_path / "old" / "config.json").read_text())
+    whole = dict(config["pruning"])
+    del config["pruning"]["tower"], config["pruning"]["debias"]
+    (tmp_path / "old" / "config.json").write_text(json.dumps(config))
+    assert json.loads(ask("--model", tmp_path / "old", "--json")[1])["pruning"] == whole
+
+
 def test_flags_change_a_converted_models_settings(cli, ask, checkpoint, tmp_path):
     out = tmp_path / "out"
     assert cli("convert", checkpoint, out, "--keep", 0.6, "--pruning-loc", "1,3")[:2] == (0, f"{out}\n")

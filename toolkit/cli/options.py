@@ -70,7 +70,7 @@ def listed_settings(config: Any, arguments: Namespace) -> list[PruningSettings]:
     budgets = [{name: value} for name in BUDGETS for value in getattr(arguments, name)]
     settings = [config.pruning_settings(_given(source)) for source in arguments.pruning]
     for method in methods or ([None] if budgets or arguments.pruning_loc else []):
-        if method in WITHOUT_BUDGET and len(methods) > 1:
+        if method in ("auto", *WITHOUT_BUDGET) and len(methods) > 1:
             settings.append(config.pruning_settings({"method": method}))
         else:
             settings += [
