@@ -72,9 +72,8 @@ class MergingTower(Idefics3VisionTransformer):
         leaders = leaders.to(embedded.device)
         computed = (leaders != NOT_COMPUTED).flatten()
         if not computed.any():
-            return GroupedStates(
-                *[torch.zeros_like(embedded).view(count, patches, -1)] * 2, torch.zeros_like(leaders).float()
-            )
+            nothing = torch.zeros_like(embedded).view(count, patches, -1)
+            return GroupedStates(nothing, nothing, torch.zeros_like(leaders).float())
         offsets = patches * torch.arange(count, device=leaders.device)[:, None]
         names, group, sizes = (leaders + offsets).flatten()[computed].unique(return_inverse=True, return_counts=True)
         per_tile = [number for number in (names // patches).bincount().tolist() if number]
