@@ -18,6 +18,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p leanvlm
+	$(BIN)/mypy examples benchmarks
 
 install: $(VENV)/.installed
 

@@ -1,7 +1,8 @@
 """Opening a stock or converted checkpoint as a pruned model."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -37,17 +38,40 @@ def load(source: Source, pruning: Pruning | None = None, **kwargs: Any) -> Any:
         config = load_config(source, pruning, **{name: kwargs[name] for name in HUB_OPTIONS if name in kwargs})
         kwargs["pruning"] = config.pruning
     wants_info = kwargs.pop("output_loading_info", False)
+    model, info = load_exactly(find_family(config.model_type).model, source, **kwargs)
+    return (model, info) if wants_info else model
+
+
+def load_exactly(kind: Any, source: Source, *, may_hold_more: bool = False, **kwargs: Any) -> tuple[Any, Any]:
+    """`kind.from_pretrained` with its loading info. Any tensor that does not fit is an error."""
     kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that all faults are reported alike
     try:
-        model, info = find_family(config.model_type).model.from_pretrained(source, **kwargs)
+        model, info = kind.from_pretrained(source, **kwargs)
     except SafetensorError as error:
         raise ValueError(f"The weights of {source} are damaged ({error}). Download or copy them again.") from error
-    _require_exact_tensors(source, info)
-    return (model, info) if wants_info else model
+    _require_exact_tensors(source, {**info, "unexpected_keys": ()} if may_hold_more else info)
+    return model, info
 
 
 def load_config(source: Source, pruning: Pruning | None = None, **hub_options: Any) -> Any:
     """Our config for a checkpoint, with the settings checked against it. No weights are read."""
+    values = read_config(source, **hub_options)
+    with valid_config():
+        config = find_family(values.get("model_type")).config.from_dict(values)
+    config.pruning = config.pruning_settings(pruning)
+    return config
+
+
+@contextmanager
+def valid_config() -> Iterator[None]:
+    try:
+        yield
+    except StrictDataclassError as error:
+        raise ValueError(f"The checkpoint's config.json is not valid: {error}") from error
+
+
+def read_config(source: Source, **hub_options: Any) -> dict[str, Any]:
+    """The values in a checkpoint's config.json."""
     path = Path(source)
     means_path = isinstance(source, os.PathLike) or path.exists() or path.is_absolute() or str(source).startswith(".")
     if means_path and not path.is_dir():
@@ -58,12 +82,7 @@ def load_config(source: Source, pruning: Pruning | None = None, **hub_options: A
         raise OSError(f"Cannot read the config of {source}. Check the folder or Hub id. Cause: {error}") from error
     if not values:
         raise FileNotFoundError(f"{source} has no config.json. Give a transformers checkpoint's folder or its Hub id.")
-    try:
-        config = find_family(values.get("model_type")).config.from_dict(values)
-    except StrictDataclassError as error:
-        raise ValueError(f"The checkpoint's config.json is not valid: {error}") from error
-    config.pruning = config.pruning_settings(pruning)
-    return config
+    return values
 
 
 def own_or_auto(config: Any) -> dict[str, Any]:

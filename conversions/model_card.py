@@ -8,8 +8,10 @@ from typing import Any
 from huggingface_hub import ModelCard, ModelCardData
 
 from .loading import Source
+from .sources import find_file
 
 CARRIED_OVER = ("license", "license_name", "license_link", "language", "datasets")
+NEEDS_TRAINING = "The projector is new and needs training. Until it is trained, answers about images mean nothing."
 
 TEXT = """---
 {metadata}
@@ -17,9 +19,10 @@ TEXT = """---
 
 # {name}
 
-{origin} with visual-token pruning, converted by leanvlm {version}. The weights are unchanged, and their licence
-applies. The code in this repository prunes while the prompt is read; it needs torch and transformers 5.27 or later,
-but not leanvlm.
+{introduction}
+
+The code in this repository prunes while the prompt is read. It needs torch, Pillow and transformers 5.27 or later, but
+not leanvlm.
 
 ```python
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -53,29 +56,51 @@ own images.
 
 def model_card(name: str, source: Source, source_card: str | None, config: Any) -> str:
     """The card's text. It names a source on the Hub, but never a local path."""
-    inherited = _metadata(source_card)
-    is_local = Path(source).is_dir()
-    metadata = ModelCardData(
-        base_model=inherited.get("base_model") if is_local else str(source),
-        library_name="transformers",
-        pipeline_tag="image-text-to-text",
-        tags=["leanvlm", "token-pruning"],
+    card = _read(source_card)
+    inherited = card.data.to_dict()
+    warning = f"**{NEEDS_TRAINING}**\n\n" * (NEEDS_TRAINING in card.text)
+    return _written(
+        name,
+        config,
+        f"{warning}{_link(source, f'A `{config.stock_model_type}` model')} with visual-token pruning, converted by "
+        f"leanvlm {version('leanvlm')}. The weights are unchanged, and their licence applies.",
+        base_model=inherited.get("base_model") if Path(source).is_dir() else str(source),
         **{key: inherited[key] for key in CARRIED_OVER if key in inherited},
+    )
+
+
+def assembled_card(name: str, vision: Source, text: Source, config: Any) -> str:
+    """The card of a new SmallVLM. It names a licence only if both parts have the same."""
+    one, other = (_read(find_file(source, "README.md")).data.get("license") for source in (vision, text))
+    return _written(
+        name,
+        config,
+        f"**{NEEDS_TRAINING}**\n\nA SmallVLM with visual-token pruning, assembled by leanvlm {version('leanvlm')} from "
+        f"{_link(vision, 'a SigLIP2 NaFlex tower')} and {_link(text, 'a Llama')}. Their weights are unchanged but for "
+        "the new tokens' embeddings, and both licences apply. To train it, see leanvlm's `SmallVLMCollator`.",
+        base_model=[str(source) for source in (vision, text) if not Path(source).is_dir()] or None,
+        license=one if one == other != "other" else None,
+    )
+
+
+def _written(name: str, config: Any, introduction: str, **known: Any) -> str:
+    metadata = ModelCardData(
+        library_name="transformers", pipeline_tag="image-text-to-text", tags=["leanvlm", "token-pruning"], **known
     )
     settings = config.pruning_settings()
     return TEXT.format(
         metadata=metadata.to_yaml(),
         name=name,
-        origin=f"A `{config.stock_model_type}` model" if is_local else f"[{source}](https://huggingface.co/{source})",
-        version=version("leanvlm"),
+        introduction=introduction,
         settings=json.dumps(settings.to_dict(), indent=2),
         method=" ".join((type(settings).__doc__ or "").partition("Args:")[0].split()),  # its summary and its paper
     )
 
 
-def _metadata(card: str | None) -> dict[str, Any]:
-    if card is None:
-        return {}
-    return ModelCard(
-        Path(card).read_text(encoding="utf-8-sig", errors="replace"), ignore_metadata_errors=True
-    ).data.to_dict()
+def _link(source: Source, if_local: str) -> str:
+    return if_local if Path(source).is_dir() else f"[{source}](https://huggingface.co/{source})"
+
+
+def _read(card: str | None) -> ModelCard:
+    text = "---\n{}\n---\n" if card is None else Path(card).read_text(encoding="utf-8-sig", errors="replace")
+    return ModelCard(text, ignore_metadata_errors=True)

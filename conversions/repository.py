@@ -2,18 +2,16 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ..models.pruning.methods import Pruning
 from .loading import Source, load, load_config, load_processor, own_or_auto
 from .model_card import model_card
+from .sources import copy_files, copy_licences, find_file, require_apart
 from .staging import require_free, staged_folder
-
-LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
 
 
 def convert(
@@ -29,48 +27,31 @@ def convert(
     """
     target = Path(out).resolve()
     require_free(target, force)
-    _require_apart(target, source)
+    require_apart(target, source)
     config = load_config(source, own_or_auto(load_config(source)) if pruning is None else pruning)
     processor = load_processor(source)
     model = load(source, config.pruning)  # proves that every tensor is there
     with staged_folder(target, force) as folder:
         _write_model(source, model, folder)
         processor.save_pretrained(folder)
-        _copy(source, [name for name in LICENCE_FILES if _find(source, name)], folder)
-        card = model_card(target.name, source, _find(source, "README.md"), config)
+        copy_licences(source, folder)
+        card = model_card(target.name, source, find_file(source, "README.md"), config)
         (folder / "README.md").write_text(card, encoding="utf-8")
     return target
 
 
-def _require_apart(target: Path, source: Source) -> None:
-    for what, path in (("the source", Path(source)), ("the current folder", Path.cwd())):
-        if path.is_dir() and path.resolve().is_relative_to(target):
-            raise ValueError(f"Writing {target} would replace {what}. Choose another folder.")
-
-
 def _write_model(source: Source, model: Any, folder: Path) -> None:
     """Copy safetensors byte for byte, whatever dtype the config names. Other formats are saved as safetensors."""
-    if _find(source, SAFE_WEIGHTS_NAME):
-        _copy(source, [SAFE_WEIGHTS_NAME], folder)
-    elif index := _find(source, SAFE_WEIGHTS_INDEX_NAME):
+    if find_file(source, SAFE_WEIGHTS_NAME):
+        copy_files(source, [SAFE_WEIGHTS_NAME], folder)
+    elif index := find_file(source, SAFE_WEIGHTS_INDEX_NAME):
         shards = set(json.loads(Path(index).read_text(encoding="utf-8"))["weight_map"].values())
         if nested := [name for name in shards if Path(name).name != name]:
             raise ValueError(f"The index of {source} names the shard {nested[0]}. Shards must lie beside the index.")
-        _copy(source, [SAFE_WEIGHTS_INDEX_NAME, *shards], folder)
+        copy_files(source, [SAFE_WEIGHTS_INDEX_NAME, *shards], folder)
     else:
         model.save_pretrained(folder)
         return
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
     model.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
-
-
-def _find(source: Source, name: str) -> str | None:
-    return cached_file(
-        source, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-
-
-def _copy(source: Source, names: list[str], folder: Path) -> None:
-    for name in names:
-        shutil.copyfile(cached_file(source, name), folder / name)

@@ -6,13 +6,14 @@ from transformers import Idefics3ForConditionalGeneration, LlavaForConditionalGe
 
 from .idefics3.modeling_idefics3 import LeanIdefics3ForConditionalGeneration, LeanIdefics3Model
 from .llava.modeling_llava import LeanLlavaForConditionalGeneration, LeanLlavaModel
+from .smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMModel
 
 
 class Family(NamedTuple):
     title: str
     model: Any
     backbone: Any
-    stock_model: Any
+    stock_model: Any = None  # transformers' own class, if it has one
 
     @property
     def config(self) -> Any:
@@ -28,6 +29,7 @@ FAMILIES = (
     Family(
         "SmolVLM, Idefics3", LeanIdefics3ForConditionalGeneration, LeanIdefics3Model, Idefics3ForConditionalGeneration
     ),
+    Family("SmallVLM", SmallVLMForConditionalGeneration, SmallVLMModel),
 )
 
 

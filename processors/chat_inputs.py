@@ -21,7 +21,7 @@ def chat_inputs(processor: Any, requests: Sequence[tuple[Sequence[Image], str]])
         tokenize=True,
         return_dict=True,
         return_tensors="pt",
-        processor_kwargs={"padding": len(chats) > 1, "padding_side": "left"},
+        processor_kwargs={"padding": "longest" if len(chats) > 1 else False, "padding_side": "left"},
     )
 
 

@@ -14,6 +14,12 @@ def toy(request):
     return TOYS[request.param]()
 
 
+@pytest.fixture(params=[family.name for family in FAMILIES if family.stock_model])
+def stock_toy(request):
+    """Of the families that transformers has too."""
+    return TOYS[request.param]()
+
+
 @pytest.fixture(scope="session")
 def checkpoint(toy, tmp_path_factory):
     return toy.save(tmp_path_factory.mktemp("stock"))

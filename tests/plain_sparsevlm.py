@@ -86,7 +86,8 @@ def run_layer(decoder, layer, tokens):
 def plain_logits(stock, inputs, turns, prune_flag=True, merge_flag=True, renumber_positions=False):
     """Logits for one unpadded row, (length, vocabulary). `stock` must use eager attention."""
     decoder, ids = stock.get_decoder(), inputs["input_ids"][0].tolist()
-    features = iter(torch.cat(stock.model.get_image_features(inputs["pixel_values"]).pooler_output))
+    pixels = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
+    features = iter(torch.cat(stock.model.get_image_features(**pixels).pooler_output))
     tokens = []
     for column, token_id in enumerate(ids):
         turn = next((index for index, one in enumerate(turns) if one.start <= column < one.end), None)

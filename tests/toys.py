@@ -1,6 +1,7 @@
 """The real architectures at toy size, and inputs for them. A new family needs a `Toy` here, or the tests fail."""
 
 import copy
+import json
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -10,7 +11,9 @@ import transformers
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from torch.nn.utils.rnn import pad_sequence
 
+import leanvlm
 from leanvlm.models.families import find_family
+from tests.plain_smallvlm import PlainSmallVLM, plain_config
 
 PAD, IMAGE, SEPARATOR, VOCABULARY = 0, 3, 4, 96
 SPECIAL = ["<pad>", "<unk>", "</s>", "<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
@@ -42,6 +45,8 @@ class Toy:
     depth: int = 8
     side: int = 6  # of a tile, in tokens
     tower_spread: float | None = None  # of the tower's weights, for tests in which its attention must be sharp
+
+    image_token = "<image>"
 
     def text_config(self):
         return transformers.LlamaConfig(
@@ -82,11 +87,17 @@ class Toy:
     def inputs(self, *samples, side="left"):
         ids = pad_sequence([sample.ids for sample in samples], batch_first=True, padding_side=side)
         mask = pad_sequence([torch.ones_like(sample.ids) for sample in samples], batch_first=True, padding_side=side)
-        pixels = {"pixel_values": self.pixel_values(samples)} if any(sample.tiles for sample in samples) else {}
+        pixels = self.pixels(samples) if any(sample.tiles for sample in samples) else {}
         return {"input_ids": ids, "attention_mask": mask, **pixels}
 
+    def pixels(self, samples):
+        return {"pixel_values": self.pixel_values(samples)}
+
+    def new_stock(self, attention="sdpa"):
+        return find_family(self.family).stock_model._from_config(self.config(), attn_implementation=attention)
+
     def stock(self, attention="sdpa"):
-        model = find_family(self.family).stock_model._from_config(self.config(), attn_implementation=attention)
+        model = self.new_stock(attention)
         model.load_state_dict(_weights(self))
         return model.eval()
 
@@ -103,14 +114,15 @@ class Toy:
         return folder
 
 
-def tokenizer():
+def tokenizer(image_token="<image>"):
     """Words `w7` and up. Some of them are given up for what Idefics3 writes between tiles."""
     words = [*SPECIAL, *(f"w{index}" for index in range(len(SPECIAL), VOCABULARY - len(TAGS))), *TAGS]
-    words[7:9] = "\n", "\n\n"
+    words[IMAGE], words[7:9] = image_token, ("\n", "\n\n")
+    special = words[2 : len(SPECIAL)] + TAGS
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+|\S+"), "removed", invert=True)
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, pad_token="<pad>", unk_token="<unk>", extra_special_tokens=SPECIAL[2:] + TAGS
+        tokenizer_object=backend, pad_token="<pad>", unk_token="<unk>", extra_special_tokens=special
     )
 
 
@@ -118,7 +130,7 @@ def tokenizer():
 def _weights(toy):
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        weights = copy.deepcopy(find_family(toy.family).stock_model(toy.config()).state_dict())
+        weights = copy.deepcopy(toy.new_stock().state_dict())
         for name, weight in weights.items():
             if toy.tower_spread and (".vision_" in name or ".connector" in name) and weight.ndim > 1:
                 weight.normal_(std=toy.tower_spread)
@@ -174,7 +186,57 @@ class Idefics3Toy(Toy):
         return transformers.Idefics3Processor(images, tokenizer, self.side**2 // 4, TEMPLATE)
 
 
-TOYS = {toy.family: toy for toy in (LlavaToy, Idefics3Toy)}
+class SmallVLMToy(Toy):
+    """Images differ in their number of tokens. The first has as many as LLaVA's."""
+
+    family = "smallvlm"
+    image_token = "<|image_pad|>"
+    grids = ((4, 9), (7, 4), (5, 8), (11, 3))  # at side 6
+
+    @property
+    def most_patches(self):
+        return 44 * (self.side // 6) ** 2
+
+    def config(self):
+        options = {name: value for name, value in self.vision_options(patch=4).items() if name != "image_size"}
+        vision = transformers.Siglip2VisionConfig(**options, num_patches=16)
+        return leanvlm.SmallVLMConfig(text_config=self.text_config(), vision_config=vision, image_token_id=IMAGE)
+
+    def image(self, seed):
+        rows, columns = (size * self.side // 6 for size in self.grids[(seed + seed // 10) % len(self.grids)])
+        patches = torch.randn(rows, columns, 48, generator=torch.Generator().manual_seed(seed))
+        return Sample(torch.full((rows * columns,), IMAGE), (patches,))
+
+    def pixels(self, samples):
+        images = [image for sample in samples for image in sample.tiles]
+        shapes = torch.tensor([image.shape[:2] for image in images])
+        real = torch.arange(self.most_patches) < shapes.prod(1, keepdim=True)
+        values = torch.zeros(*real.shape, 48).masked_scatter(real[..., None], torch.cat([*map(torch.flatten, images)]))
+        return {"pixel_values": values, "pixel_attention_mask": real.int(), "spatial_shapes": shapes}
+
+    def new_stock(self, attention="sdpa"):
+        return PlainSmallVLM._from_config(plain_config(self.config()), attn_implementation=attention)
+
+    def processor(self, tokenizer):
+        images = transformers.Siglip2ImageProcessorPil(patch_size=4, max_num_patches=self.most_patches)
+        return leanvlm.SmallVLMProcessor(tokenizer, images, TEMPLATE.replace("<image>", self.image_token))
+
+    def save(self, folder):
+        """Like a stock checkpoint, its config names no settings and no code."""
+        self.lean().save_pretrained(folder)
+        self.processor(tokenizer(self.image_token)).save_pretrained(folder)
+        config = json.loads((folder / "config.json").read_text())
+        del config["pruning"], config["auto_map"]
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+
+TOYS = {toy.family: toy for toy in (LlavaToy, Idefics3Toy, SmallVLMToy)}
+
+
+def pop_pixels(inputs):
+    """Take what is meant for the tower out of a model's inputs."""
+    return {name: inputs.pop(name) for name in [*inputs] if name not in ("input_ids", "attention_mask")}
 
 
 def assert_close(actual, expected):

@@ -1,7 +1,8 @@
 """Visual-token pruning as ordinary transformers classes. Importing this registers them with the Auto classes."""
 
-from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor
 
+from .conversions.assembly import assemble
 from .conversions.loading import load
 from .conversions.repository import convert
 from .models.families import FAMILIES
@@ -23,6 +24,11 @@ from .models.pruning.settings import NoPruning, PruningSettings
 from .models.pruning.sparsevlm import SparseVLM
 from .models.pruning.tower_settings import TowerSettings
 from .models.pruning.visionzip import VisionZip
+from .models.smallvlm.configuration_smallvlm import SmallVLMConfig
+from .models.smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMModel
+from .processors.image_reading import read_image
+from .processors.processing_smallvlm import SmallVLMProcessor
+from .processors.smallvlm_collator import SmallVLMCollator
 from .pruning_files import read_pruning
 
 __all__ = [
@@ -44,12 +50,19 @@ __all__ = [
     "PyramidDrop",
     "RandomChoice",
     "RowReport",
+    "SmallVLMCollator",
+    "SmallVLMConfig",
+    "SmallVLMForConditionalGeneration",
+    "SmallVLMModel",
+    "SmallVLMProcessor",
     "SparseVLM",
     "StageReport",
     "TowerSettings",
     "VisionZip",
+    "assemble",
     "convert",
     "load",
+    "read_image",
     "read_pruning",
 ]
 
@@ -57,3 +70,4 @@ for _family in FAMILIES:
     AutoConfig.register(_family.config.model_type, _family.config, exist_ok=True)
     AutoModel.register(_family.config, _family.backbone, exist_ok=True)
     AutoModelForImageTextToText.register(_family.config, _family.model, exist_ok=True)
+AutoProcessor.register(SmallVLMConfig, SmallVLMProcessor, exist_ok=True)

@@ -21,6 +21,7 @@ class PrunedConfigMixin:
     modeling_module: ClassVar[str]  # beside the config's own module
     auto_models: ClassVar[dict[str, str]]  # Auto class name -> our class name
     tiled: ClassVar[bool] = False  # whether the tower works on tiles of an image, and can save work on them
+    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "past_key_values", "image_outputs", "pruning"]
 
     pruning: Any
     leanvlm_format: int

@@ -15,7 +15,7 @@ from ..pruning.methods import Pruning
 from ..pruning.report import RowReport
 from ..pruning.settings import PruningSettings
 from .image_output import repeat_rows
-from .modeling_pruned import within_prompt
+from .modeling_pruned import has_pixels, within_prompt
 
 
 @dataclass
@@ -60,6 +60,8 @@ class PrunedGenerationMixin(GenerationMixin):
             output_pruning: Return an output object whose `pruning` holds a `RowReport` for each input row.
         """
         settings = self.config.pruning_settings(pruning)
+        if "pixel_values" in kwargs and not has_pixels(kwargs["pixel_values"]):
+            kwargs = {name: kwargs[name] for name in kwargs.keys() - {"pixel_values", *self.model.image_options}}
         given = kwargs.get("attention_mask"), kwargs.get("inputs_embeds"), inputs, kwargs.get("input_ids")
         rows, length = next((tensor.shape[:2] for tensor in given if tensor is not None), (1, 1))
         is_stock = not settings.prunes and not is_pruned(kwargs.get("cache", kwargs.get("past_key_values")))

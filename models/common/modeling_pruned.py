@@ -83,6 +83,7 @@ class PrunedBackbone(PreTrainedModel):
         visual = within_prompt(self.find_image_tokens(input_ids, inputs_embeds), prompt_mask).to(embeddings.device)
         tokens = embeddings if input_ids is None else input_ids
         images, skipped, cues = (mm_encoder_outputs or {}).get("image"), None, None
+        pixel_values = pixel_values if has_pixels(pixel_values) else None
         if pixel_values is not None and images is not None:
             raise ValueError("Pass either pixel_values or mm_encoder_outputs, not both.")
         if pixel_values is not None:
@@ -180,6 +181,11 @@ class PrunedHead(PreTrainedModel):
         if kept is not None:
             targets = targets.masked_fill(~kept.to(targets.device), IGNORED_LABEL)
         return self.loss_function(logits, labels, self.config.text_config.vocab_size, shift_labels=targets, **options)
+
+
+def has_pixels(pixel_values: Tensor | None) -> bool:
+    """For a batch without images, a processor may give an empty tensor."""
+    return pixel_values is not None and len(pixel_values) > 0
 
 
 def within_prompt(marks: Tensor, prompt_mask: Tensor | None) -> Tensor:

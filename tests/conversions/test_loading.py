@@ -25,7 +25,7 @@ def edit_config(folder, change):
 def test_a_stock_checkpoint_opens_as_it_is(toy, checkpoint):
     model, family = leanvlm.load(checkpoint, {"keep": 0.4}), find_family(toy.family)
     assert type(model) is family.model
-    assert isinstance(model, family.stock_model)
+    assert isinstance(model, family.stock_model or transformers.PreTrainedModel)
     assert all(isinstance(layer, leanvlm.LeanLlamaDecoderLayer) for layer in model.get_decoder().layers)
     torch.testing.assert_close(model.state_dict(), toy.stock().state_dict(), atol=0, rtol=0)
     inputs = toy.inputs(toy.prompt())
@@ -54,8 +54,8 @@ def test_a_given_config_keeps_its_attention_and_is_not_changed(toy, checkpoint, 
     assert config.to_dict() == before
 
 
-def test_the_classes_take_a_stock_config(toy):
-    family, config = find_family(toy.family), toy.config()
+def test_the_classes_take_a_stock_config(stock_toy):
+    family, config = find_family(stock_toy.family), stock_toy.config()
     model = family.model._from_config(config, attn_implementation="eager")
     assert type(model.config) is type(family.backbone(config).config) is family.config
     assert model.get_decoder().config._attn_implementation == "eager"
@@ -67,7 +67,8 @@ def test_the_classes_take_a_stock_config(toy):
 def test_auto_classes_gain_ours_and_keep_the_stock_ones(toy, checkpoint, tmp_path):
     family = find_family(toy.family)
     leanvlm.load(checkpoint, leanvlm.SparseVLM(keep=0.4)).save_pretrained(tmp_path)
-    assert type(transformers.AutoModelForImageTextToText.from_pretrained(checkpoint)) is family.stock_model
+    stock = transformers.AutoModelForImageTextToText.from_pretrained(checkpoint)
+    assert type(stock) is (family.stock_model or family.model)
     assert type(transformers.AutoModelForImageTextToText.from_pretrained(tmp_path)) is family.model
     assert type(transformers.AutoConfig.from_pretrained(tmp_path)) is family.config
     backbone = transformers.AutoModel.from_pretrained(tmp_path, pruning={"keep": 0.6})
@@ -150,7 +151,8 @@ def test_format_1_keeps_its_meaning(toy, folder):
         "prune_flag": True,
         "merge_flag": True,
     }
-    edit_config(folder, lambda config: config.update(model_type=f"lean_{toy.family}", leanvlm_format=1, pruning=stored))
+    model_type = {"llava": "lean_llava", "idefics3": "lean_idefics3"}.get(toy.family, toy.family)
+    edit_config(folder, lambda config: config.update(model_type=model_type, leanvlm_format=1, pruning=stored))
     (report,) = leanvlm.load(folder)(**toy.inputs(toy.prompt()), output_pruning=True).pruning
     assert report.tokens_per_layer == [36, 36, 20, 20, 8, 8, 3, 3]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.plain_sparsevlm import Turn, plain_logits, turn_of
-from tests.toys import IMAGE, Sample, assert_close, generate, step_logits, text
+from tests.toys import IMAGE, Sample, assert_close, generate, pop_pixels, step_logits, text
 
 PRESETS = {
     192: ([300, 200, 110], [309, 204, 113]),
@@ -97,5 +97,5 @@ def test_embeddings_and_encoded_images_give_the_same(toy):
     expected = step_logits(generate(model, inputs))
     embedded = {**inputs, "input_ids": None, "inputs_embeds": model.get_input_embeddings()(inputs["input_ids"])}
     assert_close(step_logits(generate(model, embedded)), expected)
-    encoded = {"image": model.get_image_features(inputs.pop("pixel_values"))}
+    encoded = {"image": model.get_image_features(**pop_pixels(inputs))}
     assert_close(step_logits(generate(model, inputs, mm_encoder_outputs=encoded)), expected)

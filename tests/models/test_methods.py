@@ -13,7 +13,7 @@ import leanvlm
 from leanvlm.models.pruning.budget import mean_tokens
 from leanvlm.models.pruning.methods import METHODS, read_settings
 from leanvlm.models.pruning.scoring import RowView
-from tests.toys import IMAGE, Sample, assert_close, generate, step_logits, text
+from tests.toys import IMAGE, Sample, assert_close, generate, pop_pixels, step_logits, text
 
 TESTED_ELSEWHERE = ("none", "auto", "sparsevlm", "downscale")
 NAMES = [name for name in METHODS if name not in TESTED_ELSEWHERE]
@@ -174,8 +174,13 @@ def test_divprune_picks_the_farthest_token_each_time(toy):
 def test_visionzip_follows_the_towers_attention_and_keys(toy):
     toy = replace(toy, tower_spread=0.5)
     inputs, stock = toy.inputs(toy.prompt()), toy.stock("eager")
-    seen = stock.get_image_features(inputs["pixel_values"], output_attentions=True, output_hidden_states=True)
-    if toy.family == "llava":
+    encode = stock.model.vision_tower if toy.family == "smallvlm" else stock.get_image_features
+    seen = encode(**pop_pixels({**inputs}), output_attentions=True, output_hidden_states=True)
+    if toy.family == "smallvlm":
+        layer = stock.model.vision_tower.encoder.layers[-1]
+        attention = seen.attentions[-1][0, :, :36, :36].mean((0, 1))
+        keys = layer.self_attn.k_proj(layer.layer_norm1(seen.hidden_states[-2]))[0, :36].view(36, 2, 8).mean(1)
+    elif toy.family == "llava":
         layer = stock.model.vision_tower.encoder.layers[-2]
         attention = seen.attentions[-2][0, :, 0, 1:].mean(0)
         keys = layer.self_attn.k_proj(layer.layer_norm1(seen.hidden_states[-3]))[0, 1:].view(36, 2, 8).mean(1)
@@ -193,7 +198,7 @@ def test_visionzip_follows_the_towers_attention_and_keys(toy):
 
 def test_visionzip_refuses_features_without_the_towers_attention(toy):
     model, inputs = toy.lean({"method": "visionzip"}), toy.inputs(toy.prompt())
-    encoded = {"image": model.get_image_features(inputs.pop("pixel_values"))}
+    encoded = {"image": model.get_image_features(**pop_pixels(inputs))}
     with pytest.raises(ValueError, match="Pass pixel_values"):
         model(**inputs, mm_encoder_outputs=encoded)
 

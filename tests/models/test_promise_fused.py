@@ -13,7 +13,7 @@ from leanvlm import SparseVLM
 from leanvlm.models.llama.batch_layout import Layout
 from leanvlm.models.llama.decoder_layer import Stage
 from leanvlm.models.pruning.rows import find_rows
-from tests.toys import IMAGE, Sample, assert_close, generate, step_logits
+from tests.toys import IMAGE, Sample, assert_close, generate, pop_pixels, step_logits
 
 
 class Operations(TorchDispatchMode):
@@ -33,7 +33,7 @@ class Operations(TorchDispatchMode):
 def test_sdpa_runs_fused_and_no_square_matrix_is_built(toy, side):
     toy = replace(toy, side=24)
     model, inputs = toy.lean(), toy.inputs(toy.prompt(1, 30), toy.prompt(1, 4), toy.prompt(0, 9), side=side)
-    encoded = {"image": model.get_image_features(inputs.pop("pixel_values"))}
+    encoded = {"image": model.get_image_features(**pop_pixels(inputs))}
     with Operations() as seen:
         model(**inputs, mm_encoder_outputs=encoded)
     assert sum("scaled_dot_product_flash_attention" in name for name in seen.names) == toy.depth
@@ -60,7 +60,8 @@ def test_a_stage_reads_no_value_on_the_host(toy, side, flags):
         stage=Stage(settings, rows, [row.step_at(0) for row in rows], None),
     )
     assert Layout.of_rows(rows, shortened.shape[1], width, renumbered=False).line_up(shortened, 0).is_meta
-    assert shortened.shape[1] == width - 108 + 36  # the longest row has three images, and keeps a third
+    visual = int((ids == IMAGE).sum(1).max())  # of the longest row, which keeps a third
+    assert shortened.shape[1] == width - visual + visual // 3
 
 
 def plain_flash(queries, keys, values, causal, softmax_scale, **_):

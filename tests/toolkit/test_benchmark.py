@@ -17,8 +17,10 @@ from leanvlm.models.families import find_family
 def test_the_baseline_is_the_stock_class_on_the_same_tensors(toy):
     model, inputs = toy.lean(), toy.inputs(toy.prompt())
     twin = stock_twin(model)
-    assert type(twin) is find_family(toy.family).stock_model
-    assert not [module for module in twin.modules() if type(module).__module__.startswith("leanvlm")]
+    if stock_class := find_family(toy.family).stock_model:
+        assert type(twin) is stock_class
+        assert not [module for module in twin.modules() if type(module).__module__.startswith("leanvlm")]
+    assert model.config.pruning_settings().prunes
     assert [weight.data_ptr() for weight in twin.parameters()] == [weight.data_ptr() for weight in model.parameters()]
     assert torch.equal(twin(**inputs).logits, toy.stock()(**inputs).logits)
 

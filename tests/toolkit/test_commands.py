@@ -22,7 +22,7 @@ def ask(cli, checkpoint):
 @pytest.mark.parametrize("count", [1, 2])
 def test_ask_without_pruning_gives_the_stock_answer(ask, toy, checkpoint, count):
     processor, images = AutoProcessor.from_pretrained(checkpoint), [Image.open(SAMPLE_IMAGE).convert("RGB")] * count
-    inputs = processor(text=f"w10 {'<image> ' * count}{QUESTION} w11", images=images, return_tensors="pt")
+    inputs = processor(text=f"w10 {(toy.image_token + ' ') * count}{QUESTION} w11", images=images, return_tensors="pt")
     expected = processor.decode(toy.stock().generate(**inputs, max_new_tokens=6)[0, -6:], skip_special_tokens=True)
     status, out, err = ask("--method", "none", images=[SAMPLE_IMAGE] * count)
     assert (status, out) == (0, expected + "\n")
@@ -82,7 +82,7 @@ def test_flags_change_a_converted_models_settings(cli, ask, checkpoint, tmp_path
         ([], {"images": []}, "required: QUESTION"),
         ([], {"question": SAMPLE_IMAGE}, "Add a question"),
         ([], {"question": " "}, "question is empty"),
-        ([], {"question": "w20 <image>"}, "contains <image>"),
+        ([], {"question": "w20 <|image_pad|> (<image>./</image>)"}, "mark for an image"),
         ([], {"question": "w20 " * 3000}, "the model reads 2048"),
         (["--keep", "33"], {}, "keep must be a share"),
         (["--keep", "0.01"], {}, "out of reach"),

@@ -14,7 +14,7 @@ from leanvlm.evaluation import drawing, examiner, score_plot, tuning
 from leanvlm.evaluation.questions import Question
 from leanvlm.evaluation.timing import Contender
 from leanvlm.processors.chat_inputs import chat_inputs
-from tests.toys import SAMPLE_IMAGE, Idefics3Toy, tokenizer
+from tests.toys import SAMPLE_IMAGE, Idefics3Toy, SmallVLMToy, tokenizer
 
 PROMPTS = ["w20 w21", "w30 w31 w32"]
 
@@ -115,7 +115,12 @@ def test_timings_share_nothing(command, calls, toy, monkeypatch):
     [
         ("eval", [], "{", "line 5: not valid JSON"),
         ("tune", [], '{"image": "no.png", "question": "?"}', "line 5: There is no image file"),
-        ("eval", [], '{"image": "0.png", "question": "<image>"}', "line 5: The question contains <image>"),
+        (
+            "eval",
+            [],
+            '{"image": "0.png", "question": "<image> <|image_pad|> (<image>./</image>)"}',
+            "line 5: The question contains",
+        ),
         ("eval", ["--plot", "plot.txt"], "", "End its name in"),
         ("eval", ["--plot", "plot.png", "--timed", 0], "", "measures none"),
         ("eval", ["--pruning", "absent.json"], "", "Cannot read absent.json"),
@@ -136,7 +141,7 @@ def test_mistakes_come_before_the_model(command, questions, monkeypatch, name, f
 
 def test_a_missing_extra_gives_the_install_line(command, monkeypatch):
     monkeypatch.setattr(score_plot, "find_spec", lambda name: None)
-    assert "pip install 'leanvlm[plot]'" in command("eval", "--plot", "plot.png")[2]
+    assert "pip install '.[plot]'" in command("eval", "--plot", "plot.png")[2]
 
 
 def test_newer_formats_are_refused(command, tmp_path):
@@ -229,6 +234,18 @@ def test_show_draws_a_panel_for_each_stage(cli, checkpoint, toy, tmp_path, monke
     assert len(json.loads(out)["stages"]) == 1 + stages
     colours = np.asarray(Image.open("sample-pruning.png"))
     assert (colours == drawing.LINE).all(-1).any()
+
+
+def test_the_picture_puts_native_patches_where_they_are():
+    toy, image = SmallVLMToy(), picture(0).resize((44, 16))  # as large as the processor makes it
+    model, processor = toy.lean({"method": "fastv"}), toy.processor(tokenizer(toy.image_token))
+    inputs = chat_inputs(processor, [([image], "w20")])
+    report = model(**inputs, output_pruning=True).pruning[0]
+    _, stage = drawing.panels(model, inputs, model.config.pruning_settings(), report)
+    assert np.allclose((stage.view.tiles[0].permute(1, 2, 0).numpy() + 1) * 127.5, image, atol=0.01)
+    assert (stage.fates[0] == drawing.KEPT).nonzero().tolist() == [
+        [*divmod(column - 1, 11)] for column in report.stages[0].kept.tolist()
+    ]
 
 
 def test_show_never_replaces_its_image(cli, tmp_path):

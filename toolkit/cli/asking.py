@@ -36,6 +36,7 @@ def add_asking_flags(parser: ArgumentParser) -> None:
         "--max-new-tokens", type=positive_integer, default=256, metavar="N", help="default: %(default)s"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming")
+    parser.add_argument("--allow-urls", action="store_true", help="fetch images that are http or https addresses")
     add_hardware_flags(parser)
     add_pruning_flags(parser)
 
@@ -57,7 +58,7 @@ def answer(paths: Sequence[str], arguments: Namespace) -> Answered:
     """Without `--json`, the answer is printed as it comes."""
     if os.path.isfile(arguments.question):  # noqa: PTH113 - Path.is_file raises on text too long for a file name
         raise ValueError(f"The last argument, {arguments.question}, is a file. Add a question after the images.")
-    images = [read_image(path) for path in paths]
+    images = [read_image(path, allow_urls=arguments.allow_urls) for path in paths]
     device = pick_device(arguments.device)
     config = load_config(arguments.model)
     settings = chosen_settings(config, arguments)

@@ -27,7 +27,8 @@ def run(arguments: Namespace) -> None:
     require_writable(out)
     done = answer([arguments.image], arguments)
     stages = panels(done.model, done.inputs, done.settings, done.report)
-    aspect = done.images[0].width / done.images[0].height if done.model.config.tiled else 1
+    height, width = stages[0].view.tiles.shape[2:]
+    aspect = done.images[0].width / done.images[0].height if done.model.config.tiled else width / height
     sheet = draw(stages, done.processor.image_processor, aspect, f"{arguments.question}  ->  {done.result['answer']}")
     with staged_file(out) as partial:
         sheet.save(partial)

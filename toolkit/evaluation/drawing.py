@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from einops import rearrange
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
@@ -26,15 +27,15 @@ EDGE, GAP, CAPTION, PER_ROW = 480, 12, 26, 2  # pixels, and panels in a row
 class View(NamedTuple):
     """An image as tiles, and the column of the token for each of their cells."""
 
-    tiles: Tensor  # (tiles, 3, edge, edge), row by row and then the overview
+    tiles: Tensor  # (tiles, 3, height, width), row by row and then the overview
     grid: Grid
-    columns: Tensor  # (tiles, side, side)
+    columns: Tensor  # (tiles, rows, columns)
 
 
 class Panel(NamedTuple):
     caption: str
     view: View
-    fates: Tensor  # (tiles, n, n): for each token or patch, one of KEPT, MERGED, DROPPED and SKIPPED
+    fates: Tensor  # (tiles, rows, columns): for each token or patch, one of KEPT, MERGED, DROPPED and SKIPPED
 
 
 def panels(model: Any, inputs: Any, settings: PruningSettings, report: RowReport) -> list[Panel]:
@@ -51,6 +52,8 @@ def panels(model: Any, inputs: Any, settings: PruningSettings, report: RowReport
 
 
 def _views(model: Any, inputs: Any, settings: PruningSettings, report: RowReport) -> tuple[View, View]:
+    if "spatial_shapes" in inputs:
+        return (_native_view(inputs, report),) * 2
     tiles, columns = inputs["pixel_values"].flatten(0, -4), report.visual.cpu()
     side = isqrt(len(columns) // len(tiles))
     cells = columns[-len(tiles) * side**2 :].view(-1, side, side)  # a class token comes first, and has no place
@@ -62,6 +65,15 @@ def _views(model: Any, inputs: Any, settings: PruningSettings, report: RowReport
         raise ValueError("The prompt does not say how the tiles lie, so they cannot be drawn. Check the tokenizer.")
     fewer, grid, _ = retile(tiles, layouts[0].grid, settings.tower or TowerSettings())
     return View(tiles, layouts[0].grid, cells), View(fewer, grid, cells[layouts[0].places(grid)])
+
+
+def _native_view(inputs: Any, report: RowReport) -> View:
+    """An image that came as a list of patches, with a token for each."""
+    rows, columns = inputs["spatial_shapes"][0].tolist()
+    patches = inputs["pixel_values"][0, : rows * columns]
+    edge = isqrt(patches.shape[1] // 3)
+    image = rearrange(patches, "(rows columns) (y x rgb) -> 1 rgb (rows y) (columns x)", rows=rows, y=edge, x=edge)
+    return View(image, OVERVIEW_ALONE, report.visual.cpu().view(1, rows, columns))
 
 
 def _tiles(view: View) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from copy import copy
 from inspect import signature
 from itertools import accumulate
 from pathlib import Path
@@ -18,7 +19,7 @@ from transformers.generation import BaseStreamer
 from ..hardware import synchronize
 from ..models.families import find_family
 from ..models.pruning.rows import PROFILER_LABEL
-from ..models.pruning.settings import PruningSettings
+from ..models.pruning.settings import NoPruning, PruningSettings
 
 PREFILL_LABEL = "leanvlm::prefill"
 
@@ -57,10 +58,14 @@ class TokenClock(BaseStreamer):
 
 
 def stock_twin(model: Any) -> Any:
-    """transformers' own class on the very same tensors, so that a comparison takes no second copy of the weights."""
-    stock = find_family(model.config.model_type).stock_model
+    """transformers' own class on the very same tensors, so that a comparison takes no second copy of the weights.
+
+    For a family that transformers lacks, it is ours with pruning off, which runs the stock tower and Llama.
+    """
+    family, config = find_family(model.config.model_type), copy(model.config)
+    config.pruning = NoPruning()
     with torch.device("meta"):
-        twin = stock(model.config)
+        twin = (family.stock_model or family.model)(config)
     twin.load_state_dict(model.state_dict(), assign=True)
     for name, buffer in model.named_buffers():  # those that no state_dict holds
         owner, _, attribute = name.rpartition(".")

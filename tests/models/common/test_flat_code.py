@@ -5,11 +5,19 @@ import pytest
 
 from leanvlm.models.common.flat_code import flat_sources
 from leanvlm.models.families import FAMILIES
+from leanvlm.processors.shipped_processor import ShippedProcessor
+
+SHIPPED = [*(family.model for family in FAMILIES), *ShippedProcessor.__subclasses__()]
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
-def test_shipped_code_is_flat_and_needs_only_transformers(family):
-    sources = flat_sources(family.model.__module__)
+def test_no_two_shipped_modules_share_a_name():
+    files = {file for kind in SHIPPED for file in flat_sources(kind.__module__).items()}
+    assert len(files) == len(dict(files))
+
+
+@pytest.mark.parametrize("kind", SHIPPED)
+def test_shipped_code_is_flat_and_needs_only_transformers(kind):
+    sources = flat_sources(kind.__module__)
     assert not {name.removesuffix(".py") for name in sources} & sys.stdlib_module_names
     for node in (node for text in sources.values() for node in ast.walk(ast.parse(text))):
         if isinstance(node, ast.ImportFrom) and node.level:
@@ -17,7 +25,7 @@ def test_shipped_code_is_flat_and_needs_only_transformers(family):
             assert f"{node.module}.py" in sources
         elif isinstance(node, ast.Import | ast.ImportFrom):
             package = (getattr(node, "module", None) or node.names[0].name).partition(".")[0]
-            assert package in {"torch", "transformers", "numpy", *sys.stdlib_module_names}
+            assert package in {"torch", "transformers", "numpy", "PIL", *sys.stdlib_module_names}
 
 
 @pytest.mark.parametrize(

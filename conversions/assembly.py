@@ -1,0 +1,180 @@
+"""Joining a tower and a language model into a SmallVLM repository. The projector between them is new."""
+
+import os
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer, LlamaForCausalLM, Siglip2ImageProcessorPil, Siglip2VisionModel
+from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
+
+from ..models.pruning.methods import Pruning
+from ..models.smallvlm.configuration_smallvlm import TOWER_TYPE, SmallVLMConfig
+from ..models.smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMProjector
+from ..processors.processing_smallvlm import SmallVLMProcessor
+from .loading import Source, load_exactly, read_config, valid_config
+from .model_card import assembled_card
+from .sources import copy_licences, find_file, require_apart
+from .staging import require_free, staged_folder
+
+TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
+NEW_ROW_SPREAD = 0.1  # of the old rows' spread: enough to tell the new tokens apart, even in half precision
+
+# ChatML. An answer's text and its closing token are in generation blocks, from which `assistant_masks` is made.
+CHAT_TEMPLATE = """\
+{%- for message in messages -%}
+    {{- '<|im_start|>' + message['role'] + '\\n' -}}
+    {%- set content = message['content'] -%}
+    {%- set parts = [{'type': 'text', 'text': content}] if content is string else content or [] -%}
+    {%- for part in parts + [{'type': 'text', 'text': '<|im_end|>'}] -%}
+        {%- if part['type'] in ('image', 'image_url') -%}
+            {{- '<|image_pad|>' -}}
+        {%- elif part['type'] != 'text' -%}
+            {{- raise_exception('SmallVLM reads images and text, not ' ~ part['type'] ~ '.') -}}
+        {%- elif message['role'] == 'assistant' -%}
+            {%- generation -%}{{- part['text'] -}}{%- endgeneration -%}
+        {%- else -%}
+            {{- part['text'] -}}
+        {%- endif -%}
+    {%- endfor -%}
+    {{- '\\n' -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- '<|im_start|>assistant\\n' -}}
+{%- endif -%}
+"""
+
+
+def assemble(
+    vision: Source, text: Source, out: str | os.PathLike[str], pruning: Pruning | None = None, *, force: bool = False
+) -> Path:
+    """Write a SmallVLM repository to the folder `out`, whole or not at all. Its projector needs training.
+
+    Args:
+        vision: The Hub id or folder of a SigLIP2 NaFlex model, or of its tower alone.
+        text: The Hub id or folder of a Llama and its tokenizer.
+        out: The new folder.
+        pruning: The settings to store. By default `auto`.
+        force: Replace `out` and all that it holds.
+    """
+    target = Path(out).resolve()
+    require_free(target, force)
+    require_apart(target, vision, text)
+    config = assembled_config(vision, text)
+    config.pruning = config.pruning_settings({"method": "auto"} if pruning is None else pruning)
+    tokenizer = _tokenizer(text)
+    known = set(tokenizer.get_vocab().values())
+    processor = _processor(tokenizer, _image_processor(vision, config.vision_config))
+    tower = load_exactly(Siglip2VisionModel, vision, config=config.vision_config, may_hold_more=True)[0]
+    language_model = load_exactly(LlamaForCausalLM, text)[0]
+    _grow_embeddings(language_model, sorted(set(tokenizer.get_vocab().values()) - known))
+    config.image_token_id = processor.image_token_id
+    config.text_config.vocab_size = language_model.config.vocab_size
+    model = _joined(config, tower, language_model)
+    model.generation_config = _generation_config(language_model, tokenizer)
+    with staged_folder(target, force) as folder:
+        model.save_pretrained(folder)
+        config.dtype = language_model.dtype  # the dtype to load in. Each tensor is stored in the one that it came in
+        config.save_pretrained(folder)
+        processor.save_pretrained(folder)
+        copy_licences(vision, folder, prefix="vision-")
+        copy_licences(text, folder, prefix="text-")
+        (folder / "README.md").write_text(assembled_card(target.name, vision, text, config), encoding="utf-8")
+    return target
+
+
+def assembled_config(vision: Source, text: Source) -> SmallVLMConfig:
+    """From the two configs, before the image token is added. No weights are read."""
+    tower, language_model = read_config(vision), read_config(text)
+    if tower.get("model_type") not in ("siglip2", TOWER_TYPE):
+        raise ValueError(
+            f"{vision} is a {tower.get('model_type')!r} model. The tower must be SigLIP2 NaFlex (model_type "
+            "'siglip2'), such as google/siglip2-base-patch16-naflex. SigLIP2 at a fixed resolution does not fit."
+        )
+    if language_model.get("model_type") != "llama":
+        raise ValueError(
+            f"{text} is a {language_model.get('model_type')!r} model. The language model must be a Llama (model_type "
+            "'llama'), such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    fields = tower if tower["model_type"] == TOWER_TYPE else tower.get("vision_config") or {}
+    with valid_config():
+        return SmallVLMConfig(vision_config=fields, text_config=language_model)
+
+
+def _tokenizer(text: Source) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(text, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"The tokenizer of {text} does not load. Save one beside the weights. Cause: {error}"
+        ) from error
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers makes of a folder without one
+        raise ValueError(f"{text} has no tokenizer. Save one beside the weights.")
+    return tokenizer
+
+
+def _image_processor(vision: Source, config: Any) -> Any:
+    if not (find_file(vision, IMAGE_PROCESSOR_NAME) or find_file(vision, PROCESSOR_NAME)):
+        return Siglip2ImageProcessorPil(patch_size=config.patch_size, max_num_patches=config.num_patches)
+    processor = Siglip2ImageProcessorPil.from_pretrained(vision)
+    if processor.patch_size != config.patch_size:
+        raise ValueError(
+            f"The image processor of {vision} cuts patches of {processor.patch_size} pixels, and its tower takes "
+            f"{config.patch_size}. Correct the processor's patch_size."
+        )
+    return processor
+
+
+def _processor(tokenizer: Any, image_processor: Any) -> SmallVLMProcessor:
+    tokenizer.add_special_tokens({"extra_special_tokens": [TURN_START, TURN_END]}, replace_extra_special_tokens=False)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or TURN_END
+    starts_with_bos = tokenizer.bos_token is not None and tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+    tokenizer.chat_template = "{{- bos_token -}}\n" * starts_with_bos + CHAT_TEMPLATE
+    return SmallVLMProcessor(tokenizer, image_processor, tokenizer.chat_template)
+
+
+@torch.no_grad()
+def _grow_embeddings(model: Any, new_ids: list[int]) -> None:
+    """New tokens start near the mean, so that they hardly change what the model says."""
+    if not new_ids:
+        return
+    old = min(new_ids[0], model.config.vocab_size)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model.resize_token_embeddings(max(model.config.vocab_size, new_ids[-1] + 1), mean_resizing=False)
+        for table in dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight]):
+            spread, mean = torch.std_mean(table[:old].float(), dim=0)
+            table[new_ids] = (mean + NEW_ROW_SPREAD * spread * torch.randn(len(new_ids), len(mean))).to(table.dtype)
+
+
+def _joined(config: SmallVLMConfig, tower: Any, language_model: Any) -> Any:
+    """Takes the two models' tensors without copying them. It is only fit to be saved: it has no buffers."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        projector = SmallVLMProjector(config)
+    parts = {
+        "model.vision_tower.": tower,
+        "model.multi_modal_projector.": projector,
+        "model.language_model.": language_model.model,
+        "lm_head.": language_model.lm_head,
+    }
+    tensors: dict[str, Tensor] = {}
+    for prefix, part in parts.items():
+        tensors |= part.state_dict(prefix=prefix)
+    with torch.device("meta"):
+        model = SmallVLMForConditionalGeneration(config)
+    model.load_state_dict(tensors, assign=True)
+    model.tie_weights()
+    return model
+
+
+def _generation_config(language_model: Any, tokenizer: Any) -> Any:
+    generation = deepcopy(language_model.generation_config)
+    ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    stops = dict.fromkeys([tokenizer.convert_tokens_to_ids(TURN_END), *ends])
+    generation.eos_token_id = [token for token in stops if token is not None]
+    generation.pad_token_id, generation._from_model_config = tokenizer.pad_token_id, False
+    return generation

@@ -1,0 +1,1 @@
+"""SmallVLM: one token for each patch of an image at its own aspect ratio."""

@@ -1,0 +1,98 @@
+"""Opening whatever holds an encoded file: a path, bytes, a file object, base64 or, on request, a URL."""
+
+import binascii
+import os
+import re
+from base64 import b64decode
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import HTTPException
+from io import BytesIO, TextIOBase
+from pathlib import Path
+from time import monotonic
+from typing import Any, BinaryIO
+from urllib.request import urlopen
+
+URL = re.compile(r"https?://", re.IGNORECASE)
+BASE64 = re.compile(r"data:[^,]*;base64,|(?=iVBORw0KGg|/9j/|R0lGOD|UklGR)")  # a URI, or bare PNG, JPEG, GIF or RIFF
+DOWNLOAD_BYTES, DOWNLOAD_SECONDS = 256 * 2**20, 60
+
+
+def source_name(source: Any) -> str:
+    """For messages. It completes "The image ..." and "The file ..."."""
+    if isinstance(source, str) and _base64_start(source) is not None:
+        return "given as base64"
+    if isinstance(source, str | os.PathLike):
+        return os.fsdecode(source)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return f"given as {len(source)} bytes"
+    return name if isinstance(name := getattr(source, "name", None), str) else "given as a file object"
+
+
+@contextmanager
+def open_source(source: Any, kind: str, allow_urls: bool) -> Iterator[BinaryIO]:
+    """A seekable file. One that the caller gave is read from its start, and left open and where it was."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        yield BytesIO(source)
+    elif isinstance(source, str) and URL.match(source):
+        yield _download(source, allow_urls)
+    elif isinstance(source, str) and (start := _base64_start(source)) is not None:
+        yield _from_base64(source[start:], kind)
+    elif isinstance(source, str | os.PathLike):
+        with _open_path(Path(source), kind) as file:
+            yield file
+    elif not hasattr(source, "read"):
+        raise ValueError(f"Cannot read an {kind} from a {type(source).__name__}. Give a path, bytes or an array.")
+    elif isinstance(source, TextIOBase) or getattr(source, "closed", False):
+        raise ValueError(f"The file {source_name(source)} is closed or open for text. Open it with mode 'rb'.")
+    elif not getattr(source, "seekable", bool)():
+        yield BytesIO(source.read())
+    else:
+        position = source.tell()
+        try:
+            source.seek(0)
+            yield source
+        finally:
+            source.seek(position)
+
+
+def _open_path(path: Path, kind: str) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except FileNotFoundError as error:
+        raise ValueError(f"There is no {kind} file {path}. Check the path.") from error
+    except OSError as error:
+        raise ValueError(
+            f"Cannot open the {kind} {str(path)[:300]}: {error.strerror}. Give a readable file."
+        ) from error
+
+
+def _base64_start(text: str) -> int | None:
+    match = BASE64.match(text)
+    return match.end() if match and not os.path.exists(text) else None  # noqa: PTH110 - Path raises on long text
+
+
+def _from_base64(text: str, kind: str) -> BytesIO:
+    try:
+        return BytesIO(b64decode(text))
+    except binascii.Error as error:
+        raise ValueError(f"The {kind} given as base64 is damaged ({error}). Encode it again.") from error
+
+
+def _download(url: str, allowed: bool) -> BytesIO:
+    if not allowed:
+        raise ValueError(
+            f"{url} is a URL, and URLs are not fetched unless you ask. Download it first, or pass allow_urls=True "
+            "(for ask and show, --allow-urls)."
+        )
+    file, deadline = BytesIO(), monotonic() + DOWNLOAD_SECONDS
+    try:
+        with urlopen(url, timeout=DOWNLOAD_SECONDS) as response:
+            while chunk := response.read1(2**20):
+                file.write(chunk)
+                if file.tell() > DOWNLOAD_BYTES or monotonic() > deadline:
+                    raise OSError(f"it takes over {DOWNLOAD_BYTES} bytes or {DOWNLOAD_SECONDS} seconds")
+    except (OSError, HTTPException, ValueError) as error:
+        raise ValueError(f"Cannot fetch {url}: {error}. Check the address, or download it first.") from error
+    file.seek(0)
+    return file
