@@ -16,8 +16,7 @@ from transformers.models.llama.modeling_llama import (
 )
 from transformers.utils.deprecation import deprecate_kwarg
 
-from ..pruning.budget import Step
-from ..pruning.rows import PROFILER_LABEL, Row, shorten
+from ..pruning.rows import PROFILER_LABEL, Row, Steps, shorten
 from ..pruning.scoring import RowView
 from ..pruning.settings import PruningSettings
 from .batch_layout import Packing, stack_rows
@@ -29,7 +28,7 @@ class Stage:
 
     settings: PruningSettings
     rows: Sequence[Row]
-    steps: Sequence[Step | None]  # None for a row that this stage leaves alone
+    steps: Sequence[Steps | None]  # None for a row that this stage leaves alone
     past_visible: Tensor | None  # (batch, past)
 
 
@@ -120,8 +119,8 @@ class LeanLlamaDecoderLayer(LlamaDecoderLayer):
                     scaling=self.self_attn.scaling,
                     past_visible=None if stage.past_visible is None else stage.past_visible[index].to(outputs.device),
                     outputs=tokens,
-                    visual=row.visual,
-                    raters=row.tail_start + row.raters,
+                    visual=row.pools[0].tokens,
+                    raters=row.pools[0].raters,
                     rotation=(cosines[index, : len(row)], sines[index, : len(row)]),
                 )
                 tokens, row = shorten(stage.settings, step, row, view)

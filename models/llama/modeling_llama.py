@@ -23,10 +23,11 @@ from .pruned_pass import PrunedPass
 
 @dataclass
 class LeanLlamaOutput(BaseModelOutputWithPast):
-    """After pruning, `kept_mask` (batch, length) marks the positions that have an output, and `stages` is per row."""
+    """After pruning, `kept_mask` (batch, length) marks the positions that have an output. Stages are per row."""
 
     kept_mask: Tensor | None = None
     stages: tuple[tuple[StageReport, ...], ...] | None = None
+    audio_stages: tuple[tuple[StageReport, ...], ...] | None = None
 
 
 class LeanLlamaModel(LlamaModel):
@@ -60,11 +61,13 @@ class LeanLlamaModel(LlamaModel):
         pruning: Pruning | None = None,
         skipped_mask: Tensor | None = None,
         tower_cues: Tensor | None = None,
+        audio_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         """The masks are (batch, length), and `tower_cues` is (batch, length, size).
 
         Only tokens of `prompt_mask` judge the visual ones. Those of `skipped_mask` are read as if they were not there.
+        Those of `audio_mask` are pruned if the settings have `audio_keep`.
         """
         settings = None if visual_mask is None else read_settings(pruning)
         prunes = settings is not None and settings.prunes
@@ -81,7 +84,7 @@ class LeanLlamaModel(LlamaModel):
             settings.check(self.config.num_hidden_layers)
             with record_function(PROFILER_LABEL):
                 hidden_states = run.start_pruning(
-                    settings, hidden_states, visual_mask, prompt_mask, skipped_mask, tower_cues
+                    settings, hidden_states, visual_mask, prompt_mask, skipped_mask, tower_cues, audio_mask
                 )
         return self._line_up(run, self._run_layers(run, hidden_states, return_dict=True, **kwargs))
 
@@ -138,7 +141,10 @@ class LeanLlamaModel(LlamaModel):
             )
         if run.layout.rows:
             outputs.kept_mask = run.line_up(last.new_ones(last.shape[:2], dtype=torch.bool))
-            outputs.stages = tuple(row.reports for row in run.layout.rows)
+            outputs.stages, *audio = zip(
+                *([pool.reports for pool in row.pools] for row in run.layout.rows), strict=True
+            )
+            outputs.audio_stages = audio[0] if audio else None
         return outputs
 
 

@@ -87,6 +87,7 @@ class PrunedPass:
         prompt: Tensor | None,
         skipped: Tensor | None = None,
         cues: Tensor | None = None,
+        audio: Tensor | None = None,
     ) -> Tensor:
         """Plan the rows, and return the embeddings in their layout."""
         everywhere = torch.ones_like(visual, device=self.device)
@@ -100,6 +101,7 @@ class PrunedPass:
             positions=self.layout.slots.positions,
             past=self.past,
             skipped=None if skipped is None else skipped.to(self.device),
+            audio=None if audio is None else audio.to(self.device),
         )
         if self.cache is not None and not is_pruned(self.cache):
             adopt(self.cache, self.config.num_hidden_layers, self.first_past)
@@ -125,8 +127,8 @@ class PrunedPass:
         tokens, step = embeddings[own], row.step_at(BEFORE_LAYERS)
         if step is None:
             return tokens, row
-        cues = None if cues is None else cues.to(self.device)[own[row.visual]]
-        view = RowView(tokens[:0], tokens[:0], 1.0, None, tokens, row.visual, row.tail_start + row.raters, cues=cues)
+        cues = None if cues is None else cues.to(self.device)[own]
+        view = RowView(tokens[:0], tokens[:0], 1.0, None, tokens, row.pools[0].tokens, row.pools[0].raters, cues=cues)
         return shorten(settings, step, row, view)
 
     def cut_padding(self, hidden_states: Tensor) -> Tensor:

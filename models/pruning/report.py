@@ -26,6 +26,8 @@ class RowReport:
 
     With tower savings, `skipped` names the visual tokens whose tiles were left out, and `patch_work` (visual, patches
     per token) gives each patch's cost in the tower: 1 alone, 1/n merged with n - 1 others, 0 not computed.
+
+    `audio` is the same kind of report on the row's audio tokens, if the batch has any.
     """
 
     visual: Tensor
@@ -33,6 +35,7 @@ class RowReport:
     depth: int
     skipped: Tensor | None = None
     patch_work: Tensor | None = None
+    audio: "RowReport | None" = None
 
     @property
     def tower_keep(self) -> float:

@@ -1,9 +1,10 @@
-"""Where a row's visual tokens lie, and how a stage shortens the row.
+"""Where a row's visual and audio tokens lie, and how a stage shortens the row.
 
 Rows are handled one by one and without their padding, so none can depend on its neighbours. Every size is known on the
 host from the start, so a stage never waits for the device.
 """
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
@@ -19,39 +20,52 @@ from .settings import Choice, PruningSettings
 
 PROFILER_LABEL = "leanvlm::prune"  # names all choosing and merging in a torch.profiler trace
 
+Steps = Sequence[Step | None]  # one for each pool of a row
+
+
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """The tokens of a row that share one budget. The tensors are indices into the row."""
+
+    tokens: Tensor
+    raters: Tensor
+    end: Tensor  # (1,), the token that followed the pool's last; merged tokens go before it
+    plan: Plan = ()
+    reports: tuple[StageReport, ...] = ()
+
+    def moved(self, places: Tensor) -> "Pool":
+        return replace(self, tokens=places[self.tokens], raters=places[self.raters], end=places[self.end])
+
+    def to(self, device: torch.device) -> "Pool":
+        return replace(self, tokens=self.tokens.to(device), raters=self.raters.to(device), end=self.end.to(device))
+
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """The live tokens of one row. Up to the last visual token each is in `visual` or `fixed`; the tail follows."""
+    """The live tokens of one row."""
 
     columns: Tensor  # (length,), in the whole sequence; a merged token has its centre's
     positions: Tensor  # (length,)
     is_merged: Tensor  # (length,)
-    visual: Tensor  # indices into length
-    fixed: Tensor  # indices into length: text and separators
-    raters: Tensor  # indices into the tail
-    span: tuple[int, int] = (0, 0)  # the first and last column of the images that were pruned together
-    plan: Plan = ()
-    reports: tuple[StageReport, ...] = ()
+    pools: tuple[Pool, ...]  # the visual tokens; then the audio tokens, if they have a budget
+    span: tuple[int, int] = (0, 0)  # the first and last column of the media that were pruned together
 
     def __len__(self) -> int:
         return len(self.columns)
-
-    @property
-    def tail_start(self) -> int:
-        return len(self.visual) + len(self.fixed)
 
     @property
     def image_start(self) -> Tensor:
         """For each token, the first column of `span` if it lies in there, or else its own."""
         return self.columns.masked_fill((self.columns > self.span[0]) & (self.columns <= self.span[1]), self.span[0])
 
-    def step_at(self, layer: int) -> Step | None:
-        return next((step for step in self.plan if step.layer == layer), None)
+    def step_at(self, layer: int) -> Steps | None:
+        """None if no pool has a step there."""
+        steps = [next((step for step in pool.plan if step.layer == layer), None) for pool in self.pools]
+        return steps if any(steps) else None
 
     def to(self, device: torch.device) -> "Row":
         tensors = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **tensors)  # type: ignore[arg-type]
+        return replace(self, **tensors, pools=tuple(pool.to(device) for pool in self.pools))  # type: ignore[arg-type]
 
 
 def own_precision(device: torch.device) -> AbstractContextManager[object]:
@@ -64,29 +78,31 @@ def find_rows(
     depth: int,
     embeddings: Tensor,  # (batch, length, hidden)
     *,
-    real: Tensor,  # this and the next three: (batch, length)
+    real: Tensor,  # this and the other tensors: (batch, length)
     visual: Tensor,
     prompt: Tensor,
     positions: Tensor,
     past: int,
     skipped: Tensor | None = None,  # tokens to leave out as if they had never been there
+    audio: Tensor | None = None,
 ) -> list[Row]:
     """Plan each row and find its raters. The host reads the device twice, whatever the batch and the stages."""
-    skipped = torch.zeros_like(real) if skipped is None else skipped
-    table = torch.stack([part.long() for part in (real, skipped, visual, prompt, positions)], dim=1).cpu().numpy()
-    rows = [_plan_row(settings, depth, marks, past, embeddings.device) for marks in table]
+    skipped, audio = (torch.zeros_like(real) if marks is None else marks for marks in (skipped, audio))
+    table = torch.stack([part.long() for part in (real, skipped, prompt, positions, visual, audio)], dim=1)
+    rows = [_plan_row(settings, depth, marks, past, embeddings.device) for marks in table.cpu().numpy()]
     with torch.no_grad(), own_precision(embeddings.device):
         marks = [
-            settings.find_raters(
-                *(states[row.columns[part] - past] for part in (row.visual, row.tail_start + row.raters))
-            )
-            if row.plan
-            else row.raters.bool()
+            settings.find_raters(*(states[row.columns[part] - past] for part in (pool.tokens, pool.raters)))
+            if pool.plan
+            else pool.raters.bool()
             for row, states in zip(rows, embeddings, strict=True)
+            for pool in row.pools
         ]
     on_host = torch.cat(marks).cpu().split([len(mark) for mark in marks])
-    raters = [_send(np.flatnonzero(mark.numpy()), embeddings.device) for mark in on_host]
-    return [replace(row, raters=chosen) for row, chosen in zip(rows, raters, strict=True)]
+    chosen = (_send(np.flatnonzero(mark.numpy()), embeddings.device) for mark in on_host)
+    return [
+        replace(row, pools=tuple(replace(pool, raters=pool.raters[next(chosen)]) for pool in row.pools)) for row in rows
+    ]
 
 
 def _send(values: np.ndarray, device: torch.device) -> Tensor:
@@ -94,52 +110,84 @@ def _send(values: np.ndarray, device: torch.device) -> Tensor:
 
 
 def _plan_row(settings: PruningSettings, depth: int, marks: np.ndarray, past: int, device: torch.device) -> Row:
-    """A row whose raters are still the whole question: the prompt tokens from the last image to the first answer."""
+    """A row whose raters are still the whole question: the prompt from the last pooled token to the first answer."""
     real, skipped = marks[0] > 0, marks[0] * marks[1]
-    if (np.diff(marks[-1, real]) < 0).any():
+    if (np.diff(marks[3, real]) < 0).any():
         raise ValueError("position_ids start again within a row. Pruning needs one sample per row: pad, do not pack.")
     columns = np.flatnonzero(real & (skipped == 0))
-    is_visual, is_prompt, positions = marks[2:, columns]
-    positions = positions - skipped.cumsum()[columns]
-    visual = np.flatnonzero(is_visual)
-    prompt_end = visual[-1] + 1 if len(visual) else 0
-    prompt_end += np.append(is_prompt[prompt_end:], 0).argmin()
-    visual = visual[visual < prompt_end - 1]  # the prompt's last token predicts the answer: it stays, image or not
-    plan = settings.plan(len(visual), depth) if len(visual) and settings.drops_tokens else ()
-    changed = [*columns[visual], *np.flatnonzero(skipped)] if plan or skipped.any() else []
-    tail_start = visual[-1] + 1 if len(visual) else 0
+    is_prompt, positions, is_visual, is_audio = marks[2:, columns]
+    budgets = [(settings, np.flatnonzero(is_visual * settings.drops_tokens))]
+    budgets += [(own, np.flatnonzero(is_audio))] if (own := settings.for_audio) else []
+    prompt_end = max(_end(tokens) for _, tokens in budgets)
+    prompt_end += int(np.append(is_prompt[prompt_end:], 0).argmin())
+    # The prompt's last token predicts the answer: it stays, image or not.
+    budgets = [(own, tokens[tokens < prompt_end - 1]) for own, tokens in budgets]
+    question = np.arange(max(_end(tokens) for _, tokens in budgets), prompt_end)
+    pools, changed = [], [*np.flatnonzero(skipped)]
+    for own, tokens in budgets:
+        plan = own.plan(len(tokens), depth) if len(tokens) else ()
+        raters, end = question if plan else question[:0], np.array([_end(tokens)])
+        pools.append(Pool(_send(tokens, device), _send(raters, device), _send(end, device), plan))
+        changed += [*columns[tokens]] if plan else []
+    if skipped.any():
+        changed += [*columns[np.flatnonzero(is_visual[:-1])]]
     return Row(
         columns=_send(columns + past, device),
-        positions=_send(np.ascontiguousarray(positions), device),
+        positions=_send(positions - skipped.cumsum()[columns], device),
         is_merged=torch.zeros(len(columns), dtype=torch.bool, device=device),
-        visual=_send(visual, device),
-        fixed=_send(np.flatnonzero(is_visual[:tail_start] == 0), device),
-        raters=_send(np.arange(prompt_end - tail_start if plan else 0), device),
+        pools=tuple(pools),
         span=(int(min(changed)) + past, int(max(changed)) + past) if changed else (0, 0),
-        plan=plan,
     )
 
 
-def shorten(settings: PruningSettings, step: Step, row: Row, view: RowView) -> tuple[Tensor, Row]:
-    """Apply one stage to a layer's outputs. Merged tokens go after the last image; all others keep their order."""
+def _end(tokens: np.ndarray) -> int:
+    return int(tokens[-1]) + 1 if len(tokens) else 0
+
+
+def shorten(settings: PruningSettings, steps: Steps, row: Row, view: RowView) -> tuple[Tensor, Row]:
+    """Apply one stage to a layer's outputs. `view` is of the whole row: here it is narrowed to each pool."""
+    first_position = row.positions[0]
     with own_precision(view.outputs.device):
         with torch.no_grad():
-            choice = settings.choose(step, view)
-        summaries = cluster_means(view.outputs[row.visual[choice.merged]], choice.clusters, step.clusters)
-    kept = row.visual[choice.kept].sort().values
-    head = torch.cat([row.fixed, kept]).sort().values
-    tail = torch.arange(row.tail_start, len(row), device=head.device)
-    order = torch.cat([head, row.visual[choice.centres], tail])
-    new = torch.arange(len(head), len(head) + step.clusters, device=head.device)
-    renumbered = row.positions[0] + torch.arange(len(order), device=head.device)
-    return view.outputs[order].index_copy(0, new, summaries), replace(
+            choices = [
+                step and settings.choose(step, _narrowed(view, pool))
+                for step, pool in zip(steps, row.pools, strict=True)
+            ]
+        states = view.outputs
+        for index, (step, choice) in enumerate(zip(steps, choices, strict=True)):
+            if step is not None and choice is not None:
+                states, row = _apply(row, index, step, choice, states)
+    if settings.renumber_positions:
+        row = replace(row, positions=first_position + torch.arange(len(row), device=states.device))
+    return states, row
+
+
+def _narrowed(view: RowView, pool: Pool) -> RowView:
+    return view._replace(
+        visual=pool.tokens, raters=pool.raters, cues=None if view.cues is None else view.cues[pool.tokens]
+    )
+
+
+def _apply(row: Row, index: int, step: Step, choice: Choice, states: Tensor) -> tuple[Tensor, Row]:
+    """Merged tokens go after the pool's last image or clip; all others keep their order."""
+    pool, length = row.pools[index], len(row)
+    gone, centres = pool.tokens[torch.cat([choice.dropped, choice.merged])], pool.tokens[choice.centres]
+    ranks = (2 * torch.arange(length, device=gone.device) + 1).index_fill(0, gone, 2 * length)
+    ranked = torch.cat([ranks, 2 * pool.end.expand(step.clusters)]).argsort(stable=True)  # old tokens, then new ones
+    order, places = ranked[: length - len(gone) + step.clusters], ranked.argsort()
+    summaries = cluster_means(states[pool.tokens[choice.merged]], choice.clusters, step.clusters)
+    pools = [other.moved(places) for other in row.pools]
+    pools[index] = replace(
+        pools[index],
+        tokens=torch.cat([places[pool.tokens[choice.kept]].sort().values, places[length:]]),
+        reports=(*pool.reports, _report(step.layer, row.columns[pool.tokens], choice)),
+    )
+    return torch.cat([states, summaries])[order], replace(
         row,
-        columns=row.columns[order],
-        positions=renumbered if settings.renumber_positions else row.positions[order],
-        is_merged=row.is_merged[order].index_fill(0, new, True),
-        visual=torch.cat([torch.searchsorted(head, kept), new]),
-        fixed=torch.searchsorted(head, row.fixed),
-        reports=(*row.reports, _report(step.layer, row.columns[row.visual], choice)),
+        columns=torch.cat([row.columns, row.columns[centres]])[order],
+        positions=torch.cat([row.positions, row.positions[centres]])[order],
+        is_merged=torch.cat([row.is_merged, torch.ones_like(centres, dtype=torch.bool)])[order],
+        pools=tuple(pools),
     )
 
 

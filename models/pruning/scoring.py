@@ -19,7 +19,7 @@ class RowView(NamedTuple):
     scaling: float
     past_visible: Tensor | None  # (past,), false on the cache's empty slots
     outputs: Tensor  # (length, hidden)
-    visual: Tensor  # (visual,), indices into length
+    visual: Tensor  # (visual,), indices into length: the tokens to choose among, which may also be audio tokens
     raters: Tensor  # (raters,), indices into length
     rotation: tuple[Tensor, Tensor] | None = None  # RoPE's cosines and sines, (length, head_dim)
     cues: Tensor | None = None  # (visual, 1 + key size), from `tower_cues`; before the first layer only

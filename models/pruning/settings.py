@@ -1,6 +1,6 @@
 """The base of all pruning methods. A method is a frozen dataclass, and its fields are its settings."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
@@ -29,6 +29,7 @@ class PruningSettings:
         keep: The share of visual-token work left in the language model: the mean over the layers' inputs.
         renumber_positions: Close the gaps in the positions after each stage. By default tokens keep theirs.
         tower: Savings in the tower, as `TowerSettings` or a dict of its fields. They come before the method's stages.
+        audio_keep: On a model that hears, also prune audio tokens, by the same method and to this share of their own.
     """
 
     method: ClassVar[str]
@@ -36,14 +37,16 @@ class PruningSettings:
     keep: float | None = None
     renumber_positions: bool = False
     tower: TowerSettings | None = None
+    audio_keep: float | None = None
 
     def __post_init__(self) -> None:
         self._require_flags("renumber_positions")
         object.__setattr__(self, "tower", read_tower(self.tower))
-        if self.keep is not None:
-            if isinstance(self.keep, bool) or not isinstance(self.keep, Real) or not 0 < self.keep <= 1:
-                raise ValueError(f"keep must be a share above 0 and at most 1, such as 0.33; got {self.keep!r}.")
-            object.__setattr__(self, "keep", float(self.keep))
+        for name in ("keep", "audio_keep"):
+            if (share := getattr(self, name)) is not None:
+                if isinstance(share, bool) or not isinstance(share, Real) or not 0 < float(share) <= 1:
+                    raise ValueError(f"{name} must be a share above 0 and at most 1, such as 0.33; got {share!r}.")
+                object.__setattr__(self, name, float(share))
 
     def _require_flags(self, *names: str) -> None:
         for name in names:
@@ -58,11 +61,19 @@ class PruningSettings:
     @property
     def prunes(self) -> bool:
         """False for the neutral settings, with which a model is the stock one."""
-        return self.drops_tokens or self.changes_tower
+        return self.drops_tokens or self.changes_tower or self.audio_keep not in (None, 1)
+
+    @property
+    def for_audio(self) -> "PruningSettings | None":
+        """The settings whose `keep` is the audio tokens' budget. None if those are left alone."""
+        if self.audio_keep in (None, 1):
+            return None
+        other_budgets: dict[str, Any] = {"retained_tokens": None} if hasattr(self, "retained_tokens") else {}
+        return replace(self, keep=self.audio_keep, audio_keep=None, **other_budgets)
 
     @property
     def drops_tokens(self) -> bool:
-        """Whether the language model has stages."""
+        """Whether the language model has stages for visual tokens."""
         return self.keep != 1
 
     @property
@@ -106,10 +117,9 @@ class NoPruning(PruningSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.keep not in (None, 1):
-            raise ValueError(
-                f"Method 'none' keeps every token, so keep={self.keep} cannot hold. Leave one of them out."
-            )
+        for name in ("keep", "audio_keep"):
+            if (share := getattr(self, name)) not in (None, 1):
+                raise ValueError(f"Method 'none' keeps every token, so {name}={share} cannot hold. Leave one out.")
 
     @property
     def drops_tokens(self) -> bool:
