@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 from statistics import median, quantiles
-from time import perf_counter
 from typing import Any
 
 import numpy as np
+from interleaving import interleaved
 from PIL import Image
 from transformers import AutoTokenizer, Siglip2ImageProcessorPil
 
@@ -21,21 +21,6 @@ def parts_alone(processor: SmallVLMProcessor, text: str, images: list[Image.Imag
     processor.tokenizer(text, return_tensors="pt")
     if images:
         processor.image_processor(images, return_tensors="pt")
-
-
-def seconds(call: Callable[[], Any]) -> float:
-    start = perf_counter()
-    call()
-    return perf_counter() - start
-
-
-def interleaved(calls: list[Callable[[], Any]], rounds: int) -> list[list[float]]:
-    """Each call's times. They take turns at going first, after a round of warming up."""
-    times: list[list[float]] = [[] for _ in calls]
-    for turn in range(rounds + 1):
-        for index in sorted(range(len(calls)), reverse=bool(turn % 2)):
-            times[index].append(seconds(calls[index]))
-    return [own[1:] for own in times]
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from transformers import AutoProcessor, PreTrainedConfig
 
 from ..models.families import find_family
+from ..models.megrezo.configuration_megrezo import require_converted
 from ..models.pruning.methods import Pruning
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -49,7 +50,7 @@ def load_exactly(kind: Any, source: Source, *, may_hold_more: bool = False, **kw
         model, info = kind.from_pretrained(source, **kwargs)
     except SafetensorError as error:
         raise ValueError(f"The weights of {source} are damaged ({error}). Download or copy them again.") from error
-    _require_exact_tensors(source, {**info, "unexpected_keys": ()} if may_hold_more else info)
+    require_exact_tensors(source, {**info, "unexpected_keys": ()} if may_hold_more else info)
     return model, info
 
 
@@ -92,6 +93,7 @@ def own_or_auto(config: Any) -> dict[str, Any]:
 
 
 def load_processor(source: Source) -> Any:
+    require_converted(source, PreTrainedConfig.get_config_dict(source)[0])
     try:
         processor = AutoProcessor.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError) as error:
@@ -103,7 +105,7 @@ def load_processor(source: Source) -> Any:
     return processor
 
 
-def _require_exact_tensors(source: Source, info: dict[str, Any]) -> None:
+def require_exact_tensors(source: Source, info: dict[str, Any]) -> None:
     faults = {
         "missing": info["missing_keys"],
         "unexpected": info["unexpected_keys"],

@@ -12,6 +12,16 @@ from .sources import find_file
 
 CARRIED_OVER = ("license", "license_name", "license_link", "language", "datasets")
 NEEDS_TRAINING = "The projector is new and needs training. Until it is trained, answers about images mean nothing."
+HEARING = """
+The model also hears, and has `chat`. Audio other than WAV needs PyAV (`pip install av`).
+
+```python
+print(model.chat([{"role": "user", "content": {"image": "photo.png", "audio": "question.wav"}}], max_new_tokens=32))
+```
+
+leanvlm has run this architecture with random weights only. Its prompt format follows public code, and not the
+original's own processor, so check some answers before you rely on it.
+"""
 
 TEXT = """---
 {metadata}
@@ -21,8 +31,8 @@ TEXT = """---
 
 {introduction}
 
-The code in this repository prunes while the prompt is read. It needs torch, Pillow and transformers 5.27 or later, but
-not leanvlm.
+The code in this repository prunes while the prompt is read. It does not need leanvlm, only
+{packages} and transformers 5.27 or later.
 
 ```python
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -39,7 +49,7 @@ inputs = processor.apply_chat_template(
 output = model.generate(**inputs.to(model.device, model.dtype), max_new_tokens=32)
 print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 ```
-
+{hearing}
 ## Pruning
 
 ```json
@@ -54,7 +64,7 @@ own images.
 """
 
 
-def model_card(name: str, source: Source, source_card: str | None, config: Any) -> str:
+def model_card(name: str, source: Source, source_card: str | None, config: Any, remark: str = "") -> str:
     """The card's text. It names a source on the Hub, but never a local path."""
     card = _read(source_card)
     inherited = card.data.to_dict()
@@ -63,7 +73,7 @@ def model_card(name: str, source: Source, source_card: str | None, config: Any) 
         name,
         config,
         f"{warning}{_link(source, f'A `{config.stock_model_type}` model')} with visual-token pruning, converted by "
-        f"leanvlm {version('leanvlm')}. The weights are unchanged, and their licence applies.",
+        f"leanvlm {version('leanvlm')}. The weights are unchanged, and their licence applies. {remark}".strip(),
         base_model=inherited.get("base_model") if Path(source).is_dir() else str(source),
         **{key: inherited[key] for key in CARRIED_OVER if key in inherited},
     )
@@ -92,6 +102,8 @@ def _written(name: str, config: Any, introduction: str, **known: Any) -> str:
         metadata=metadata.to_yaml(),
         name=name,
         introduction=introduction,
+        packages=", ".join(["torch", "Pillow", *config.packages]),
+        hearing=HEARING * config.hears,
         settings=json.dumps(settings.to_dict(), indent=2),
         method=" ".join((type(settings).__doc__ or "").partition("Args:")[0].split()),  # its summary and its paper
     )

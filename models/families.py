@@ -6,6 +6,8 @@ from transformers import Idefics3ForConditionalGeneration, LlavaForConditionalGe
 
 from .idefics3.modeling_idefics3 import LeanIdefics3ForConditionalGeneration, LeanIdefics3Model
 from .llava.modeling_llava import LeanLlavaForConditionalGeneration, LeanLlavaModel
+from .megrezo.megrezo_backbone import MegrezOModel
+from .megrezo.modeling_megrezo import MegrezO
 from .smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMModel
 
 
@@ -30,6 +32,7 @@ FAMILIES = (
         "SmolVLM, Idefics3", LeanIdefics3ForConditionalGeneration, LeanIdefics3Model, Idefics3ForConditionalGeneration
     ),
     Family("SmallVLM", SmallVLMForConditionalGeneration, SmallVLMModel),
+    Family("Megrez-O", MegrezO, MegrezOModel),
 )
 
 

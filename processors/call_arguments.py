@@ -1,7 +1,8 @@
 """Putting the many forms of a processor's arguments into one. Nothing that the caller gave is changed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from operator import index
 from typing import Any
@@ -40,8 +41,8 @@ class Lengths:
         return cls(
             _chosen("truncation", options.pop("truncation", None), TRUNCATIONS),
             _chosen("padding", options.pop("padding", None), PADDINGS),
-            _positive("max_length", options.pop("max_length", None), DEFAULT_LENGTH),
-            _positive("pad_to_multiple_of", options.pop("pad_to_multiple_of", None), 1),
+            positive("max_length", options.pop("max_length", None), DEFAULT_LENGTH),
+            positive("pad_to_multiple_of", options.pop("pad_to_multiple_of", None), 1),
             checked_side(options.pop("padding_side", None) or usual_side),
         )
 
@@ -63,7 +64,7 @@ def _chosen(name: str, value: Any, meanings: Mapping[Any, Any]) -> Any:
     return meanings[value]
 
 
-def _positive(name: str, value: Any, default: int) -> int:
+def positive(name: str, value: Any, default: int) -> int:
     if value is not None and (isinstance(value, bool) or not hasattr(value, "__index__") or value < 1):
         raise ValueError(f"{name} must be a whole number from 1 up; got {value!r}.")
     return default if value is None else index(value)
@@ -112,24 +113,15 @@ def _listed(values: Any) -> Any:
     return [*values] if not values or isinstance(values[0], int) else [*map(_listed, values)]
 
 
-def images_by_sample(images: Any, counts: list[int], token: str) -> list[list[Any]]:
-    """From nothing, one image, a flat list in reading order or a list per sample. `counts` are the image tokens."""
-    given = image_list(images)
-    if any(part is None or isinstance(part, list | tuple) for part in given):
-        if len(given) != len(counts):
-            raise ValueError(f"There are {len(counts)} samples and {len(given)} lists of images. Give one for each.")
-        groups, remark = [*map(image_list, given)], ""
-    else:
-        starts = [0, *accumulate(counts[:-1]), None]  # what is left over counts against the last sample
-        groups = [given[start:stop] for start, stop in pairwise(starts)]
-        remark = f" (in all, {sum(counts)} tokens and {len(given)} images)" * (len(counts) > 1)
-    for number, (count, group) in enumerate(zip(counts, groups, strict=True)):
-        if count != len(group):
-            raise ValueError(
-                f"Sample {number} has {count} image tokens and {len(group)} images{remark}. "
-                f"Write {token} once for each image."
-            )
-    return groups
+def flattened(keywords: Mapping[str, Any], refused: Sequence[str]) -> dict[str, Any]:
+    """The keywords, with transformers' nested ones among them. `refused` names the media that the model lacks."""
+    flat = dict(keywords)
+    for name in refused:
+        if flat.pop(name, None) is not None:
+            raise ValueError(f"This model does not read {name}. Leave that out.")
+    for name in ("text_kwargs", "images_kwargs", "audio_kwargs", "common_kwargs"):
+        flat = dict(flat.pop(name, None) or {}) | flat
+    return flat
 
 
 def image_list(images: Any) -> list[Any]:
@@ -138,13 +130,45 @@ def image_list(images: Any) -> list[Any]:
     return [*images] if isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4 else [images]
 
 
+def media_by_sample(
+    media: Any, counts: list[int], token: str, listed: Callable[[Any], list[Any]] = image_list, kind: str = "image"
+) -> list[list[Any]]:
+    """From nothing, one item, a flat list in reading order or a list per sample. `counts` are the samples' tokens."""
+    given, items = listed(media), "images" if kind == "image" else "clips"
+    if any(part is None or (isinstance(part, list | tuple) and not _is_one(part, listed)) for part in given):
+        if len(given) != len(counts):
+            raise ValueError(f"There are {len(counts)} samples and {len(given)} lists of {items}. Give one for each.")
+        groups, remark = [*map(listed, given)], ""
+    else:
+        starts = [0, *accumulate(counts[:-1]), None]  # what is left over counts against the last sample
+        groups = [given[start:stop] for start, stop in pairwise(starts)]
+        remark = f" (in all, {sum(counts)} tokens and {len(given)} {items})" * (len(counts) > 1)
+    for number, (count, group) in enumerate(zip(counts, groups, strict=True)):
+        if count != len(group):
+            raise ValueError(
+                f"Sample {number} has {count} {kind} tokens and {len(group)} {items}{remark}. "
+                f"Write {token} once for each."
+            )
+    return groups
+
+
+def _is_one(part: Any, listed: Callable[[Any], list[Any]]) -> bool:
+    """Whether a list or tuple is itself one item, as samples with their rate are."""
+    return any(item is part for item in listed(part))
+
+
+def read_each(sources: list[Any], read: Callable[[Any], Any], title: str) -> list[Any]:
+    """An error gains the `title` and the place of its source."""
+    items = []
+    for place, source in enumerate(sources):
+        try:
+            items.append(read(source))
+        except ValueError as error:
+            raise ValueError(f"{title} {place} (it has {len(sources)}): {error}") from error
+    return items
+
+
 def read_images(groups: list[list[Any]], allow_urls: bool) -> list[Image]:
     """All samples' images in one list."""
-    images = []
-    for number, group in enumerate(groups):
-        for place, source in enumerate(group):
-            try:
-                images.append(read_image(source, allow_urls=allow_urls))
-            except ValueError as error:
-                raise ValueError(f"Sample {number}, image {place} (it has {len(group)}): {error}") from error
-    return images
+    read = partial(read_image, allow_urls=allow_urls)
+    return [image for number, group in enumerate(groups) for image in read_each(group, read, f"Sample {number}, image")]

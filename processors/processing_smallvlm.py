@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import BatchFeature
 
-from .call_arguments import Lengths, checked_side, image_list, images_by_sample, read_images, token_rows
+from .call_arguments import Lengths, checked_side, flattened, image_list, media_by_sample, read_images, token_rows
 from .shipped_processor import ShippedProcessor
 
 IMAGE_KEYS = ("pixel_values", "spatial_shapes", "pixel_attention_mask")
@@ -55,7 +55,7 @@ class SmallVLMProcessor(ShippedProcessor):
                 `allow_urls`, and options of the image processor or the tokenizer. `padding=True` pads to
                 `max_length`, which is 1024 by default.
         """
-        options = _flattened(kwargs)
+        options = flattened(kwargs, ("videos", "audio"))
         lengths = Lengths.pop_from(options, self.tokenizer.padding_side)
         allow_urls, kind = options.pop("allow_urls", False), options.pop("return_tensors", None) or "pt"
         if kind not in ("pt", "np"):
@@ -64,7 +64,7 @@ class SmallVLMProcessor(ShippedProcessor):
         image_options = {name: options.pop(name) for name in [*options] if name in known}
         rows = token_rows(self._tokenized(inputs, text, options))
         counts = [row["input_ids"].count(self.image_token_id) for row in rows]
-        groups = images_by_sample(images, counts, self.image_token)
+        groups = media_by_sample(images, counts, self.image_token)
         pixels = dict(zip(IMAGE_KEYS, self._transform(groups, allow_urls, image_options), strict=True))
         grids = pixels["spatial_shapes"].tolist()
         for row, count, end in zip(rows, counts, accumulate(counts), strict=True):
@@ -154,7 +154,7 @@ class SmallVLMProcessor(ShippedProcessor):
     def process_inputs(self, inputs: Sample) -> Sample:
         """Repeat each image token, and its values in the masks, once for each patch of its image."""
         (row,), sizes = token_rows(inputs), self.get_image_token_length(inputs)
-        images_by_sample(sizes, [row["input_ids"].count(self.image_token_id)], self.image_token)
+        media_by_sample(sizes, [row["input_ids"].count(self.image_token_id)], self.image_token)
         expanded: Sample = {key: [] for key in row}
         start = 0
         for size in sizes:
@@ -211,13 +211,3 @@ class SmallVLMProcessor(ShippedProcessor):
 def _is_text(value: Any) -> bool:
     texts = value if isinstance(value, list | tuple) else [value]
     return bool(texts) and all(isinstance(text, str) for text in texts)
-
-
-def _flattened(keywords: dict[str, Any]) -> dict[str, Any]:
-    """The keywords, with transformers' nested ones among them."""
-    for name in ("videos", "audio"):
-        if keywords.pop(name, None) is not None:
-            raise ValueError(f"SmallVLM reads images and text, not {name}. Leave that out.")
-    for name in ("text_kwargs", "images_kwargs", "common_kwargs"):
-        keywords = (keywords.pop(name, None) or {}) | keywords
-    return keywords

@@ -2,7 +2,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+import leanvlm
 from leanvlm.models.families import FAMILIES
+from tests.plain_megrezo import original_weights, save_original
 from tests.toys import TOYS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -23,6 +25,23 @@ def stock_toy(request):
 @pytest.fixture(scope="session")
 def checkpoint(toy, tmp_path_factory):
     return toy.save(tmp_path_factory.mktemp("stock"))
+
+
+@pytest.fixture(scope="session")
+def megrez_weights():
+    return original_weights()
+
+
+@pytest.fixture(scope="session")
+def original_megrez(megrez_weights, tmp_path_factory):
+    folder = save_original(tmp_path_factory.mktemp("original"), megrez_weights)
+    (folder / "preprocessor_config.json").write_text('{"scale_resolution": 112}')  # small pieces, to be quick
+    return folder
+
+
+@pytest.fixture(scope="session")
+def converted_megrez(original_megrez, tmp_path_factory):
+    return leanvlm.convert(original_megrez, tmp_path_factory.mktemp("converted"))
 
 
 @pytest.fixture(params=["left", "right"])

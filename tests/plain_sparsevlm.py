@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from tests.toys import IMAGE
+
 
 @dataclass
 class Token:
@@ -120,6 +122,6 @@ def plain_logits(stock, inputs, turns, prune_flag=True, merge_flag=True, renumbe
 
 def turn_of(model, sample, start=0, pruning=None):
     """A turn with the counts that the model plans. The counts themselves are checked in test_budget.py."""
-    tokens = int((sample.ids == model.config.image_token_id).sum())
+    tokens = int((sample.ids == getattr(model.config, "image_token_id", IMAGE)).sum())
     plan = model.config.pruning_settings(pruning).plan(tokens, model.config.text_config.num_hidden_layers)
     return Turn(start, start + len(sample), {step.layer: step.kept for step in plan})

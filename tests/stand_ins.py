@@ -1,10 +1,12 @@
-"""SmallVLM without pruning, made of transformers' own classes: LLaVA, with the tower called as SigLIP2 wants it.
+"""Stand-ins for the stock class, for families that transformers lacks. Each is its LLaVA with another tower.
 
-It shares no code with the package, and stands in where other families have a stock class.
+SmallVLM's shares no code with the package. Megrez-O's borrows our towers, which tests/plain_megrezo.py checks.
 """
 
-from transformers import LlavaConfig, LlavaForConditionalGeneration, LlavaModel
+from transformers import CLIPVisionConfig, LlavaConfig, LlavaForConditionalGeneration, LlavaModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+from leanvlm import MegrezOModel
 
 
 class PlainBackbone(LlavaModel):
@@ -49,3 +51,41 @@ def plain_config(config):
     return LlavaConfig(
         vision_config=config.vision_config, text_config=config.text_config, image_token_index=config.image_token_id
     )
+
+
+class PlainMegrezBackbone(LlavaModel):
+    def get_image_features(self, image_encoding, **_):
+        return MegrezOModel.get_image_features(self.borrowed[0], image_encoding)
+
+
+class PlainMegrezLlama(LlavaForConditionalGeneration):
+    """It finds the image tokens by their ids, and never reads the bounds."""
+
+    @classmethod
+    def build(cls, config, text_config, image_token_id, attention):
+        unused = CLIPVisionConfig(hidden_size=4, intermediate_size=4, num_hidden_layers=1, num_attention_heads=1)
+        llava = LlavaConfig(vision_config=unused, text_config=text_config, image_token_index=image_token_id)
+        model, ours = (
+            cls._from_config(llava, attn_implementation=attention),
+            MegrezOModel._from_config(config, attn_implementation=attention),
+        )
+        backbone = model.model = PlainMegrezBackbone(model.config)
+        language_model, backbone.borrowed = backbone.language_model, [ours]
+        del backbone.vision_tower, backbone.multi_modal_projector, backbone.language_model
+        for name, module in ours.named_children():
+            backbone.add_module(name, language_model if name == "language_model" else module)
+        return model
+
+    def get_image_features(self, image_encoding):
+        return self.model.get_image_features(image_encoding)
+
+    def encoded(self, kwargs):
+        if image_encoding := kwargs.pop("image_encoding", None):
+            kwargs["mm_encoder_outputs"] = {"image": self.model.get_image_features(image_encoding)}
+        return {name: value for name, value in kwargs.items() if name not in ("audio_encoding", "mm_token_type_ids")}
+
+    def __call__(self, *args, **kwargs):
+        return super().__call__(*args, **self.encoded(kwargs))
+
+    def generate(self, *args, **kwargs):
+        return super().generate(*args, **self.encoded(kwargs))

@@ -13,7 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 import leanvlm
 from leanvlm.models.families import find_family
-from tests.plain_smallvlm import PlainSmallVLM, plain_config
+from tests.plain_megrezo import MARKERS
+from tests.stand_ins import PlainMegrezLlama, PlainSmallVLM, plain_config
 
 PAD, IMAGE, SEPARATOR, VOCABULARY = 0, 3, 4, 96
 SPECIAL = ["<pad>", "<unk>", "</s>", "<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
@@ -93,6 +94,16 @@ class Toy:
     def pixels(self, samples):
         return {"pixel_values": self.pixel_values(samples)}
 
+    def after(self, earlier_ids, inputs):
+        """The inputs with the ids of earlier turns before their own."""
+        return {**inputs, "input_ids": torch.cat([earlier_ids, inputs["input_ids"]], dim=1)}
+
+    def encoded(self, model, inputs):
+        """The inputs with the images' features in place of their pixels."""
+        rest = dict(inputs)
+        images = model.get_image_features(**pop_pixels(rest))
+        return rest | {"mm_encoder_outputs": {"image": images}}
+
     def new_stock(self, attention="sdpa"):
         return find_family(self.family).stock_model._from_config(self.config(), attn_implementation=attention)
 
@@ -114,11 +125,11 @@ class Toy:
         return folder
 
 
-def tokenizer(image_token="<image>"):
+def tokenizer(image_token="<image>", tags=TAGS):
     """Words `w7` and up. Some of them are given up for what Idefics3 writes between tiles."""
-    words = [*SPECIAL, *(f"w{index}" for index in range(len(SPECIAL), VOCABULARY - len(TAGS))), *TAGS]
+    words = [*SPECIAL, *(f"w{index}" for index in range(len(SPECIAL), VOCABULARY - len(tags))), *tags]
     words[IMAGE], words[7:9] = image_token, ("\n", "\n\n")
-    special = words[2 : len(SPECIAL)] + TAGS
+    special = words[2 : len(SPECIAL)] + tags
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+|\S+"), "removed", invert=True)
     return transformers.PreTrainedTokenizerFast(
@@ -186,7 +197,20 @@ class Idefics3Toy(Toy):
         return transformers.Idefics3Processor(images, tokenizer, self.side**2 // 4, TEMPLATE)
 
 
-class SmallVLMToy(Toy):
+class OwnToy(Toy):
+    """Of a family that transformers lacks."""
+
+    def save(self, folder):
+        """Like a stock checkpoint, its config names no settings and no code."""
+        self.lean().save_pretrained(folder)
+        self.processor(tokenizer(self.image_token)).save_pretrained(folder)
+        config = json.loads((folder / "config.json").read_text())
+        del config["pruning"], config["auto_map"]
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+
+class SmallVLMToy(OwnToy):
     """Images differ in their number of tokens. The first has as many as LLaVA's."""
 
     family = "smallvlm"
@@ -221,17 +245,64 @@ class SmallVLMToy(Toy):
         images = transformers.Siglip2ImageProcessorPil(patch_size=4, max_num_patches=self.most_patches)
         return leanvlm.SmallVLMProcessor(tokenizer, images, TEMPLATE.replace("<image>", self.image_token))
 
-    def save(self, folder):
-        """Like a stock checkpoint, its config names no settings and no code."""
-        self.lean().save_pretrained(folder)
-        self.processor(tokenizer(self.image_token)).save_pretrained(folder)
-        config = json.loads((folder / "config.json").read_text())
-        del config["pruning"], config["auto_map"]
-        (folder / "config.json").write_text(json.dumps(config))
-        return folder
+
+class MegrezOToy(OwnToy):
+    """An image is four pieces of two shapes between markers, of as many tokens in all as LLaVA's."""
+
+    family = "megrezo"
+    image_token = "(<image>./</image>)"
+
+    def config(self):
+        llama = {name: value for name, value in self.text_config().to_dict().items() if name != "model_type"}
+        audio = {"n_mels": 8, "n_ctx": 50, "n_state": 8, "n_head": 2, "n_layer": 1}
+        vision, tokens = self.vision_options(patch=2), self.side**2 // 4
+        return leanvlm.MegrezOConfig(**llama, vision_config=vision, audio_config=audio, query_num=tokens)
+
+    def image(self, seed):
+        sample = separator = Sample(torch.tensor([SEPARATOR]))
+        for index, shape in enumerate([(3, 5), (4, 2), (4, 2), (4, 2)]):
+            strip = 255 * torch.rand(3, 2, *shape, 2, generator=torch.Generator().manual_seed(4 * seed + index))
+            sample += Sample(torch.full((self.side**2 // 4,), IMAGE), (strip,)) + separator
+        return sample
+
+    def pixels(self, samples):
+        strips = [strip for sample in samples for strip in sample.tiles]
+        padded = [torch.nn.functional.pad(strip.flatten(2), (0, 30 - strip[0, 0].numel())) for strip in strips]
+        sizes = torch.tensor([strip.shape[2:4] for strip in strips])
+        return {"image_encoding": {"pixel_values": torch.stack(padded), "tgt_sizes": sizes}}
+
+    def inputs(self, *samples, side="left"):
+        """The bounds are each row's last runs of image tokens, one for each of its pieces."""
+        inputs, bounds = super().inputs(*samples, side=side), []
+        for row, (ids, sample) in enumerate(zip(inputs["input_ids"], samples, strict=True)):
+            edges = torch.nn.functional.pad(ids == IMAGE, (1, 1)).diff().nonzero().view(-1, 2).tolist()
+            bounds += [[row, *run] for run in edges[len(edges) - len(sample.tiles) :]]
+        if bounds:
+            inputs["image_encoding"]["image_bounds"] = torch.tensor(bounds)
+        return inputs
+
+    def after(self, earlier_ids, inputs):
+        bounds = inputs["image_encoding"]["image_bounds"] + torch.tensor([0, 1, 1]) * earlier_ids.shape[1]
+        return super().after(earlier_ids, inputs) | {
+            "image_encoding": inputs["image_encoding"] | {"image_bounds": bounds}
+        }
+
+    def encoded(self, model, inputs):
+        return super().encoded(model, inputs) | {"mm_token_type_ids": (inputs["input_ids"] == IMAGE).long()}
+
+    def new_stock(self, attention="sdpa"):
+        return PlainMegrezLlama.build(self.config(), self.text_config(), IMAGE, attention)
+
+    def processor(self, _):
+        words = tokenizer("<|unk|>", [*MARKERS[:6], *TAGS[6:]])
+        images = leanvlm.MegrezOImageProcessor(1, 8, 2, self.side**2 // 4)
+        template = "{% for message in messages %}w10 {{ message['content'] }} {% endfor %}w11"
+        return leanvlm.MegrezOProcessor(
+            images, transformers.WhisperFeatureExtractor(8, chunk_length=1), words, template, {"unk": "<|unk|>"}
+        )
 
 
-TOYS = {toy.family: toy for toy in (LlavaToy, Idefics3Toy, SmallVLMToy)}
+TOYS = {toy.family: toy for toy in (LlavaToy, Idefics3Toy, SmallVLMToy, MegrezOToy)}
 
 
 def pop_pixels(inputs):

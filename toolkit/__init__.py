@@ -1,6 +1,13 @@
 """Visual-token pruning as ordinary transformers classes. Importing this registers them with the Auto classes."""
 
-from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor
+from transformers import (
+    AutoConfig,
+    AutoImageProcessor,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+)
 
 from .conversions.assembly import assemble
 from .conversions.loading import load
@@ -12,6 +19,9 @@ from .models.llama.decoder_layer import LeanLlamaDecoderLayer
 from .models.llama.modeling_llama import LeanLlamaModel
 from .models.llava.configuration_llava import LeanLlavaConfig
 from .models.llava.modeling_llava import LeanLlavaForConditionalGeneration, LeanLlavaModel
+from .models.megrezo.configuration_megrezo import MegrezOAudioConfig, MegrezOConfig
+from .models.megrezo.megrezo_backbone import MegrezOModel
+from .models.megrezo.modeling_megrezo import MegrezO
 from .models.pruning.auto_recipe import Auto
 from .models.pruning.dart import DART
 from .models.pruning.divprune import DivPrune
@@ -26,17 +36,26 @@ from .models.pruning.tower_settings import TowerSettings
 from .models.pruning.visionzip import VisionZip
 from .models.smallvlm.configuration_smallvlm import SmallVLMConfig
 from .models.smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMModel
+from .processors.audio_reading import read_audio
+from .processors.conversations import ConvContent, Conversation
+from .processors.image_processing_megrezo import MegrezOImageProcessor
 from .processors.image_reading import read_image
+from .processors.megrezo_batches import AudioBatchFeature, ImageBatchFeature
+from .processors.processing_megrezo import MegrezOProcessor, load_audio, load_image
 from .processors.processing_smallvlm import SmallVLMProcessor
 from .processors.smallvlm_collator import SmallVLMCollator
 from .pruning_files import read_pruning
 
 __all__ = [
     "DART",
+    "AudioBatchFeature",
     "Auto",
+    "ConvContent",
+    "Conversation",
     "DivPrune",
     "Downscale",
     "FastV",
+    "ImageBatchFeature",
     "LeanIdefics3Config",
     "LeanIdefics3ForConditionalGeneration",
     "LeanIdefics3Model",
@@ -45,6 +64,12 @@ __all__ = [
     "LeanLlavaConfig",
     "LeanLlavaForConditionalGeneration",
     "LeanLlavaModel",
+    "MegrezO",
+    "MegrezOAudioConfig",
+    "MegrezOConfig",
+    "MegrezOImageProcessor",
+    "MegrezOModel",
+    "MegrezOProcessor",
     "NoPruning",
     "PruningSettings",
     "PyramidDrop",
@@ -62,6 +87,9 @@ __all__ = [
     "assemble",
     "convert",
     "load",
+    "load_audio",
+    "load_image",
+    "read_audio",
     "read_image",
     "read_pruning",
 ]
@@ -71,3 +99,6 @@ for _family in FAMILIES:
     AutoModel.register(_family.config, _family.backbone, exist_ok=True)
     AutoModelForImageTextToText.register(_family.config, _family.model, exist_ok=True)
 AutoProcessor.register(SmallVLMConfig, SmallVLMProcessor, exist_ok=True)
+AutoProcessor.register(MegrezOConfig, MegrezOProcessor, exist_ok=True)
+AutoImageProcessor.register(MegrezOConfig, image_processor_classes={"pil": MegrezOImageProcessor}, exist_ok=True)
+AutoModelForCausalLM.register(MegrezOConfig, MegrezO, exist_ok=True)

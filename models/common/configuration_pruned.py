@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, ClassVar
 
-from transformers import PreTrainedConfig
+from transformers import LlamaConfig, PreTrainedConfig
 
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.settings import PruningSettings
@@ -21,6 +21,8 @@ class PrunedConfigMixin:
     modeling_module: ClassVar[str]  # beside the config's own module
     auto_models: ClassVar[dict[str, str]]  # Auto class name -> our class name
     tiled: ClassVar[bool] = False  # whether the tower works on tiles of an image, and can save work on them
+    hears: ClassVar[bool] = False  # whether the model takes audio
+    packages: ClassVar[tuple[str, ...]] = ()  # what its shipped code needs beside torch, Pillow and transformers
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "past_key_values", "image_outputs", "pruning"]
 
     pruning: Any
@@ -31,7 +33,7 @@ class PrunedConfigMixin:
     def __post_init__(self, **kwargs: Any) -> None:
         kwargs.pop("model_type", None)
         super().__post_init__(**kwargs)  # type: ignore[misc]
-        if self.text_config.model_type != "llama":
+        if not isinstance(self.text_config, LlamaConfig):
             raise ValueError(
                 f"This {self.stock_model_type} checkpoint has a {self.text_config.model_type!r} language model. "
                 "Supported language models: llama."
@@ -46,6 +48,13 @@ class PrunedConfigMixin:
         """The settings in force, fitted to this model and checked. `override` replaces the stored ones whole."""
         settings = read_settings(self.pruning if override is None else override).for_model(self.tiled)
         settings.check(self.text_config.num_hidden_layers)
+        if settings.audio_keep is not None and not self.hears:
+            raise ValueError(f"A {self.stock_model_type} model takes no audio. Leave out audio_keep.")
+        if (for_audio := settings.for_audio) is not None:
+            try:
+                for_audio.check(self.text_config.num_hidden_layers)
+            except ValueError as error:
+                raise ValueError(f"audio_{error}") from error
         return settings
 
     @classmethod

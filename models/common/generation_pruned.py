@@ -119,7 +119,7 @@ class PrunedGenerationMixin(GenerationMixin):
     def _unread(self, input_ids: Tensor | None, model_kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """The ids or embeddings of the prompt that the cache does not hold yet, and the image tokens among them."""
         embeddings: Any = model_kwargs.get("inputs_embeds")
-        unread = model_kwargs["generate_call"].prompt_length - _cached(model_kwargs.get("cache"))
+        unread = model_kwargs["generate_call"].prompt_length - cached_tokens(model_kwargs.get("cache"))
         visual = self.model.find_image_tokens(input_ids if embeddings is None else None, embeddings)[:, -unread:]
         if (prompt := model_kwargs.get("prompt_mask")) is not None:
             visual = within_prompt(visual, prompt[:, -unread:])
@@ -135,13 +135,17 @@ class PrunedGenerationMixin(GenerationMixin):
         self, expand_size: int = 1, is_encoder_decoder: bool = False, input_ids: Tensor | None = None, **kwargs: Any
     ) -> tuple[Tensor, dict[str, Any]]:
         """Repeat each row's images for its beams. The stock rule also counts the image tokens of earlier turns."""
-        images = (kwargs.get("mm_encoder_outputs") or {}).get("image")
-        if expand_size == 1 or images is None:
+        encoded = kwargs.get("mm_encoder_outputs") or {}
+        if expand_size == 1 or all(outputs is None for outputs in encoded.values()):
             return super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **kwargs)
-        repeated = repeat_rows(self._unread(input_ids, kwargs)[1], images, expand_size)
+        repeated = self._repeat_media(input_ids, kwargs, expand_size)
         del kwargs["mm_encoder_outputs"]
         expanded, kwargs = super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **kwargs)
-        return expanded, {**kwargs, "mm_encoder_outputs": {"image": repeated}}
+        return expanded, {**kwargs, "mm_encoder_outputs": repeated}
+
+    def _repeat_media(self, input_ids: Tensor | None, model_kwargs: dict[str, Any], times: int) -> dict[str, Any]:
+        images = model_kwargs["mm_encoder_outputs"]["image"]
+        return {"image": repeat_rows(self._unread(input_ids, model_kwargs)[1], images, times)}
 
     def _get_candidate_generator(self, *args: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
         """An assistant runs by its own settings."""
@@ -149,7 +153,7 @@ class PrunedGenerationMixin(GenerationMixin):
         return super()._get_candidate_generator(*args, model_kwargs=theirs, **kwargs)
 
 
-def _cached(cache: Cache | None) -> int:
+def cached_tokens(cache: Cache | None) -> int:
     return 0 if cache is None else int(cache.get_seq_length())
 
 
@@ -160,7 +164,7 @@ def _mark_prompt(inputs: dict[str, Any], call: GenerateCall, reads_prompt: bool)
         return
     tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
     rows, width = tokens.shape[:2]
-    past = _cached(inputs.get("cache"))
+    past = cached_tokens(inputs.get("cache"))
     unread = max(0, call.prompt_length - past) if reads_prompt else 0
     if call.has_images and call.settings.prunes and width < unread:
         raise ValueError("Pruning needs the images and the question in one pass. Leave out prefill_chunk_size.")

@@ -21,21 +21,22 @@ class LeanImageOutput(BaseModelOutputWithPooling):
     cues: list[Tensor] | None = None  # (tokens, 1 + key size), from `tower_cues`
 
 
-def features_for_tokens(visual: Tensor, features: Sequence[Tensor]) -> Tensor:
+def features_for_tokens(visual: Tensor, features: Sequence[Tensor], kind: str = "image") -> Tensor:
     """The images' features, one row for each image token of the batch, in reading order."""
-    require_matching_images(visual, features)
+    require_matching_images(visual, features, kind)
     return torch.cat([part.flatten(0, -2) for part in features])
 
 
-def require_matching_images(visual: Tensor, features: Sequence[Tensor]) -> None:
+def require_matching_images(visual: Tensor, features: Sequence[Tensor], kind: str = "image") -> None:
     """Every image token needs a feature, and no image may straddle two rows."""
     tokens = visual.sum(1).tolist()
     sizes = [part.shape[:-1].numel() for part in features]
     if sum(tokens) != sum(sizes) or not {*accumulate(tokens)} <= {0, *accumulate(sizes)}:
+        media = "images" if kind == "image" else "clips"
         raise ValueError(
-            f"Image tokens and images do not match: the rows hold {tokens} image tokens, and the images give "
-            f"{sizes or 'no'} features. Make text and images with one call of the model's processor, do not truncate "
-            "an image, and on a used cache pass only the new images."
+            f"{kind.title()} tokens and {media} do not match: the rows hold {tokens} {kind} tokens, and the {media} "
+            f"give {sizes or 'no'} features. Make text and {media} with one call of the model's processor, do not "
+            f"truncate them, and on a used cache pass only the new {media}."
         )
 
 

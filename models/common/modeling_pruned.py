@@ -1,7 +1,7 @@
 """The forward pass that all families share: put image features in their tokens, prune, and line the results up."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -58,6 +58,18 @@ class PrunedBackbone(PreTrainedModel):
         """
         return self.get_image_features(pixel_values, return_dict=True, **options)
 
+    def separate_media(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A processor's output in two parts: the language model's, and what `encode_media` takes."""
+        rest = dict(inputs)
+        return rest, {name: rest.pop(name, None) for name in ("pixel_values", *self.image_options)}
+
+    def encode_media(
+        self, inputs: Mapping[str, Any], media: Mapping[str, Any], settings: PruningSettings
+    ) -> dict[str, Any]:
+        """The `mm_encoder_outputs` that go with `inputs` in place of `media`."""
+        ids = inputs["input_ids"]
+        return {"image": self.encode_images(ids, self.find_image_tokens(ids, None), settings, **media)}
+
     def find_skipped(self, tokens: Tensor, visual: Tensor, shown: Tensor) -> Tensor:
         """Mark the image tokens that are not `shown`, and the text that only announces them."""
         return visual & ~shown
@@ -72,14 +84,12 @@ class PrunedBackbone(PreTrainedModel):
         cache: Cache | None,
         pruning: Pruning | None = None,
         prompt_mask: Tensor | None = None,
-        output_pruning: bool = False,
         **kwargs: Any,
     ) -> LeanModelOutput:
         settings = self.config.pruning_settings(pruning)
         options = {name: kwargs.pop(name, None) for name in self.image_options}
         options |= {name: kwargs[name] for name in ("output_attentions", "output_hidden_states") if name in kwargs}
         embeddings = embed(self.get_input_embeddings(), input_ids, inputs_embeds)
-        past = int(cache.get_seq_length()) if cache is not None and output_pruning else 0
         visual = within_prompt(self.find_image_tokens(input_ids, inputs_embeds), prompt_mask).to(embeddings.device)
         tokens = embeddings if input_ids is None else input_ids
         images, skipped, cues = (mm_encoder_outputs or {}).get("image"), None, None
@@ -97,26 +107,66 @@ class PrunedBackbone(PreTrainedModel):
             # A decoding step is left out: an image token that was generated is text.
             require_matching_images(visual, [])
             if input_ids is None:
-                warnings.warn(
-                    "inputs_embeds came without images, so nothing is pruned. To prune, leave the image tokens' "
-                    "embeddings in place and pass pixel_values or mm_encoder_outputs.",
-                    stacklevel=2,
-                )
+                self.warn_of_bare_embeddings()
+        return self.run_decoder(
+            embeddings,
+            settings,
+            visual=visual,
+            images=images,
+            skipped=skipped,
+            cues=cues,
+            cache=cache,
+            prompt_mask=prompt_mask,
+            **kwargs,
+        )
+
+    def warn_of_bare_embeddings(self) -> None:
+        warnings.warn(
+            "inputs_embeds came without images, so nothing is pruned. To prune, leave the image tokens' "
+            "embeddings in place and pass the images or mm_encoder_outputs.",
+            stacklevel=3,
+        )
+
+    def run_decoder(
+        self,
+        embeddings: Tensor,
+        settings: PruningSettings,
+        *,
+        visual: Tensor,
+        images: Any,
+        cache: Cache | None,
+        cues: Tensor | None,
+        skipped: Tensor | None = None,
+        audio: Tensor | None = None,
+        clips: Any = None,
+        output_pruning: bool = False,
+        **kwargs: Any,
+    ) -> LeanModelOutput:
+        """`embeddings` hold the features of `images` and `clips`. `visual` and `audio` mark what may be pruned."""
+        past = int(cache.get_seq_length()) if cache is not None and output_pruning else 0
+        has_media = images is not None or (clips is not None and settings.for_audio is not None)
         outputs = self.get_decoder()(
             inputs_embeds=embeddings,
             cache=cache,
-            visual_mask=None if images is None else visual,
-            prompt_mask=prompt_mask,
+            visual_mask=visual if has_media else None,
             pruning=settings,
             skipped_mask=skipped,
             tower_cues=cues,
+            audio_mask=audio,
             return_dict=True,
             **kwargs,
         )
+        reports = (
+            self._report(visual & (images is not None), past, outputs.get("stages"), images) if output_pruning else None
+        )
+        if reports and audio is not None and clips is not None:
+            heard = self._report(audio, past, outputs.get("audio_stages"), None)
+            reports = tuple(replace(report, audio=own) for report, own in zip(reports, heard, strict=True))
         return LeanModelOutput(
-            **{name: value for name, value in outputs.items() if name != "stages"},
+            **{name: value for name, value in outputs.items() if name not in ("stages", "audio_stages")},
             image_outputs=images,
-            pruning=self._report(visual, past, outputs.get("stages"), images) if output_pruning else None,
+            audio_outputs=clips,
+            pruning=reports,
         )
 
     def _skipped(self, tokens: Tensor, visual: Tensor, settings: PruningSettings, images: Any) -> Tensor | None:
@@ -136,7 +186,7 @@ class PrunedBackbone(PreTrainedModel):
 
     def _report(self, visual: Tensor, past: int, stages: Sequence[Any] | None, images: Any) -> tuple[RowReport, ...]:
         depth, reports = self.config.text_config.num_hidden_layers, []
-        for index, marks in enumerate(visual & (images is not None)):
+        for index, marks in enumerate(visual):
             report = RowReport(marks.nonzero()[:, 0] + past, stages[index] if stages else (), depth)
             if images is not None and images.get("shown") is not None:
                 shown, work = (
@@ -154,8 +204,8 @@ class PrunedHead(PreTrainedModel):
         self, *, labels: Tensor | None, logits_to_keep: int | Tensor, prompt_mask: Tensor | None, **inputs: Any
     ) -> LeanCausalLMOutput:
         if labels is not None:
-            image_tokens = self.model.find_image_tokens(inputs["input_ids"], inputs["inputs_embeds"])
-            prompt_mask = within_prompt(image_tokens | (labels.to(image_tokens.device) == IGNORED_LABEL), prompt_mask)
+            media = self.find_media_tokens(inputs, labels)
+            prompt_mask = within_prompt(media | (labels.to(media.device) == IGNORED_LABEL), prompt_mask)
         loss_options = {name: inputs.pop(name) for name in ("num_items_in_batch", "shift_labels") if name in inputs}
         outputs = self.model(**inputs, prompt_mask=prompt_mask, return_dict=True)
         logits = self._logits(outputs, logits_to_keep)
@@ -164,6 +214,10 @@ class PrunedHead(PreTrainedModel):
             logits=logits,
             **{name: value for name, value in outputs.items() if name not in ("last_hidden_state", "kept_mask")},
         )
+
+    def find_media_tokens(self, inputs: Mapping[str, Any], labels: Tensor) -> Tensor:
+        """The tokens that belong to the prompt, whatever their `labels`."""
+        return self.model.find_image_tokens(inputs["input_ids"], inputs["inputs_embeds"])
 
     def _logits(self, outputs: LeanModelOutput, logits_to_keep: int | Tensor) -> Tensor:
         states = slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep)

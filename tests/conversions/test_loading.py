@@ -120,8 +120,8 @@ def test_cut_off_weights(folder):
     ("change", "reason"),
     [
         (lambda config: config.update(model_type="gpt2"), r"'gpt2' are not supported.*llava.*idefics3"),
-        (lambda config: config["text_config"].update(model_type="mistral"), "'mistral' language model"),
-        (lambda config: config["text_config"].update(hidden_size="wide"), "config.json is not valid"),
+        (lambda config: config.get("text_config", config).update(model_type="mistral"), "'mistral' (language|are not)"),
+        (lambda config: config.get("text_config", config).update(hidden_size="wide"), "config.json is not valid"),
         (lambda config: config.update(leanvlm_format=2, pruning={"new": 1}), "format 2.*Upgrade leanvlm"),
     ],
 )

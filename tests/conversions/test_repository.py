@@ -51,7 +51,11 @@ def test_what_a_repository_holds(checkpoint, tmp_path):
     assert written["LICENSE"] == b"terms"
     config = json.loads(written["config.json"])
     assert (config["leanvlm_format"], config["pruning"]["retained_tokens"]) == (1, 64)
-    assert set(config["auto_map"]) == {"AutoConfig", "AutoModel", "AutoModelForImageTextToText"}
+    assert set(config["auto_map"]) - {"AutoModelForCausalLM"} == {
+        "AutoConfig",
+        "AutoModel",
+        "AutoModelForImageTextToText",
+    }
     card = ModelCard(written["README.md"].decode())
     assert card.data.license == "apache-2.0"
     assert "2410.04417" in card.text
@@ -62,7 +66,7 @@ def test_what_a_repository_holds(checkpoint, tmp_path):
 def test_other_ways_to_store_weights(toy, checkpoint, tmp_path, stored_as):
     source = shutil.copytree(checkpoint, tmp_path / "source", ignore=shutil.ignore_patterns("*.safetensors"))
     if stored_as == "shards":
-        toy.stock().save_pretrained(source, max_shard_size="100KB")
+        leanvlm.load(checkpoint).save_pretrained(source, max_shard_size="100KB")
     else:
         torch.save(toy.stock().state_dict(), source / "pytorch_model.bin")
     out = leanvlm.convert(source, tmp_path / "out")
@@ -115,8 +119,8 @@ def test_a_failure_leaves_things_as_they_were(checkpoint, tmp_path, monkeypatch,
     assert sorted(tmp_path.rglob("*")) == before
 
 
-def test_a_source_without_a_processor(toy, tmp_path):
-    toy.stock().save_pretrained(tmp_path / "source")
+def test_a_source_without_a_processor(checkpoint, tmp_path):
+    shutil.copytree(checkpoint, tmp_path / "source", ignore=shutil.ignore_patterns("*processor*", "tokenizer*"))
     with pytest.raises(ValueError, match="Save one beside the weights"):
         leanvlm.convert(tmp_path / "source", tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import BatchFeature
 
 from tests.plain_sparsevlm import Turn, plain_logits, turn_of
-from tests.toys import IMAGE, Sample, assert_close, generate, pop_pixels, step_logits, text
+from tests.toys import IMAGE, Sample, assert_close, generate, step_logits, text
 
 PRESETS = {
     192: ([300, 200, 110], [309, 204, 113]),
@@ -83,9 +84,7 @@ def test_half_precision_follows_float32(toy, side, attention, dtype):
     pruning = {"keep": 0.95, "pruning_loc": [5]}  # late and light, so that a flipped near-tie moves the logits little
     inputs, model = toy.inputs(*toy.mixed_rows(), side=side), toy.lean(pruning, attention)
     expected = generate(model, inputs, 1, output_pruning=True)
-    outputs = generate(
-        model.to(dtype), {**inputs, "pixel_values": inputs["pixel_values"].to(dtype)}, 3, output_pruning=True
-    )
+    outputs = generate(model.to(dtype), BatchFeature(inputs).to(dtype), 3, output_pruning=True)
     assert outputs.cache.layers[-1].keys.dtype == dtype
     assert step_logits(outputs).isfinite().all()
     assert torch.cosine_similarity(outputs.logits[0], expected.logits[0]).min() > 0.95
@@ -97,5 +96,4 @@ def test_embeddings_and_encoded_images_give_the_same(toy):
     expected = step_logits(generate(model, inputs))
     embedded = {**inputs, "input_ids": None, "inputs_embeds": model.get_input_embeddings()(inputs["input_ids"])}
     assert_close(step_logits(generate(model, embedded)), expected)
-    encoded = {"image": model.get_image_features(**pop_pixels(inputs))}
-    assert_close(step_logits(generate(model, inputs, mm_encoder_outputs=encoded)), expected)
+    assert_close(step_logits(generate(model, toy.encoded(model, inputs))), expected)

@@ -171,12 +171,30 @@ def test_divprune_picks_the_farthest_token_each_time(toy):
     assert kept.tolist() == sorted(columns[picked].tolist())
 
 
+def resampled_cues(backbone, encoding):
+    """The tower's attention and keys, weighted by the attention of torch's own module in the resampler's place."""
+    layer, resampler, seen = backbone.vision_tower.encoder.layers[-1], torch.nn.MultiheadAttention(32, 1), []
+    resampler.load_state_dict(backbone.resampler.attn.state_dict())
+    layer.self_attn.register_forward_hook(lambda _, __, outputs: seen.append(outputs[1].mean((1, 2))[0]))
+    layer.self_attn.k_proj.register_forward_hook(lambda _, __, keys: seen.append(keys[0].view(-1, 2, 8).mean(1)))
+    backbone.resampler.attn.register_forward_pre_hook(
+        lambda _, args: seen.append(resampler(*(part[0] for part in args[:3]))[1])
+    )
+    for piece in range(4):
+        backbone.get_image_features({key: value[piece : piece + 1] for key, value in encoding.items()})
+    pieces = [seen[start : start + 3] for start in range(0, 12, 3)]
+    return [torch.cat([piece[2] @ piece[index] for piece in pieces]) for index in (1, 0)]
+
+
 def test_visionzip_follows_the_towers_attention_and_keys(toy):
     toy = replace(toy, tower_spread=0.5)
     inputs, stock = toy.inputs(toy.prompt()), toy.stock("eager")
     encode = stock.model.vision_tower if toy.family == "smallvlm" else stock.get_image_features
-    seen = encode(**pop_pixels({**inputs}), output_attentions=True, output_hidden_states=True)
-    if toy.family == "smallvlm":
+    if toy.family != "megrezo":
+        seen = encode(**pop_pixels({**inputs}), output_attentions=True, output_hidden_states=True)
+    if toy.family == "megrezo":
+        attention, keys = resampled_cues(stock.model, inputs["image_encoding"])
+    elif toy.family == "smallvlm":
         layer = stock.model.vision_tower.encoder.layers[-1]
         attention = seen.attentions[-1][0, :, :36, :36].mean((0, 1))
         keys = layer.self_attn.k_proj(layer.layer_norm1(seen.hidden_states[-2]))[0, :36].view(36, 2, 8).mean(1)
@@ -198,9 +216,8 @@ def test_visionzip_follows_the_towers_attention_and_keys(toy):
 
 def test_visionzip_refuses_features_without_the_towers_attention(toy):
     model, inputs = toy.lean({"method": "visionzip"}), toy.inputs(toy.prompt())
-    encoded = {"image": model.get_image_features(**pop_pixels(inputs))}
     with pytest.raises(ValueError, match="Pass pixel_values"):
-        model(**inputs, mm_encoder_outputs=encoded)
+        model(**toy.encoded(model, inputs))
 
 
 def test_random_choice_follows_its_seed_alone(toy):

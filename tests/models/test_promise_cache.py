@@ -42,7 +42,7 @@ def test_a_second_turn_with_new_images(toy, side, renumber, attention):
     inputs, cache = toy.inputs(*firsts, side=side), DynamicCache()
     one = generate(model, inputs, 3, cache=cache)
     later = follow(toy, torch.nn.functional.pad(inputs["attention_mask"], (0, 3), value=1), *seconds, side=side)
-    two = generate(model, {**later, "input_ids": torch.cat([one.sequences, later["input_ids"]], dim=1)}, 3, cache=cache)
+    two = generate(model, toy.after(one.sequences, later), 3, cache=cache)
     for row, (first, second) in enumerate(zip(firsts, seconds, strict=True)):
         whole = first + Sample(one.sequences[row, -3:]) + second + Sample(two.sequences[row, -3:-1])
         turns = [

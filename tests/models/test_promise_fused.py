@@ -13,7 +13,7 @@ from leanvlm import SparseVLM
 from leanvlm.models.llama.batch_layout import Layout
 from leanvlm.models.llama.decoder_layer import Stage
 from leanvlm.models.pruning.rows import find_rows
-from tests.toys import IMAGE, Sample, assert_close, generate, pop_pixels, step_logits
+from tests.toys import IMAGE, Sample, assert_close, generate, step_logits
 
 
 class Operations(TorchDispatchMode):
@@ -33,9 +33,9 @@ class Operations(TorchDispatchMode):
 def test_sdpa_runs_fused_and_no_square_matrix_is_built(toy, side):
     toy = replace(toy, side=24)
     model, inputs = toy.lean(), toy.inputs(toy.prompt(1, 30), toy.prompt(1, 4), toy.prompt(0, 9), side=side)
-    encoded = {"image": model.get_image_features(**pop_pixels(inputs))}
+    encoded = toy.encoded(model, inputs)
     with Operations() as seen:
-        model(**inputs, mm_encoder_outputs=encoded)
+        model(**encoded)
     assert sum("scaled_dot_product_flash_attention" in name for name in seen.names) == toy.depth
     assert not [shape for shape in seen.shapes if sum(size >= 113 for size in shape) > 1]  # 113: the shortest stage
 

@@ -6,6 +6,8 @@ from transformers import DynamicCache, StaticCache
 
 from tests.toys import IMAGE, Sample, generate, text
 
+FOUND_BY_BOUNDS = ("megrezo",)  # their other mismatches are in their own tests
+
 
 @pytest.mark.parametrize(
     ("options", "reason"),
@@ -25,7 +27,8 @@ def test_generate(toy, options, reason):
 
 def test_what_is_refused_works_without_pruning(toy):
     inputs = toy.inputs(toy.prompt())
-    for options in ({"cache_implementation": "static"}, {"prefill_chunk_size": 16}):
+    chunked = {} if toy.family in FOUND_BY_BOUNDS else {"prefill_chunk_size": 16}  # transformers splits media by ids
+    for options in ({"cache_implementation": "static"}, chunked):
         ours = generate(toy.lean(), inputs, pruning={"method": "none"}, **options)
         assert torch.equal(ours.sequences, generate(toy.stock(), inputs).sequences)
 
@@ -54,6 +57,10 @@ def test_forward(toy):
     "call", [lambda model, inputs: model(**inputs), lambda model, inputs: generate(model, inputs, num_beams=2)]
 )
 def test_image_tokens_must_match_the_images(toy, call):
+    if toy.family in FOUND_BY_BOUNDS:
+        with pytest.raises(ValueError, match=r"bounds hold \[9, 9, 9, 1\] tokens, and the image encoder gives \[9, "):
+            call(toy.lean(), toy.inputs(toy.prompt() + Sample(torch.tensor([IMAGE]))))
+        return
     sample, one_more = toy.prompt(), Sample(torch.tensor([IMAGE]))
     one_fewer = Sample(sample.ids[torch.arange(len(sample)) != 10], sample.tiles)
     for rows, counts in [

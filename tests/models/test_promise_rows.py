@@ -1,5 +1,6 @@
 """A row of a batch gives what it gives alone, and calls do not affect each other."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
@@ -90,7 +91,7 @@ def test_two_threads_on_one_model(toy):
 
 def test_a_call_leaves_no_trace(toy):
     model, other, inputs = toy.lean({"keep": 0.3}), toy.lean({"keep": 0.8}), toy.inputs(*toy.mixed_rows())
-    config, originals = model.config.to_dict(), {name: value.clone() for name, value in inputs.items()}
+    config, originals = model.config.to_dict(), copy.deepcopy(inputs)
     random_state, before = torch.get_rng_state(), model(**inputs).logits
     generate(other, inputs)
     generate(model, inputs, pruning={"keep": 0.5})

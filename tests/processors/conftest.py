@@ -6,8 +6,9 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, Siglip2ImageProcessorPil
 
-from leanvlm import SmallVLMProcessor
+from leanvlm import MegrezOProcessor, SmallVLMProcessor
 from leanvlm.conversions.assembly import CHAT_TEMPLATE
+from tests import plain_megrezo
 
 
 @pytest.fixture
@@ -36,6 +37,11 @@ def processor(make_processor):
 def chatty(make_processor):
     """With ChatML: a turn opens with 6 and 1, the unknown role, and closes with 7."""
     return make_processor(chat=True)
+
+
+@pytest.fixture
+def megrez():
+    return MegrezOProcessor(tokenizer=plain_megrezo.tokenizer())
 
 
 @pytest.fixture

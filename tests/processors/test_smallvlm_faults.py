@@ -241,7 +241,7 @@ def test_all_five_inputs_are_named(processor):
         (("a",), {"truncation": "only_second"}, "truncation must be one of"),
         (("a",), {"max_length": -1, "truncation": True}, "max_length must be a whole number"),
         (("a",), {"return_tensors": "tf"}, "'pt' or 'np'"),
-        (("a",), {"videos": ["clip.mp4"]}, "not videos"),
+        (("a",), {"videos": ["clip.mp4"]}, "not read videos"),
     ],
 )
 def test_bad_input_gives_a_value_error_with_the_numbers(processor, arguments, options, reason):

@@ -10,7 +10,7 @@ from leanvlm.evaluation import benchmark, timing
 from leanvlm.evaluation.journal import Journal
 from leanvlm.evaluation.shapes import SHAPES, Shape, random_model
 from leanvlm.evaluation.timing import Contender, stock_twin
-from leanvlm.evaluation.workloads import synthetic_workload
+from leanvlm.evaluation.workloads import synthetic_workload, visual_tokens
 from leanvlm.models.families import find_family
 
 
@@ -29,6 +29,18 @@ def test_the_7b_shape_has_the_published_size():
     with torch.device("meta"):
         model = find_family("llava").model(SHAPES["llava-1.5-7b"].config())
     assert model.num_parameters() == 7_063_427_072
+
+
+def test_the_megrez_shape_has_the_published_sizes_and_tokens():
+    shape = SHAPES["megrez-3b"]
+    with torch.device("meta"):
+        backbone = find_family("megrezo").backbone(shape.config())
+    parts = backbone.language_model.layers, backbone.language_model.embed_tokens, backbone.vision_tower
+    billions = [sum(weight.numel() for weight in part.parameters()) / 1e9 for part in (*parts, backbone.audio_tower)]
+    assert billions == pytest.approx([2.29, 0.31, 0.42, 0.64], abs=0.005)
+    inputs = synthetic_workload(shape.config(), Image.new("RGB", shape.image_size))([0, 1])
+    assert visual_tokens(shape.config(), inputs).tolist() == [448, 448]
+    assert inputs["attention_mask"].sum(1).tolist() == [448 + 14 + 2 + 40, 448 + 14 + 2 + 16]  # markers and line breaks
 
 
 def test_a_shape_and_its_rows():

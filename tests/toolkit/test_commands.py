@@ -22,7 +22,8 @@ def ask(cli, checkpoint):
 @pytest.mark.parametrize("count", [1, 2])
 def test_ask_without_pruning_gives_the_stock_answer(ask, toy, checkpoint, count):
     processor, images = AutoProcessor.from_pretrained(checkpoint), [Image.open(SAMPLE_IMAGE).convert("RGB")] * count
-    inputs = processor(text=f"w10 {(toy.image_token + ' ') * count}{QUESTION} w11", images=images, return_tensors="pt")
+    tag = toy.image_token + ("\n" if toy.family == "megrezo" else " ")
+    inputs = processor(text=f"w10 {tag * count}{QUESTION} w11", images=images, return_tensors="pt")
     expected = processor.decode(toy.stock().generate(**inputs, max_new_tokens=6)[0, -6:], skip_special_tokens=True)
     status, out, err = ask("--method", "none", images=[SAMPLE_IMAGE] * count)
     assert (status, out) == (0, expected + "\n")

@@ -102,12 +102,14 @@ def test_replies_share_the_tower_and_resume(command, calls, tmp_path):
 
 def test_timings_share_nothing(command, calls, toy, monkeypatch):
     command("eval", "--method", "fastv", "--timed", 0)
-    tower, runs = type(toy.stock().get_encoder("image").encoder), []
+    tower, runs = type(toy.lean().get_encoder("image").encoder.layers[0]), []
     real = tower.forward
     monkeypatch.setattr(tower, "forward", lambda *args, **kwargs: runs.append(1) or real(*args, **kwargs))
     table = command("eval", "--method", "fastv", "--timed", 2)[1]
-    assert len(runs) == calls.count("_time") == 1 + 2 * 2  # a warm-up, and two settings on two questions
-    assert (command("eval", "--method", "fastv", "--timed", 2)[1], len(runs)) == (table, 5)
+    assert (
+        len(runs) == 2 * calls.count("_time") == 2 * (1 + 2 * 2)
+    )  # two layers; a warm-up, and 2 settings x 2 questions
+    assert (command("eval", "--method", "fastv", "--timed", 2)[1], len(runs)) == (table, 10)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +155,7 @@ def test_newer_formats_are_refused(command, tmp_path):
         leanvlm.read_pruning(tmp_path / "pruning.json")
 
 
-def test_what_tune_writes_loads_in_every_command(command, cli, checkpoint, questions, tmp_path, monkeypatch):
+def test_what_tune_writes_loads_in_every_command(command, cli, toy, checkpoint, questions, tmp_path, monkeypatch):
     monkeypatch.setattr(examiner.Examiner, "_time", lambda _, one, question: 1 if one.settings else 2)
     lines = [{**json.loads(line), "answers": None} for line in questions.read_text().splitlines()]
     questions.write_text("\n".join(map(json.dumps, lines)))
@@ -171,6 +173,8 @@ def test_what_tune_writes_loads_in_every_command(command, cli, checkpoint, quest
         ["bench", *model, "--rounds", 1, "--new-tokens", 1],
         ["eval", questions, *model, "--work", tmp_path / "work", "--max-new-tokens", 1],
     ):
+        if (arguments[0], toy.family) == ("show", "megrezo"):  # it has nothing to draw
+            continue
         pruning = json.loads(cli(*arguments, "--pruning", out, "--json")[1])["pruning"]
         assert pruning.get("fastv pruning_loc=[7]", pruning) == leanvlm.read_pruning(out).to_dict()
 
@@ -227,6 +231,9 @@ def test_the_halves_share_no_image_and_split_every_set():
 @pytest.mark.parametrize("method", ["auto", "sparsevlm", "visionzip", "none"])
 def test_show_draws_a_panel_for_each_stage(cli, checkpoint, toy, tmp_path, monkeypatch, method):
     monkeypatch.chdir(tmp_path)
+    if toy.family == "megrezo":
+        assert "no place in the picture" in cli("show", SAMPLE_IMAGE, "w20", "--model", checkpoint)[2]
+        return
     out = cli("show", SAMPLE_IMAGE, "w20", "--model", checkpoint, "--method", method, "--max-new-tokens", 1, "--json")[
         1
     ]

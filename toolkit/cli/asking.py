@@ -29,14 +29,14 @@ class Answered(NamedTuple):
     report: RowReport
 
 
-def add_asking_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("question", metavar="QUESTION", help="in quotes")
+def add_asking_flags(parser: ArgumentParser, needs_question: bool = True) -> None:
+    parser.add_argument("question", metavar="QUESTION", help="in quotes").required = needs_question
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hub id or a folder (default: %(default)s)")
     parser.add_argument(
         "--max-new-tokens", type=positive_integer, default=256, metavar="N", help="default: %(default)s"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming")
-    parser.add_argument("--allow-urls", action="store_true", help="fetch images that are http or https addresses")
+    parser.add_argument("--allow-urls", action="store_true", help="fetch media that are http or https addresses")
     add_hardware_flags(parser)
     add_pruning_flags(parser)
 
@@ -54,7 +54,7 @@ class AnswerPrinter(TextStreamer):
         super().on_finalized_text(text, stream_end)
 
 
-def answer(paths: Sequence[str], arguments: Namespace) -> Answered:
+def answer(paths: Sequence[str], arguments: Namespace, clip_paths: Sequence[str] = ()) -> Answered:
     """Without `--json`, the answer is printed as it comes."""
     if os.path.isfile(arguments.question):  # noqa: PTH113 - Path.is_file raises on text too long for a file name
         raise ValueError(f"The last argument, {arguments.question}, is a file. Add a question after the images.")
@@ -62,14 +62,18 @@ def answer(paths: Sequence[str], arguments: Namespace) -> Answered:
     device = pick_device(arguments.device)
     config = load_config(arguments.model)
     settings = chosen_settings(config, arguments)
+    if clip_paths and not config.hears:
+        raise ValueError(
+            f"{arguments.model} takes no audio. Leave out --audio, or give a converted Megrez-O as --model."
+        )
     processor = load_processor(arguments.model)
     start = perf_counter()
-    inputs = chat_inputs(processor, [(images, arguments.question)])
+    inputs = chat_inputs(processor, [(images, arguments.question)], clip_paths, allow_urls=arguments.allow_urls)
     preparing = perf_counter() - start
     prompt_length, context = inputs["input_ids"].shape[1], config.text_config.max_position_embeddings
     if prompt_length >= context:
         raise ValueError(
-            f"The prompt has {prompt_length} tokens, and the model reads {context}. Give fewer images or words."
+            f"The prompt has {prompt_length} tokens, and the model reads {context}. Give fewer images, clips or words."
         )
 
     model = load(arguments.model, settings, dtype=pick_dtype(device, config.dtype, arguments.dtype), device_map=device)
@@ -97,4 +101,6 @@ def answer(paths: Sequence[str], arguments: Namespace) -> Answered:
         "new_tokens": len(clock.times),
         "time_to_first_token": preparing + clock.times[0] - start,
     }
+    if report.audio is not None:
+        result |= {"audio_tokens": len(report.audio.visual), "audio_keep": report.audio.keep}
     return Answered(result, images, model, processor, inputs, settings, report)

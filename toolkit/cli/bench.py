@@ -13,7 +13,7 @@ from ..evaluation.journal import Journal
 from ..evaluation.naming import named_settings
 from ..evaluation.shapes import SHAPES, random_model
 from ..evaluation.timing import Contender, stock_twin
-from ..evaluation.workloads import chat_workload, synthetic_workload
+from ..evaluation.workloads import chat_workload, synthetic_workload, visual_tokens
 from ..hardware import describe, pick_device, pick_dtype
 from ..processors.image_reading import read_image
 from .bench_table import format_report
@@ -48,6 +48,8 @@ def run(arguments: Namespace) -> None:
     if arguments.shape and arguments.question:
         raise ValueError("A shape has no tokenizer, so it cannot read --question. Leave it out, or give --model.")
     image = read_image(arguments.image or str(files("leanvlm") / "sample.png"))
+    if arguments.shape and not arguments.image:
+        image = image.resize(SHAPES[arguments.shape].image_size or image.size)
     device = pick_device(arguments.device)
     config = SHAPES[arguments.shape].config() if arguments.shape else load_config(arguments.model)
     dtype = pick_dtype(device, config.dtype, arguments.dtype)
@@ -57,7 +59,7 @@ def run(arguments: Namespace) -> None:
     else:
         workload = chat_workload(load_processor(arguments.model), image, arguments.question or DEFAULT_QUESTION)
     inputs = workload(range(arguments.batch))
-    visual = (inputs["input_ids"] == config.image_token_id).sum(1)
+    visual = visual_tokens(config, inputs)
     setup = {
         "model": arguments.shape or arguments.model,
         "random_weights": bool(arguments.shape),

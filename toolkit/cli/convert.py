@@ -1,7 +1,8 @@
 """Write a Hub repository that prunes where leanvlm is not installed."""
 
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
 
 from ..conversions.assembly import assemble, assembled_config
 from ..conversions.loading import load_config
@@ -12,13 +13,23 @@ from .options import add_pruning_flags, chosen_settings, say
 CONVERTING, ASSEMBLING = "SOURCE OUT", "--family smallvlm --vision TOWER --text LM OUT"
 
 
+def _markers(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise ArgumentTypeError(f"""must be JSON, such as '{{"audio_start": "<audio>"}}'; got {text!r}""") from None
+
+
 def add_flags(parser: ArgumentParser) -> None:
     parser.usage = f"%(prog)s [options] {CONVERTING}\n       %(prog)s [options] {ASSEMBLING}"
     # With --family, the only folder lands in `source`. nargs="?" would forbid flags between the two.
-    parser.add_argument("source", metavar="SOURCE", help="a Hub id or a folder, stock or converted").required = False
+    parser.add_argument("source", metavar="SOURCE", help="a Hub id or a folder").required = False
     parser.add_argument("out", metavar="OUT", help="the new folder").required = False
     parser.add_argument("--force", action="store_true", help="replace OUT and all that it holds")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument(
+        "--markers", type=_markers, metavar="JSON", help="for Megrez-O: its marker tokens, if not found"
+    )
     parts = parser.add_argument_group("assembling", "Join two models by a new projector, which then needs training.")
     parts.add_argument("--family", choices=["smallvlm"], help="what to assemble")
     parts.add_argument("--vision", metavar="TOWER", help="a SigLIP2 NaFlex model's Hub id or folder")
@@ -28,13 +39,13 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     parts = arguments.family, arguments.vision, arguments.text
-    if all(parts) and arguments.source and arguments.out is None:
+    if all(parts) and arguments.source and arguments.out is None and arguments.markers is None:
         settings = chosen_settings(assembled_config(arguments.vision, arguments.text), arguments)
         out = assemble(arguments.vision, arguments.text, arguments.source, settings, force=arguments.force)
         say(NEEDS_TRAINING)
     elif not any(parts) and arguments.out:
         settings = chosen_settings(load_config(arguments.source), arguments)
-        out = convert(arguments.source, arguments.out, settings, force=arguments.force)
+        out = convert(arguments.source, arguments.out, settings, force=arguments.force, markers=arguments.markers)
     else:
         raise ValueError(f"The required arguments are either {CONVERTING}, or {ASSEMBLING}.")
     print(json.dumps({"out": str(out), "pruning": settings.to_dict()}) if arguments.json else out)

@@ -3,6 +3,7 @@
 import json
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from dataclasses import replace
 from typing import Any
 
 from ..conversions.loading import own_or_auto
@@ -47,6 +48,8 @@ def add_pruning_flags(parser: ArgumentParser, several: bool = False, methods: bo
     budget.add_argument("--keep", type=float, metavar="SHARE", help="share of visual-token work to keep", **count)
     budget.add_argument("--retained-tokens", type=int, metavar="N", help="of every 576; presets: 192, 128, 64", **count)
     group.add_argument("--pruning-loc", type=_layers, metavar="A,B,C", help="layers after which to prune, from 0")
+    if not several:
+        group.add_argument("--audio-keep", type=float, metavar="SHARE", help="also prune audio tokens, to this share")
 
 
 def add_hardware_flags(parser: ArgumentParser) -> None:
@@ -61,7 +64,9 @@ def chosen_settings(config: Any, arguments: Namespace) -> PruningSettings:
         stored = _given(arguments.pruning)
     else:
         stored = config.pruning if budget or arguments.pruning_loc else own_or_auto(config)
-    return _changed(config, stored, arguments.method, budget, arguments.pruning_loc)
+    settings = _changed(config, stored, arguments.method, budget, arguments.pruning_loc)
+    audio_keep = getattr(arguments, "audio_keep", None)
+    return settings if audio_keep is None else config.pruning_settings(replace(settings, audio_keep=audio_keep))
 
 
 def listed_settings(config: Any, arguments: Namespace) -> list[PruningSettings]:

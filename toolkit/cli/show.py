@@ -4,6 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from ..conversions.loading import load_config
 from ..evaluation.drawing import draw, panels
 from ..files import require_writable, staged_file
 from .asking import add_asking_flags, answer
@@ -25,6 +26,11 @@ def run(arguments: Namespace) -> None:
     if out.exists() and Path(arguments.image).exists() and out.samefile(arguments.image):
         raise ValueError(f"Writing {out} would replace the image. Give another --out.")
     require_writable(out)
+    if hasattr(load_config(arguments.model), "query_num"):
+        raise ValueError(
+            "Each of this model's tokens sums up a whole slice, so it has no place in the picture. "
+            "For the numbers, use ask --json."
+        )
     done = answer([arguments.image], arguments)
     stages = panels(done.model, done.inputs, done.settings, done.report)
     height, width = stages[0].view.tiles.shape[2:]

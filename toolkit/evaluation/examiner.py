@@ -89,13 +89,12 @@ class Examiner:
 
     @torch.no_grad()
     def _reply(self, contender: Contender, question: Question, make_inputs: Callable[[], Any]) -> Reply:
-        inputs = {**make_inputs()}
-        pixels = {name: inputs.pop(name, None) for name in ("pixel_values", *self.model.model.image_options)}
+        inputs, pixels = self.model.model.separate_media(make_inputs())
         settings = contender.settings or NoPruning()
         stored = self.work.tensors(
             "features",
             self.features_key(question, settings),
-            partial(self._encode, inputs["input_ids"], pixels, settings),
+            partial(self._encode, inputs, pixels, settings),
         )
         images = LeanImageOutput(**{name: [tensor.to(self.model.device)] for name, tensor in stored.items()})
         options = {"output_pruning": True} if contender.settings else {"return_dict_in_generate": True}
@@ -123,9 +122,8 @@ class Examiner:
         tower = settings.to_dict() if steers else settings.tower and asdict(settings.tower)
         return self.setup, question.image_digest, tower, settings.changes_tower, settings.needs_cues
 
-    def _encode(self, ids: Tensor, pixels: dict[str, Any], settings: PruningSettings) -> dict[str, Tensor]:
-        backbone = self.model.model
-        images = backbone.encode_images(ids, backbone.find_image_tokens(ids, None), settings, **pixels)
+    def _encode(self, inputs: dict[str, Any], pixels: dict[str, Any], settings: PruningSettings) -> dict[str, Tensor]:
+        images = self.model.model.encode_media(inputs, pixels, settings)["image"]
         return {name: torch.cat([*images[name]]).cpu() for name in PER_TOKEN if name in images}
 
 

@@ -6,8 +6,9 @@ import torch
 from transformers import CLIPVisionConfig, LlamaConfig
 from transformers.initialization import no_init_weights
 
+from ..models.families import find_family
 from ..models.llava.configuration_llava import LeanLlavaConfig
-from ..models.llava.modeling_llava import LeanLlavaForConditionalGeneration
+from ..models.megrezo.configuration_megrezo import MegrezOConfig
 
 POOL_SIZE = 1 << 24
 
@@ -18,6 +19,7 @@ class Shape(NamedTuple):
     width: int
     mlp_width: int
     tower_width: int
+    image_size: tuple[int, int] | None = None  # to which the sample image is scaled
 
     def config(self) -> LeanLlavaConfig:
         text = LlamaConfig(
@@ -40,14 +42,28 @@ class Shape(NamedTuple):
         return LeanLlavaConfig(text_config=text, vision_config=tower, image_token_index=32000, dtype=torch.float16)
 
 
-SHAPES = {"llava-1.5-7b": Shape(4096, 11008, 1024), "llava-1.5-narrow": Shape(1024, 2752, 256)}
+class MegrezShape(NamedTuple):
+    """Megrez-3B-Omni, whose towers are the config's defaults. The image's size is that of its authors' speed test."""
+
+    image_size: tuple[int, int] = (720, 1480)
+
+    def config(self) -> MegrezOConfig:
+        sizes = {"hidden_size": 2560, "intermediate_size": 7168, "num_attention_heads": 40, "num_key_value_heads": 10}
+        return MegrezOConfig(**sizes, vocab_size=122880, max_position_embeddings=4096, dtype=torch.bfloat16)
+
+
+SHAPES: dict[str, Shape | MegrezShape] = {
+    "llava-1.5-7b": Shape(4096, 11008, 1024),
+    "llava-1.5-narrow": Shape(1024, 2752, 256),
+    "megrez-3b": MegrezShape(),
+}
 
 
 @torch.no_grad()
-def random_model(config: LeanLlavaConfig, device: torch.device, dtype: torch.dtype) -> Any:
+def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """Weights are slices of one seeded pool, since drawing seven billion numbers would take minutes."""
     with no_init_weights(), device:
-        model = LeanLlavaForConditionalGeneration._from_config(config, dtype=dtype)
+        model = find_family(config.model_type).model._from_config(config, dtype=dtype)
     generator = torch.Generator().manual_seed(0)
     pool = (0.02 * torch.randn(2 * POOL_SIZE, generator=generator)).to(device, dtype)
     for name, weight in model.named_parameters():

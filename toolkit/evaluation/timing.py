@@ -17,6 +17,7 @@ from transformers import BatchFeature
 from transformers.generation import BaseStreamer
 
 from ..hardware import synchronize
+from ..models.common.modeling_pruned import PrunedBackbone
 from ..models.families import find_family
 from ..models.pruning.rows import PROFILER_LABEL
 from ..models.pruning.settings import NoPruning, PruningSettings
@@ -76,13 +77,12 @@ def stock_twin(model: Any) -> Any:
 
 def _run_tower(contender: Contender, inputs: BatchFeature) -> dict[str, Any]:
     """Encode the images as `generate` would, and return the inputs that then go to the language model."""
-    backbone, ids = contender.model.model, inputs["input_ids"]
+    backbone = contender.model.model
+    if isinstance(backbone, PrunedBackbone):
+        rest, media = backbone.separate_media(inputs)
+        return rest | {"mm_encoder_outputs": backbone.encode_media(rest, media, contender.settings or NoPruning())}
     names = signature(backbone.get_image_features).parameters.keys() & inputs.keys()
-    pixels = {name: inputs[name] for name in names}
-    if contender.settings is None:
-        images = backbone.get_image_features(**pixels, return_dict=True)
-    else:
-        images = backbone.encode_images(ids, backbone.find_image_tokens(ids, None), contender.settings, **pixels)
+    images = backbone.get_image_features(**{name: inputs[name] for name in names}, return_dict=True)
     return {**{name: inputs[name] for name in inputs.keys() - names}, "mm_encoder_outputs": {"image": images}}
 
 

@@ -18,6 +18,7 @@ def test_no_two_shipped_modules_share_a_name():
 @pytest.mark.parametrize("kind", SHIPPED)
 def test_shipped_code_is_flat_and_needs_only_transformers(kind):
     sources = flat_sources(kind.__module__)
+    optional = ("einops", "av") if "Megrez" in kind.__name__ else ()
     assert not {name.removesuffix(".py") for name in sources} & sys.stdlib_module_names
     for node in (node for text in sources.values() for node in ast.walk(ast.parse(text))):
         if isinstance(node, ast.ImportFrom) and node.level:
@@ -25,7 +26,7 @@ def test_shipped_code_is_flat_and_needs_only_transformers(kind):
             assert f"{node.module}.py" in sources
         elif isinstance(node, ast.Import | ast.ImportFrom):
             package = (getattr(node, "module", None) or node.names[0].name).partition(".")[0]
-            assert package in {"torch", "transformers", "numpy", "PIL", *sys.stdlib_module_names}
+            assert package in {"torch", "transformers", "numpy", "PIL", "jinja2", *optional, *sys.stdlib_module_names}
 
 
 @pytest.mark.parametrize(

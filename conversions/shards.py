@@ -1,0 +1,87 @@
+"""A checkpoint's weight files, read one at a time."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from pickle import UnpicklingError
+from zipfile import is_zipfile
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
+
+from .loading import Source
+from .sources import find_file
+
+
+def shard_names(source: Source) -> list[str]:
+    """Safetensors if there are any, or else PyTorch's files."""
+    for single, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
+        if find_file(source, single):
+            return [single]
+        if path := find_file(source, index):
+            try:
+                names = sorted(set(json.loads(Path(path).read_text(encoding="utf-8-sig"))["weight_map"].values()))
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                raise ValueError(f"{index} of {source} is damaged ({error!r}). Download or copy it again.") from error
+            if nested := [name for name in names if Path(name).name != name]:
+                raise ValueError(
+                    f"The index of {source} names the shard {nested[0]}. Shards must lie beside the index."
+                )
+            return names
+    raise FileNotFoundError(f"{source} has no {SAFE_WEIGHTS_NAME} or other weights. Download or copy them.")
+
+
+def read_shapes(source: Source, shard: str) -> dict[str, tuple[int, ...]]:
+    """No tensor's values are read."""
+    if not shard.endswith(".safetensors"):
+        return {name: tuple(tensor.shape) for name, tensor in read_shard(source, shard).items()}
+    with _readable(source, shard) as path, safe_open(path, "pt") as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+
+
+def read_shard(source: Source, shard: str) -> dict[str, Tensor]:
+    """The tensors are mapped from the file. A pickle's code is not run."""
+    with _readable(source, shard) as path:
+        if shard.endswith(".safetensors"):
+            return load_file(path)
+        return torch.load(path, "cpu", weights_only=True, mmap=is_zipfile(path))
+
+
+@contextmanager
+def _readable(source: Source, shard: str) -> Iterator[str]:
+    path = cached_file(source, shard)
+    try:
+        yield path
+    except (SafetensorError, UnpicklingError, RuntimeError, EOFError) as error:
+        raise ValueError(
+            f"{shard} of {source} is damaged, or holds more than tensors. Download or copy it again."
+        ) from error
+
+
+def write_renamed(source: Source, shards: list[str], names: Mapping[str, str], folder: Path) -> None:
+    """Write the tensors that `names` gives a new name, as safetensors, with one shard in memory at a time."""
+    places: dict[str, str] = {}
+    size = 0
+    for number, shard in enumerate(shards, 1):
+        file = SAFE_WEIGHTS_NAME if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
+        sizes = _write_one(read_shard(source, shard), names, folder / file)
+        places |= dict.fromkeys(sizes, file)
+        size += sum(sizes.values())
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": size}, "weight_map": dict(sorted(places.items()))}
+        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _write_one(tensors: dict[str, Tensor], names: Mapping[str, str], path: Path) -> dict[str, int]:
+    renamed, starts = {}, set()
+    for name in tensors.keys() & names.keys():
+        tensor = tensors[name].contiguous()
+        renamed[names[name]] = tensor.clone() if tensor.data_ptr() in starts else tensor  # safetensors has no ties
+        starts.add(tensor.data_ptr())
+    if renamed:
+        save_file(renamed, path, {"format": "pt"})
+    return {name: tensor.nbytes for name, tensor in renamed.items()}

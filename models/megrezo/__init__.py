@@ -1,0 +1,1 @@
+"""Megrez-O: sliced images, speech and text."""

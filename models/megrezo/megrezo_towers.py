@@ -1,0 +1,129 @@
+"""Megrez-O's encoders: SigLIP with a resampler for the pieces of images, and Whisper for speech.
+
+None of them computes padding, so no piece or clip depends on its neighbours.
+"""
+
+from typing import Any
+
+import torch
+from einops import rearrange, reduce
+from torch import Tensor, nn
+from torch.nn.functional import gelu, linear, scaled_dot_product_attention
+from transformers import SiglipVisionConfig, SiglipVisionModel
+from transformers.models.siglip.modeling_siglip import SiglipVisionEmbeddings
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+from .configuration_megrezo import MegrezOAudioConfig
+
+HEAD_SIZE = 128  # of the resampler's attention
+NORM_EPS = 1e-6
+
+
+def _cells(rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The row and the column of each patch, row by row."""
+    index = torch.arange(rows * columns, device=device)
+    return index // columns, index % columns
+
+
+def _run_layers(layers: nn.ModuleList, states: Tensor) -> tuple[Tensor, Tensor]:
+    """The last layer's output and its input."""
+    before_last = states
+    for layer in layers:
+        before_last, states = states, layer(states, None)
+    return states, before_last
+
+
+class StripEmbeddings(SiglipVisionEmbeddings):
+    """A patch takes the learnt position that lies where it does, as if its piece were stretched to a square."""
+
+    def forward(self, strips: Tensor, rows: int, columns: int) -> Tensor:
+        patches = self.patch_embedding(((strips.float() - 127.5) / 127.5).to(self.patch_embedding.weight.dtype))
+        side, (row, column) = self.image_size // self.patch_size, _cells(rows, columns, patches.device)
+        positions = self.position_embedding(side * (side * row // rows) + side * column // columns)
+        return rearrange(patches, "pieces width 1 patches -> pieces patches width") + positions
+
+
+class StripTower(SiglipVisionModel):
+    """SigLIP on pieces of one size, each a strip of patches with values from 0 to 255."""
+
+    def __init__(self, config: SiglipVisionConfig, drop_last_layer: bool = False) -> None:
+        super().__init__(config)
+        self.embeddings = StripEmbeddings(config)
+        if drop_last_layer:
+            del self.encoder.layers[-1]
+        self.post_init()
+
+    def forward(self, strips: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+        """The output, (pieces, patches, width), and the last layer's input."""
+        states, before_last = _run_layers(self.encoder.layers, self.embeddings(strips, rows, columns))
+        return self.post_layernorm(states), before_last
+
+
+class CrossAttention(nn.Module):
+    """It has the tensors of `nn.MultiheadAttention`, which reads `out_proj` from outside and so cannot be offloaded."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.heads = max(1, width // HEAD_SIZE)
+        self.in_proj_weight = nn.Parameter(torch.empty(3 * width, width))
+        self.in_proj_bias = nn.Parameter(torch.empty(3 * width))
+        self.out_proj = nn.Linear(width, width)
+
+    def forward(self, queries: Tensor, keys: Tensor, values: Tensor, cues: Tensor | None) -> tuple[Tensor, Any]:
+        parts = zip((queries, keys, values), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3), strict=True)
+        queries, keys, values = (
+            rearrange(linear(*part), "pieces n (heads size) -> pieces heads n size", heads=self.heads) for part in parts
+        )
+        mixed = scaled_dot_product_attention(queries.expand(len(keys), -1, -1, -1), keys, values)
+        if cues is not None:
+            scores = queries.detach().float() @ keys.detach().float().mT * keys.shape[-1] ** -0.5
+            cues = scores.softmax(-1).mean(1) @ cues
+        return self.out_proj(rearrange(mixed, "pieces heads n size -> pieces n (heads size)")), cues
+
+
+class Resampler(nn.Module):
+    """Learnt queries draw a fixed number of tokens from a piece's patches."""
+
+    def __init__(self, queries: int, tower_width: int, width: int) -> None:
+        super().__init__()
+        self.query = nn.Parameter(torch.empty(queries, width))
+        self.kv_proj = nn.Linear(tower_width, width, bias=False)
+        self.attn = CrossAttention(width)
+        self.ln_q, self.ln_kv, self.ln_post = (nn.LayerNorm(width, NORM_EPS) for _ in range(3))
+        self.proj = nn.Parameter(torch.empty(width, width))
+
+    def forward(self, patches: Tensor, rows: int, columns: int, cues: Tensor | None = None) -> tuple[Tensor, Any]:
+        """The tokens, (pieces, queries, width). Each also gets the mean `cues` of the patches that it attends to."""
+        values = self.ln_kv(self.kv_proj(patches))
+        keys = values + _position_code(rows, columns, values.shape[-1], values.device).to(values.dtype)
+        mixed, cues = self.attn(self.ln_q(self.query)[None], keys, values, cues)
+        return self.ln_post(mixed) @ self.proj, cues
+
+
+def _position_code(rows: int, columns: int, width: int, device: torch.device) -> Tensor:
+    """(patches, width): the sines and cosines of the column, then those of the row."""
+    speeds = 10000 ** (-4 * torch.arange(width // 4, device=device) / width)
+    row, column = (index[:, None] * speeds for index in _cells(rows, columns, device))
+    return torch.cat([column.sin(), column.cos(), row.sin(), row.cos()], dim=1)
+
+
+class ClipEncoder(WhisperEncoder):
+    """Whisper's encoder for clips of any length up to its context. Pairs of its outputs are averaged."""
+
+    config: MegrezOAudioConfig
+
+    def run_layers(self, mels: Tensor) -> tuple[Tensor, Tensor]:
+        """From (clips, mel bins, frames) to the last layer's output, (clips, frames / 2, width), and its input."""
+        states = gelu(self.conv2(gelu(self.conv1(mels.to(self.conv1.weight.dtype)))))
+        positions = self.embed_positions(torch.arange(states.shape[2], device=states.device))
+        return _run_layers(self.layers, rearrange(states, "clips width steps -> clips steps width") + positions)
+
+    def forward(self, mels: Tensor) -> tuple[Tensor, Tensor]:
+        """The output, (clips, frames / 4, width), and the last layer's input."""
+        states, before_last = self.run_layers(mels)
+        return self.layer_norm(pair_means(states)), before_last
+
+
+def pair_means(steps: Tensor) -> Tensor:
+    """Of (clips, steps, size). An odd last step is left out."""
+    return reduce(steps[:, : steps.shape[1] // 2 * 2], "clips (pairs two) size -> clips pairs size", "mean", two=2)
