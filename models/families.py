@@ -1,9 +1,10 @@
-"""The supported model families. Registration, loading and the tests all read this one table."""
+"""The families of models that generate. Registration, loading and the tests all read this one table."""
 
 from typing import Any, NamedTuple
 
 from transformers import Idefics3ForConditionalGeneration, LlavaForConditionalGeneration
 
+from .chunked.configuration_chunked import BACKBONES
 from .idefics3.modeling_idefics3 import LeanIdefics3ForConditionalGeneration, LeanIdefics3Model
 from .llava.modeling_llava import LeanLlavaForConditionalGeneration, LeanLlavaModel
 from .megrezo.megrezo_backbone import MegrezOModel
@@ -42,4 +43,7 @@ def find_family(model_type: str | None) -> Family:
         if model_type in (family.name, family.config.model_type):
             return family
     supported = ", ".join(f"{family.name} ({family.title})" for family in FAMILIES)
-    raise ValueError(f"Checkpoints of model_type {model_type!r} are not supported. Supported families: {supported}.")
+    hint = " To make a retrieval model of it, run convert with --family chunked." * (model_type in BACKBONES)
+    raise ValueError(
+        f"Checkpoints of model_type {model_type!r} are not supported. Supported families: {supported}.{hint}"
+    )

@@ -33,6 +33,9 @@ class PrunedConfigMixin:
     def __post_init__(self, **kwargs: Any) -> None:
         kwargs.pop("model_type", None)
         super().__post_init__(**kwargs)  # type: ignore[misc]
+        self.check_language_model()
+
+    def check_language_model(self) -> None:
         if not isinstance(self.text_config, LlamaConfig):
             raise ValueError(
                 f"This {self.stock_model_type} checkpoint has a {self.text_config.model_type!r} language model. "
@@ -48,6 +51,8 @@ class PrunedConfigMixin:
         """The settings in force, fitted to this model and checked. `override` replaces the stored ones whole."""
         settings = read_settings(self.pruning if override is None else override).for_model(self.tiled)
         settings.check(self.text_config.num_hidden_layers)
+        if settings.skip_blank:
+            raise ValueError("skip_blank is for the retrieval model. Answers suffer from it, so leave it out.")
         if settings.audio_keep is not None and not self.hears:
             raise ValueError(f"A {self.stock_model_type} model takes no audio. Leave out audio_keep.")
         if (for_audio := settings.for_audio) is not None:

@@ -13,6 +13,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 from ..common.image_output import LeanImageOutput, features_for_tokens, in_columns
 from ..common.modeling_pruned import LeanModelOutput, PrunedBackbone, within_prompt
+from ..common.own_processor import WHERE_FROM
 from ..common.tower_cues import tower_cues
 from ..llama.modeling_llama import LeanLlamaModel, embed
 from ..pruning.methods import Pruning
@@ -20,8 +21,6 @@ from ..pruning.settings import PruningSettings
 from .configuration_megrezo import MegrezOConfig, require_converted
 from .media_bounds import AUDIO, IMAGE, MODALITIES, TEXT, locate_media
 from .megrezo_towers import ClipEncoder, CrossAttention, Resampler, StripTower, pair_means
-
-WHERE_FROM = ("cache_dir", "local_files_only", "revision", "subfolder")
 
 
 class MegrezOPreTrainedModel(PreTrainedModel):
@@ -40,9 +39,7 @@ class MegrezOPreTrainedModel(PreTrainedModel):
         source, where = pretrained_model_name_or_path, {name: kwargs[name] for name in WHERE_FROM if name in kwargs}
         if source is not None:
             require_converted(source, PreTrainedConfig.get_config_dict(source, token=kwargs.get("token"), **where)[0])
-        loaded = super().from_pretrained(source, *args, **kwargs)
-        (loaded[0] if isinstance(loaded, tuple) else loaded).loaded_from = where
-        return loaded
+        return super().from_pretrained(source, *args, **kwargs)
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:

@@ -14,6 +14,7 @@ from ...processors.processing_megrezo import MegrezOProcessor
 from ..common.generation_pruned import GenerateCall, PrunedGenerationMixin, cached_tokens
 from ..common.image_output import LeanImageOutput, repeat_rows
 from ..common.modeling_pruned import LeanCausalLMOutput, PrunedHead
+from ..common.own_processor import OwnProcessorMixin
 from ..pruning.methods import Pruning
 from ..pruning.settings import NoPruning
 from .configuration_megrezo import MegrezOConfig
@@ -23,11 +24,11 @@ from .megrezo_backbone import MegrezOModel, MegrezOPreTrainedModel
 SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 100, "repetition_penalty": 1.2}  # as in the authors' demo
 
 
-class MegrezO(PrunedGenerationMixin, MegrezOPreTrainedModel, PrunedHead):
+class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, PrunedHead):
     """Megrez-O, which prunes by `config.pruning`. It takes the outputs of `MegrezOProcessor`."""
 
     _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.language_model.embed_tokens.weight"}
-    processor: Any = None  # for `chat`, which loads it from the model's own repository unless it is set
+    processor_class = MegrezOProcessor
 
     def __init__(self, config: MegrezOConfig) -> None:
         super().__init__(MegrezOConfig.from_stock(config))
@@ -173,7 +174,7 @@ class MegrezO(PrunedGenerationMixin, MegrezOPreTrainedModel, PrunedHead):
             **kwargs: `max_slice_nums`, `use_image_id`, `sampling_rate` and `allow_urls` go to the processor, and all
                 others, such as `pruning`, to `generate`.
         """
-        processor = processor or self._own_processor()
+        processor = processor or self.own_processor()
         reading = {name: kwargs.pop(name) for name in processor.media_options if name in kwargs}
         batch = processor(input_msgs, padding_side="left", **reading)
         length, context = batch["input_ids"].shape[1], self.config.max_position_embeddings
@@ -186,11 +187,3 @@ class MegrezO(PrunedGenerationMixin, MegrezOPreTrainedModel, PrunedHead):
         output = self.generate(batch, max_new_tokens=max_new_tokens, streamer=streamer, **options)
         answers = processor.batch_decode(getattr(output, "sequences", output)[:, length:], skip_special_tokens=True)
         return answers[0] if len(answers) == 1 and isinstance(input_msgs[0], Mapping) else answers
-
-    def _own_processor(self) -> Any:
-        if self.processor is None:
-            if not self.name_or_path:
-                raise ValueError("This model was not loaded from a repository. Pass a MegrezOProcessor as processor=.")
-            where = getattr(self, "loaded_from", {})
-            self.processor = MegrezOProcessor.from_pretrained(self.name_or_path, trust_remote_code=False, **where)
-        return self.processor

@@ -30,6 +30,7 @@ class PruningSettings:
         renumber_positions: Close the gaps in the positions after each stage. By default tokens keep theirs.
         tower: Savings in the tower, as `TowerSettings` or a dict of its fields. They come before the method's stages.
         audio_keep: On a model that hears, also prune audio tokens, by the same method and to this share of their own.
+        skip_blank: On the retrieval model, first leave out the tokens that show only the page's background.
     """
 
     method: ClassVar[str]
@@ -38,9 +39,10 @@ class PruningSettings:
     renumber_positions: bool = False
     tower: TowerSettings | None = None
     audio_keep: float | None = None
+    skip_blank: bool = False
 
     def __post_init__(self) -> None:
-        self._require_flags("renumber_positions")
+        self._require_flags("renumber_positions", "skip_blank")
         object.__setattr__(self, "tower", read_tower(self.tower))
         for name in ("keep", "audio_keep"):
             if (share := getattr(self, name)) is not None:
@@ -61,7 +63,7 @@ class PruningSettings:
     @property
     def prunes(self) -> bool:
         """False for the neutral settings, with which a model is the stock one."""
-        return self.drops_tokens or self.changes_tower or self.audio_keep not in (None, 1)
+        return self.drops_tokens or self.changes_tower or self.skip_blank or self.audio_keep not in (None, 1)
 
     @property
     def for_audio(self) -> "PruningSettings | None":

@@ -1,0 +1,1 @@
+"""Chunked-image retrieval: one vector for each band of a page."""

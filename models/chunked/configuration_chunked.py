@@ -1,0 +1,79 @@
+"""The config of the chunked-image retrieval model."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.configuration_utils import SubConfigSpec
+
+from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin
+from ..pruning.methods import Pruning, read_settings
+from ..pruning.settings import PruningSettings
+
+BACKBONES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
+WITHOUT_QUESTION = ("none", "divprune", "visionzip", "random")
+
+
+class ChunkedImageConfig(PrunedConfigMixin, PreTrainedConfig):
+    """A Qwen-VL backbone and a projection.
+
+    Args:
+        text_config: The backbone's, or a dict of its fields with `model_type`. With `is_causal=False`, each band sees
+            the whole page.
+        vision_config: The same for its tower.
+        embedding_dim: By default the language model's width.
+        pruning: Settings or a dict of their fields. By default none; a budget without a method means DivPrune.
+    """
+
+    model_type = stock_model_type = "chunked_image"
+    modeling_module = "modeling_chunked"
+    packages = ("einops",)
+    auto_models: ClassVar[dict[str, str]] = {"AutoModel": "ChunkedImageModel"}
+    sub_configs_defaults: ClassVar[dict[str, SubConfigSpec]] = {
+        "text_config": SubConfigSpec(config_class=AutoConfig, model_type="qwen3_5_text"),
+        "vision_config": SubConfigSpec(config_class=AutoConfig, model_type="qwen3_5_vision"),
+    }
+
+    text_config: Any = None
+    vision_config: Any = None
+    image_token_id: int = 248056
+    embedding_dim: int | None = None
+    pruning: Any = None
+    leanvlm_format: int = FORMAT_VERSION
+
+    def check_language_model(self) -> None:
+        if self.backbone_type not in BACKBONES or self.vision_config.model_type != f"{self.backbone_type}_vision":
+            raise ValueError(
+                f"The language model and the tower must both be of one of {', '.join(BACKBONES)}; "
+                f"got {self.text_config.model_type!r} and {self.vision_config.model_type!r}."
+            )
+
+    @property
+    def backbone_type(self) -> str:
+        return self.text_config.model_type.removesuffix("_text")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _page_settings(value) if name == "pruning" else value)
+
+    def pruning_settings(self, override: Pruning | None = None) -> PruningSettings:
+        return _page_settings(self.pruning if override is None else override)
+
+
+def _page_settings(pruning: Pruning | None) -> PruningSettings:
+    """`auto` skips blank regions, and meets a budget by DivPrune."""
+    if pruning is None or (isinstance(pruning, Mapping) and "method" not in pruning):
+        pruning = {"method": "divprune" if (pruning or {}).get("keep") is not None else "none", **(pruning or {})}
+    settings = read_settings(pruning)
+    if settings.method == "auto":
+        shared = {name: getattr(settings, name) for name in ("keep", "tower", "renumber_positions", "audio_keep")}
+        if getattr(settings, "retained_tokens", None) or getattr(settings, "pruning_loc", None):
+            raise ValueError("For pages, method 'auto' has no stages. Give its budget as keep.")
+        return _page_settings({**shared, "skip_blank": True})
+    if settings.method not in WITHOUT_QUESTION:
+        raise ValueError(
+            f"Method {settings.method!r} does not work on pages, which are indexed before any question is known. "
+            f"Use one of: auto, {', '.join(WITHOUT_QUESTION)}."
+        )
+    if settings.renumber_positions or settings.audio_keep is not None:
+        raise ValueError("A page's tokens keep their positions and hold no audio. Leave out those settings.")
+    return settings.for_model(tiled=False)

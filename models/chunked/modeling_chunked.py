@@ -1,0 +1,234 @@
+"""The chunked-image retrieval model: a page goes through a Qwen-VL backbone once, and each band becomes a vector."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModel, PreTrainedModel
+from transformers.utils import ModelOutput, can_return_tuple
+
+from ...processors.call_arguments import image_list, positive
+from ...processors.processing_chunked import ChunkedImageProcessor
+from ..common.image_output import LeanImageOutput, features_for_tokens, in_columns, require_matching_images
+from ..common.own_processor import OwnProcessorMixin
+from ..pruning.methods import Pruning
+from ..pruning.settings import PruningSettings
+from .band_pruning import find_blank, shorten_page
+from .band_scoring import score_pages, to_int8
+from .configuration_chunked import ChunkedImageConfig
+from .qwen_cues import page_cues
+
+
+@dataclass
+class ChunkedImageOutput(ModelOutput):
+    """After pruning, the last four are of the shortened rows, which are padded on the right."""
+
+    embeddings: Tensor | None = None  # (batch, bands, size) in float32, before the step to int8; zeros on padding
+    chunk_mask: Tensor | None = None  # (batch, bands)
+    last_hidden_state: Tensor | None = None  # (batch, length, hidden)
+    attention_mask: Tensor | None = None  # (batch, length)
+    chunk_token_spans: Tensor | None = None  # (batch, bands, 2)
+    columns: Tensor | None = None  # (batch, length), where each token stood in the input
+
+
+class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
+    """Has the tensors of the stock backbone, and `contextual_projection`. It takes `ChunkedImageProcessor`'s output."""
+
+    config: ChunkedImageConfig
+    processor_class = ChunkedImageProcessor
+    input_modalities = ("image", "text")
+    supports_gradient_checkpointing = True
+    _keep_in_fp32_modules_strict: ClassVar[list[str]] = ["contextual_projection"]
+    _supports_flash_attn = True
+    _supports_sdpa = True
+    _supports_attention_backend = True
+
+    score = staticmethod(score_pages)
+
+    def __init__(self, config: ChunkedImageConfig) -> None:
+        super().__init__(ChunkedImageConfig.from_stock(config))
+        parts = {"text_config": config.text_config, "vision_config": config.vision_config}
+        attention = {name: part._attn_implementation for name, part in parts.items()}
+        stock = AutoModel.from_config(
+            AutoConfig.for_model(config.backbone_type, **parts), attn_implementation=attention
+        )
+        self.visual, self.language_model = stock.visual, stock.language_model
+        width = config.text_config.hidden_size
+        self.contextual_projection = nn.Linear(width, config.embedding_dim or width, bias=False)
+        self.post_init()
+
+    def get_image_features(self, pixel_values: Tensor, image_grid_thw: Tensor, with_cues: bool = False) -> Any:
+        """In `pooler_output`, each page's tokens. Qwen3-VL's features for later layers stand beside the first."""
+        features, cues = [], []
+        for pixels, grid in zip(_by_page(pixel_values, image_grid_thw), image_grid_thw[:, None], strict=True):
+            seen = self.visual(pixels.to(self.visual.dtype), grid, output_hidden_states=with_cues, return_dict=True)
+            features.append(torch.cat([seen.pooler_output, *(seen.get("deepstack_features") or ())], dim=1))
+            cues += [page_cues(self.visual, seen.hidden_states[-2], grid)] if with_cues else []
+        return LeanImageOutput(pooler_output=features, cues=cues or None)
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        image_grid_thw: Tensor | None = None,
+        chunk_token_spans: Tensor | None = None,
+        chunk_mask: Tensor | None = None,
+        mm_token_type_ids: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        *,
+        pruning: Pruning | None = None,
+        image_outputs: Any = None,
+        **kwargs: Any,
+    ) -> ChunkedImageOutput:
+        """Without spans, as for queries, each row gives one vector. The two kinds of type ids are not read.
+
+        Args:
+            pruning: Settings for this call, in place of the config's.
+            image_outputs: The result of `get_image_features` for these pixels, if it is at hand.
+        """
+        settings, states = self.config.pruning_settings(pruning), self.language_model.embed_tokens(input_ids)
+        width, visual = states.shape[-1], (input_ids == self.config.image_token_id).to(states.device)
+        real = torch.ones_like(visual) if attention_mask is None else attention_mask.to(states.device).bool()
+        columns, spans = torch.arange(real.shape[1], device=real.device).expand_as(real), chunk_token_spans
+        if spans is not None and chunk_mask is not None:
+            spans = spans * chunk_mask[..., None]
+        if pixel_values is None:
+            require_matching_images(visual, [])
+        else:
+            position_ids, spans, image_grid_thw = _checked(position_ids, spans, image_grid_thw, len(states))
+            images = image_outputs or self.get_image_features(pixel_values, image_grid_thw, settings.needs_cues)
+            features = features_for_tokens(visual, images.pooler_output).to(states)
+            states = nn.functional.pad(states, (0, features.shape[1] - width)).masked_scatter(
+                visual[..., None], features
+            )
+            if settings.prunes:
+                blank = _blank(visual, pixel_values, image_grid_thw, images) if settings.skip_blank else None
+                cues = in_columns(visual, images.cues) if images.get("cues") else None
+                states, columns, real, spans = _pruned(settings, states, width, real, spans, blank, cues)
+                position_ids = position_ids.to(columns.device).gather(2, columns.expand(3, -1, -1))
+                visual = visual.gather(1, columns) & real
+        if states.shape[-1] > width:
+            kwargs |= {"visual_pos_masks": visual, "deepstack_visual_embeds": [*states[visual].split(width, 1)[1:]]}
+        hidden = self.language_model(
+            inputs_embeds=states[..., :width],
+            attention_mask=real,
+            position_ids=(real.cumsum(1) - 1).clamp(min=0) if position_ids is None else position_ids,
+            **{"use_cache": False, **kwargs, "return_dict": True},
+        ).last_hidden_state
+        embeddings, is_band = self._pooled(hidden, real, spans)
+        return ChunkedImageOutput(embeddings, is_band, hidden, real, spans, columns)
+
+    def _pooled(self, hidden: Tensor, real: Tensor, spans: Tensor | None) -> tuple[Tensor, Tensor]:
+        inside = real.to(hidden.device)[:, None]  # (batch, bands, length)
+        if spans is not None:
+            columns, spans = torch.arange(hidden.shape[1], device=hidden.device), spans.to(hidden.device)
+            inside = inside & (spans[..., :1] <= columns) & (columns < spans[..., 1:])
+        with torch.autocast(hidden.device.type, enabled=False):
+            sums = inside.float() @ hidden.float().masked_fill(~inside.any(1)[..., None], 0)
+            means = (sums / inside.sum(2, keepdim=True).clamp(min=1)).to(self.contextual_projection.weight.dtype)
+            return self.contextual_projection(means).float(), inside.any(2)
+
+    def prepare_images(self, images: Any, **options: Any) -> Any:
+        """The processor's output, on the model's device. `options` are `chunks`, `min_pixels` and `max_pixels`."""
+        return self.own_processor()(images=images, **options).to(self.device)
+
+    def encode_images(
+        self,
+        images: Any,
+        batch_size: int = 4,
+        normalize_embeddings: bool = False,
+        *,
+        int8: bool = True,
+        pruning: Pruning | None = None,
+        **options: Any,
+    ) -> list[np.ndarray]:
+        """An array (bands, size) for each image.
+
+        Args:
+            normalize_embeddings: Scale each vector to length 1, as float32, after the step to int8.
+            int8: Give round(127 tanh(x)). Without it, x as float32.
+            **options: For `prepare_images`.
+        """
+
+        def prepare(part: list[Any]) -> Any:
+            return {**self.prepare_images(part, **options), "pruning": pruning}
+
+        return self._encoded(image_list(images), prepare, batch_size, normalize_embeddings, int8)
+
+    def encode_queries(
+        self, queries: Any, batch_size: int = 32, normalize_embeddings: bool = False, *, int8: bool = True
+    ) -> np.ndarray:
+        """(queries, size), from a string or a list of them. The options are those of `encode_images`."""
+        texts, prepare = [queries] if isinstance(queries, str) else [*queries], self.own_processor().prepare_queries
+        return np.concatenate(self._encoded(texts, prepare, batch_size, normalize_embeddings, int8))
+
+    def encode(
+        self, documents: Sequence[Any], batch_size: int = 8, normalize_embeddings: bool = False, *, int8: bool = True
+    ) -> list[np.ndarray]:
+        """For text: each document is a list of chunks, and gives an array (chunks, size)."""
+        listed, prepare = [documents] if isinstance(documents, str) else [*documents], self.own_processor()
+        return self._encoded(listed, prepare.prepare_documents, batch_size, normalize_embeddings, int8)
+
+    @torch.no_grad()
+    def _encoded(
+        self, items: list[Any], prepare: Callable[[list[Any]], Any], batch_size: int, normalized: bool, int8: bool
+    ) -> list[np.ndarray]:
+        if not items:
+            raise ValueError("There is nothing to encode. Give at least one image or text.")
+        arrays, size = [], positive("batch_size", batch_size, 1)
+        for start in range(0, len(items), size):
+            try:
+                inputs = prepare(items[start : start + size])
+            except ValueError as error:
+                raise ValueError(
+                    f"In the batch that starts at item {start}: {error}" if start else str(error)
+                ) from error
+            outputs = self(**{key: one.to(self.device) if torch.is_tensor(one) else one for key, one in inputs.items()})
+            if not outputs.embeddings.isfinite().all():
+                raise ValueError(f"The model's output is not finite in {self.dtype}. Load it in float32 or bfloat16.")
+            vectors = to_int8(outputs.embeddings) if int8 else outputs.embeddings
+            vectors = normalize(vectors.float(), dim=-1) if normalized else vectors
+            arrays += [own[real].cpu().numpy() for own, real in zip(vectors, outputs.chunk_mask, strict=True)]
+        return arrays
+
+
+def _by_page(pixel_values: Tensor, grids: Tensor) -> tuple[Tensor, ...]:
+    return pixel_values.split(grids.prod(1).tolist())
+
+
+def _checked(positions: Tensor | None, spans: Tensor | None, grids: Tensor | None, rows: int) -> tuple[Tensor, ...]:
+    if positions is None or spans is None or grids is None or len(grids) != rows or positions.shape[:2] != (3, rows):
+        raise ValueError(
+            "Pages need position_ids, chunk_token_spans and image_grid_thw, with one page in each row. "
+            "Pass the processor's whole output."
+        )
+    if positions.dtype in (torch.float16, torch.bfloat16):
+        raise ValueError(f"position_ids are {positions.dtype}, which loses their halves. Use the batch's own .to().")
+    return positions, spans, grids
+
+
+def _blank(visual: Tensor, pixel_values: Tensor, grids: Any, images: Any) -> Tensor:
+    pages = zip(_by_page(pixel_values, grids), images.pooler_output, strict=True)
+    return in_columns(visual, [find_blank(pixels, len(tokens)) for pixels, tokens in pages])
+
+
+def _pruned(
+    settings: PruningSettings, states: Tensor, width: int, real: Tensor, spans: Tensor, blank: Any, cues: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The shortened rows, their columns, which of those are real, and their spans."""
+    rows, new_spans = [], torch.zeros_like(spans)
+    for index, own in enumerate(spans.tolist()):
+        bands = [(start, end) for start, end in own if end > start]
+        extras = (None if values is None else values[index] for values in (blank, cues))
+        rows.append(shorten_page(settings, states[index], width, real[index], bands, *extras))
+        new_spans[index, spans[index, :, 1] > spans[index, :, 0]] = spans.new_tensor(rows[-1].spans)
+    columns = pad_sequence([row.columns for row in rows], True, -1)
+    return pad_sequence([row.states for row in rows], True), columns.clamp(min=0), columns >= 0, new_spans

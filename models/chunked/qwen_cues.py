@@ -1,0 +1,30 @@
+"""`tower_cues` for Qwen-VL's towers, whose attention has one joint projection and rotary positions."""
+
+from typing import Any
+
+import torch
+from einops import reduce
+from torch import Tensor
+from transformers.models.qwen2_vl.modeling_qwen2_vl import apply_rotary_pos_emb_vision
+from transformers.vision_utils import get_vision_position_ids, get_vision_window_index
+
+QUERIES_AT_ONCE = 256  # a page has thousands of patches
+
+
+@torch.no_grad()
+def page_cues(tower: Any, before_last: Tensor, grid: Tensor) -> Tensor:
+    """For one page, from the last block's input: each token's mean attention from all patches, then its mean key."""
+    block, merge = tower.blocks[-1], tower.spatial_merge_size
+    if hasattr(tower, "window_size"):  # Qwen2.5-VL holds its patches window by window
+        order, _ = get_vision_window_index(grid, merge, tower.window_size, tower.patch_size)
+        before_last = before_last.unflatten(0, (-1, merge**2))[order.argsort().to(before_last.device)].flatten(0, 1)
+    queries, keys, _ = (
+        block.attn.qkv(block.norm1(before_last)).float().unflatten(1, (3, block.attn.num_heads, -1)).unbind(1)
+    )
+    rotation = tower.rotary_emb(queries, get_vision_position_ids(grid, merge).to(queries.device))
+    queries, turned = (part.transpose(0, 1) for part in apply_rotary_pos_emb_vision(queries, keys, *rotation))
+    received = torch.zeros(len(keys), device=keys.device)
+    for part in (queries * keys.shape[-1] ** -0.5).split(QUERIES_AT_ONCE, dim=1):
+        received += (part @ turned.mT).softmax(-1).mean(0).sum(0) / len(keys)
+    cues = torch.cat([received[:, None], keys.mean(1)], dim=1)
+    return reduce(cues, "(tokens patches) size -> tokens size", "mean", patches=merge**2)

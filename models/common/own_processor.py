@@ -1,0 +1,29 @@
+"""For models whose methods take files and text, and so need their processor."""
+
+from typing import Any, ClassVar
+
+WHERE_FROM = ("cache_dir", "local_files_only", "revision", "subfolder")
+
+
+class OwnProcessorMixin:
+    """Goes before `PreTrainedModel` among the bases. Unless `processor` is set, it is loaded from the repository."""
+
+    processor_class: ClassVar[Any]
+    processor: Any = None
+    name_or_path: str
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)  # type: ignore[misc]
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model.loaded_from = {name: kwargs[name] for name in WHERE_FROM if name in kwargs}
+        return loaded
+
+    def own_processor(self) -> Any:
+        if self.processor is None:
+            if not self.name_or_path:
+                name = self.processor_class.__name__
+                raise ValueError(f"This model was not loaded from a repository. Set model.processor to a {name}.")
+            where = getattr(self, "loaded_from", {})
+            self.processor = self.processor_class.from_pretrained(self.name_or_path, trust_remote_code=False, **where)
+        return self.processor
