@@ -16,11 +16,11 @@ from ..models.smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration
 from ..processors.processing_smallvlm import SmallVLMProcessor
 from .loading import Source, load_exactly, read_config, valid_config
 from .model_card import assembled_card
+from .new_tokens import with_new_rows
 from .sources import copy_licences, find_file, require_apart
 from .staging import require_free, staged_folder
 
 TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
-NEW_ROW_SPREAD = 0.1  # of the old rows' spread: enough to tell the new tokens apart, even in half precision
 
 # ChatML. An answer's text and its closing token are in generation blocks, from which `assistant_masks` is made.
 CHAT_TEMPLATE = """\
@@ -138,16 +138,10 @@ def _processor(tokenizer: Any, image_processor: Any) -> SmallVLMProcessor:
 
 @torch.no_grad()
 def _grow_embeddings(model: Any, new_ids: list[int]) -> None:
-    """New tokens start near the mean, so that they hardly change what the model says."""
-    if not new_ids:
-        return
-    old = min(new_ids[0], model.config.vocab_size)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        model.resize_token_embeddings(max(model.config.vocab_size, new_ids[-1] + 1), mean_resizing=False)
-        for table in dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight]):
-            spread, mean = torch.std_mean(table[:old].float(), dim=0)
-            table[new_ids] = (mean + NEW_ROW_SPREAD * spread * torch.randn(len(new_ids), len(mean))).to(table.dtype)
+    tables = dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight])
+    for table in tables:  # one, if they are tied
+        table.data = with_new_rows(table, new_ids)
+    model.config.vocab_size = len(model.get_input_embeddings().weight)
 
 
 def _joined(config: SmallVLMConfig, tower: Any, language_model: Any) -> Any:

@@ -11,11 +11,15 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import AutoProcessor, PreTrainedConfig
 
+from ..models.chunked.configuration_chunked import ChunkedImageConfig
+from ..models.chunked.modeling_chunked import ChunkedImageModel
 from ..models.families import find_family
 from ..models.megrezo.configuration_megrezo import require_converted
 from ..models.pruning.methods import Pruning
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+PUBLISHED_RETRIEVER = "pplx_contextual_qwen3_5"
+RETRIEVERS = (ChunkedImageConfig.model_type, PUBLISHED_RETRIEVER)
 
 Source = str | os.PathLike[str]
 
@@ -32,14 +36,19 @@ def load(source: Source, pruning: Pruning | None = None, **kwargs: Any) -> Any:
         ValueError: If the family is not supported, the settings do not fit the model, or a tensor is missing,
             unexpected or of the wrong shape.
     """
-    if (given := kwargs.pop("config", None)) is not None:
+    hub_options, kind = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}, None
+    given = kwargs.pop("config", None)
+    if (given.model_type if given else read_config(source, **hub_options).get("model_type")) in RETRIEVERS:
+        kwargs["config"] = config = copy(given) or load_retriever_config(source, **hub_options)
+        config.pruning, kind = config.pruning_settings(pruning), ChunkedImageModel
+    elif given is not None:
         kwargs["config"] = config = copy(find_family(given.model_type).config.from_stock(given))
         config.pruning = config.pruning_settings(pruning)
     else:
-        config = load_config(source, pruning, **{name: kwargs[name] for name in HUB_OPTIONS if name in kwargs})
+        config = load_config(source, pruning, **hub_options)
         kwargs["pruning"] = config.pruning
     wants_info = kwargs.pop("output_loading_info", False)
-    model, info = load_exactly(find_family(config.model_type).model, source, **kwargs)
+    model, info = load_exactly(kind or find_family(config.model_type).model, source, **kwargs)
     return (model, info) if wants_info else model
 
 
@@ -57,10 +66,23 @@ def load_exactly(kind: Any, source: Source, *, may_hold_more: bool = False, **kw
 def load_config(source: Source, pruning: Pruning | None = None, **hub_options: Any) -> Any:
     """Our config for a checkpoint, with the settings checked against it. No weights are read."""
     values = read_config(source, **hub_options)
+    if values.get("model_type") in RETRIEVERS:
+        raise ValueError(f"{source} is a retrieval model, which gives no answers. Use it with index and search.")
     with valid_config():
         config = find_family(values.get("model_type")).config.from_dict(values)
     config.pruning = config.pruning_settings(pruning)
     return config
+
+
+def load_retriever_config(source: Source, **hub_options: Any) -> ChunkedImageConfig:
+    values = read_config(source, **hub_options)
+    if values.get("model_type") != ChunkedImageConfig.model_type:
+        raise ValueError(
+            f"{source} is a {values.get('model_type')!r} model, not a converted retrieval model. For a published one "
+            f"or a Qwen-VL, run: leanvlm convert --family chunked {source} OUT"
+        )
+    with valid_config():
+        return ChunkedImageConfig.from_dict(values)
 
 
 @contextmanager
@@ -89,7 +111,7 @@ def read_config(source: Source, **hub_options: Any) -> dict[str, Any]:
 def own_or_auto(config: Any) -> dict[str, Any]:
     """The settings that a converted checkpoint stores, or `auto` for a stock one."""
     is_converted = type(config).__name__ in (getattr(config, "auto_map", None) or {}).get("AutoConfig", "")
-    return config.pruning if is_converted else {"method": "auto"}
+    return config.pruning if is_converted or config.model_type in RETRIEVERS else {"method": "auto"}
 
 
 def load_processor(source: Source) -> Any:

@@ -12,6 +12,33 @@ from .sources import find_file
 
 CARRIED_OVER = ("license", "license_name", "license_link", "language", "datasets")
 NEEDS_TRAINING = "The projector is new and needs training. Until it is trained, answers about images mean nothing."
+NOT_FOR_RETRIEVAL = "This model is not trained for retrieval. Until it is, its search results mean little."
+
+RETRIEVAL_TEXT = """---
+{metadata}
+---
+
+# {name}
+
+{warning}{origin} as a chunked-image retrieval model, converted by leanvlm {version}. Its licence applies. A page goes
+through the model once, and each of its horizontal bands becomes a vector. The code in this repository does not need
+leanvlm, only torch, Pillow, einops and transformers 5.27 or later.
+
+```python
+from transformers import AutoModel
+
+model = AutoModel.from_pretrained("{name}", trust_remote_code=True)  # this folder, or its Hub id
+pages = model.encode_images(["page.png"])  # for each page, an int8 array (bands, size)
+print(model.score(model.encode_queries(["total amount due"]), pages))
+```
+
+Pages are pruned by these settings. `encode_images` takes others as `pruning={{...}}`.
+
+```json
+{settings}
+```
+"""
+
 HEARING = """
 The model also hears, and has `chat`. Audio other than WAV needs PyAV (`pip install av`).
 
@@ -90,6 +117,25 @@ def assembled_card(name: str, vision: Source, text: Source, config: Any) -> str:
         "the new tokens' embeddings, and both licences apply. To train it, see leanvlm's `SmallVLMCollator`.",
         base_model=[str(source) for source in (vision, text) if not Path(source).is_dir()] or None,
         license=one if one == other != "other" else None,
+    )
+
+
+def retrieval_card(name: str, source: Source, config: Any, is_untrained: bool) -> str:
+    inherited = _read(find_file(source, "README.md")).data.to_dict()
+    metadata = ModelCardData(
+        library_name="transformers",
+        pipeline_tag="visual-document-retrieval",
+        tags=["leanvlm", "token-pruning"],
+        base_model=inherited.get("base_model") if Path(source).is_dir() else str(source),
+        **{key: inherited[key] for key in CARRIED_OVER if key in inherited},
+    )
+    return RETRIEVAL_TEXT.format(
+        metadata=metadata.to_yaml(),
+        name=name,
+        warning=f"**{NOT_FOR_RETRIEVAL}**\n\n" * is_untrained,
+        origin=_link(source, f"A `{config.backbone_type}` model"),
+        version=version("leanvlm"),
+        settings=json.dumps(config.pruning, indent=2),
     )
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ..models.pruning.methods import Pruning
-from .loading import Source, load, load_config, load_processor, own_or_auto
+from .chunked_conversion import convert_retriever
+from .loading import RETRIEVERS, Source, load, load_config, load_processor, own_or_auto, read_config
 from .megrezo_original import is_original, write_converted
 from .model_card import model_card
 from .shards import shard_names
@@ -23,6 +24,7 @@ def convert(
     *,
     force: bool = False,
     markers: Mapping[str, str] | None = None,
+    family: str | None = None,
 ) -> Path:
     """Write weights, config, processor, code and a model card to the folder `out`, whole or not at all.
 
@@ -32,7 +34,12 @@ def convert(
         pruning: The settings to store. By default a converted checkpoint's own, else `auto`.
         force: Replace `out` and all that it holds.
         markers: For the original Megrez-O, the spellings of markers that are not found in its tokenizer.
+        family: "chunked" makes a retrieval model of a stock Qwen-VL. A retrieval model is recognised without it.
     """
+    if family not in (None, "chunked"):
+        raise ValueError(f"family must be 'chunked' or None; got {family!r}. For a new SmallVLM, use assemble.")
+    if markers is None and is_for_retrieval(source, family):
+        return convert_retriever(source, out, pruning, force)
     target = Path(out).resolve()
     require_free(target, force)
     require_apart(target, source)
@@ -50,6 +57,10 @@ def convert(
         card = model_card(target.name, source, find_file(source, "README.md"), config, remark)
         (folder / "README.md").write_text(card, encoding="utf-8")
     return target
+
+
+def is_for_retrieval(source: Source, family: str | None) -> bool:
+    return family == "chunked" or read_config(source).get("model_type") in RETRIEVERS
 
 
 def _write_model(source: Source, model: Any, folder: Path) -> None:

@@ -1,10 +1,12 @@
 """A checkpoint's weight files, read one at a time."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
+from typing import Any
 from zipfile import is_zipfile
 
 import torch
@@ -13,8 +15,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
 
-from .loading import Source
+from .loading import Source, require_exact_tensors
 from .sources import find_file
+
+Edit = Callable[[dict[str, Tensor]], dict[str, Tensor]]  # changes a shard after its tensors are renamed
 
 
 def shard_names(source: Source) -> list[str]:
@@ -62,13 +66,35 @@ def _readable(source: Source, shard: str) -> Iterator[str]:
         ) from error
 
 
-def write_renamed(source: Source, shards: list[str], names: Mapping[str, str], folder: Path) -> None:
+def accounted(
+    source: Source,
+    shards: list[str],
+    expected: Mapping[str, Tensor],
+    our_name: Callable[[str], str | None],
+    is_unused: Callable[[str], Any],
+    may_lack: set[str],
+) -> tuple[dict[str, str], list[str]]:
+    """Our name for each tensor that the model needs, and the names of those known to be of no use."""
+    stored = [item for shard in shards for item in read_shapes(source, shard).items()]
+    shapes = {name: shape for name, shape in stored if not is_unused(name)}
+    names = {name: ours for name in shapes if (ours := our_name(name)) is not None and ours in expected}
+    repeats = Counter(names[name] for name, _ in stored if name in names)
+    faults = {
+        "missing_keys": expected.keys() - repeats.keys() - may_lack,
+        "unexpected_keys": [*shapes.keys() - names.keys(), *(f"{name} again" for name in repeats if repeats[name] > 1)],
+        "mismatched_keys": [(name,) for name, ours in names.items() if shapes[name] != expected[ours].shape],
+    }
+    require_exact_tensors(source, faults)
+    return names, sorted({name for name, _ in stored} - shapes.keys())
+
+
+def write_renamed(source: Source, shards: list[str], names: Mapping[str, str], folder: Path, edit: Edit = dict) -> None:
     """Write the tensors that `names` gives a new name, as safetensors, with one shard in memory at a time."""
     places: dict[str, str] = {}
     size = 0
     for number, shard in enumerate(shards, 1):
         file = SAFE_WEIGHTS_NAME if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        sizes = _write_one(read_shard(source, shard), names, folder / file)
+        sizes = _write_one(read_shard(source, shard), names, folder / file, edit)
         places |= dict.fromkeys(sizes, file)
         size += sum(sizes.values())
     if len(shards) > 1:
@@ -76,12 +102,12 @@ def write_renamed(source: Source, shards: list[str], names: Mapping[str, str], f
         (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
-def _write_one(tensors: dict[str, Tensor], names: Mapping[str, str], path: Path) -> dict[str, int]:
+def _write_one(tensors: dict[str, Tensor], names: Mapping[str, str], path: Path, edit: Edit) -> dict[str, int]:
     renamed, starts = {}, set()
     for name in tensors.keys() & names.keys():
         tensor = tensors[name].contiguous()
         renamed[names[name]] = tensor.clone() if tensor.data_ptr() in starts else tensor  # safetensors has no ties
         starts.add(tensor.data_ptr())
-    if renamed:
+    if renamed := edit(renamed):
         save_file(renamed, path, {"format": "pt"})
     return {name: tensor.nbytes for name, tensor in renamed.items()}

@@ -1,13 +1,17 @@
 """The files of a source checkpoint, in a folder or on the Hub."""
 
+import json
 import shutil
 from pathlib import Path
+from typing import Any
 
+from transformers import PreTrainedTokenizerFast
 from transformers.utils import cached_file
 
 from .loading import Source
 
 LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
+REMOTE_CODE_KEYS = ("auto_map", "tokenizer_class", "processor_class")
 
 
 def find_file(source: Source, name: str) -> str | None:
@@ -31,3 +35,29 @@ def require_apart(target: Path, *sources: Source) -> None:
     for what, path in (*(("the source", Path(source)) for source in sources), ("the current folder", Path.cwd())):
         if path.is_dir() and path.resolve().is_relative_to(target):
             raise ValueError(f"Writing {target} would replace {what}. Choose another folder.")
+
+
+def read_json(source: Source, name: str) -> dict[str, Any]:
+    path = find_file(source, name)
+    try:
+        return {} if path is None else dict(json.loads(Path(path).read_text(encoding="utf-8-sig")))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{name} of {source} is damaged ({error}). Download or copy it again.") from error
+
+
+def plain_tokenizer(source: Source, vocab_size: int) -> Any:
+    """The plain class on the source's tokenizer.json, in place of a class of the source's own."""
+    if not find_file(source, "tokenizer.json"):
+        raise ValueError(f"{source} has no tokenizer.json. Save the tokenizer beside the weights.")
+    try:
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise ValueError(f"The tokenizer of {source} does not load. Copy it again. Cause: {error}") from error
+    if len(tokenizer) > vocab_size:
+        raise ValueError(
+            f"The tokenizer of {source} has {len(tokenizer)} tokens, and its model {vocab_size}. "
+            "Check that they belong together."
+        )
+    for key in REMOTE_CODE_KEYS:
+        tokenizer.init_kwargs.pop(key, None)
+    return tokenizer

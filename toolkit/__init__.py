@@ -12,6 +12,8 @@ from transformers import (
 from .conversions.assembly import assemble
 from .conversions.loading import load
 from .conversions.repository import convert
+from .models.chunked.configuration_chunked import ChunkedImageConfig
+from .models.chunked.modeling_chunked import ChunkedImageModel
 from .models.families import FAMILIES
 from .models.idefics3.configuration_idefics3 import LeanIdefics3Config
 from .models.idefics3.modeling_idefics3 import LeanIdefics3ForConditionalGeneration, LeanIdefics3Model
@@ -38,24 +40,32 @@ from .models.smallvlm.configuration_smallvlm import SmallVLMConfig
 from .models.smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMModel
 from .processors.audio_reading import read_audio
 from .processors.conversations import ConvContent, Conversation
+from .processors.image_chunks import ImageEncodingConfig, ImageInputMapper
 from .processors.image_processing_megrezo import MegrezOImageProcessor
 from .processors.image_reading import read_image
 from .processors.megrezo_batches import AudioBatchFeature, ImageBatchFeature
+from .processors.processing_chunked import ChunkedImageProcessor
 from .processors.processing_megrezo import MegrezOProcessor, load_audio, load_image
 from .processors.processing_smallvlm import SmallVLMProcessor
 from .processors.smallvlm_collator import SmallVLMCollator
 from .pruning_files import read_pruning
+from .retrieval.page_index import PageIndex
 
 __all__ = [
     "DART",
     "AudioBatchFeature",
     "Auto",
+    "ChunkedImageConfig",
+    "ChunkedImageModel",
+    "ChunkedImageProcessor",
     "ConvContent",
     "Conversation",
     "DivPrune",
     "Downscale",
     "FastV",
     "ImageBatchFeature",
+    "ImageEncodingConfig",
+    "ImageInputMapper",
     "LeanIdefics3Config",
     "LeanIdefics3ForConditionalGeneration",
     "LeanIdefics3Model",
@@ -71,6 +81,7 @@ __all__ = [
     "MegrezOModel",
     "MegrezOProcessor",
     "NoPruning",
+    "PageIndex",
     "PruningSettings",
     "PyramidDrop",
     "RandomChoice",
@@ -102,3 +113,6 @@ AutoProcessor.register(SmallVLMConfig, SmallVLMProcessor, exist_ok=True)
 AutoProcessor.register(MegrezOConfig, MegrezOProcessor, exist_ok=True)
 AutoImageProcessor.register(MegrezOConfig, image_processor_classes={"pil": MegrezOImageProcessor}, exist_ok=True)
 AutoModelForCausalLM.register(MegrezOConfig, MegrezO, exist_ok=True)
+AutoConfig.register(ChunkedImageConfig.model_type, ChunkedImageConfig, exist_ok=True)
+AutoModel.register(ChunkedImageConfig, ChunkedImageModel, exist_ok=True)
+AutoProcessor.register(ChunkedImageConfig, ChunkedImageProcessor, exist_ok=True)

@@ -167,7 +167,7 @@ def test_chat(converted_megrez, processor):
     assert model.chat(TEXT, sequence_bias=[[[WORDS.index("<|eos|>")], 99.0]]) == ""
     with pytest.raises(ValueError, match="the model reads 4096"):
         model.chat(user(text="a " * 4096))
-    with pytest.raises(ValueError, match="processor="):
+    with pytest.raises(ValueError, match="to a MegrezOProcessor"):
         leanvlm.MegrezO(model.config.from_dict(model.config.to_dict() | {"_name_or_path": ""})).chat(TEXT)
 
 

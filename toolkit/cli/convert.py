@@ -5,9 +5,10 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
 from ..conversions.assembly import assemble, assembled_config
+from ..conversions.chunked_conversion import retrieval_config
 from ..conversions.loading import load_config
-from ..conversions.model_card import NEEDS_TRAINING
-from ..conversions.repository import convert
+from ..conversions.model_card import NEEDS_TRAINING, NOT_FOR_RETRIEVAL
+from ..conversions.repository import convert, is_for_retrieval
 from .options import add_pruning_flags, chosen_settings, say
 
 CONVERTING, ASSEMBLING = "SOURCE OUT", "--family smallvlm --vision TOWER --text LM OUT"
@@ -31,7 +32,11 @@ def add_flags(parser: ArgumentParser) -> None:
         "--markers", type=_markers, metavar="JSON", help="for Megrez-O: its marker tokens, if not found"
     )
     parts = parser.add_argument_group("assembling", "Join two models by a new projector, which then needs training.")
-    parts.add_argument("--family", choices=["smallvlm"], help="what to assemble")
+    parts.add_argument(
+        "--family",
+        choices=["smallvlm", "chunked"],
+        help="smallvlm: assemble one; chunked: make SOURCE a retrieval model",
+    )
     parts.add_argument("--vision", metavar="TOWER", help="a SigLIP2 NaFlex model's Hub id or folder")
     parts.add_argument("--text", metavar="LM", help="a Llama's Hub id or folder")
     add_pruning_flags(parser)
@@ -39,11 +44,23 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     parts = arguments.family, arguments.vision, arguments.text
-    if all(parts) and arguments.source and arguments.out is None and arguments.markers is None:
+    is_plain = arguments.out and arguments.family != "smallvlm" and not any(parts[1:])
+    if (
+        arguments.family == "smallvlm"
+        and all(parts)
+        and arguments.source
+        and arguments.out is None
+        and arguments.markers is None
+    ):
         settings = chosen_settings(assembled_config(arguments.vision, arguments.text), arguments)
         out = assemble(arguments.vision, arguments.text, arguments.source, settings, force=arguments.force)
         say(NEEDS_TRAINING)
-    elif not any(parts) and arguments.out:
+    elif is_plain and arguments.markers is None and is_for_retrieval(arguments.source, arguments.family):
+        settings = chosen_settings(retrieval_config(arguments.source), arguments)
+        out = convert(arguments.source, arguments.out, settings, force=arguments.force, family="chunked")
+        if NOT_FOR_RETRIEVAL in (out / "README.md").read_text(encoding="utf-8"):
+            say(NOT_FOR_RETRIEVAL)
+    elif is_plain and not arguments.family:
         settings = chosen_settings(load_config(arguments.source), arguments)
         out = convert(arguments.source, arguments.out, settings, force=arguments.force, markers=arguments.markers)
     else:

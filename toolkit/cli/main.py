@@ -13,10 +13,19 @@ from typing import NoReturn
 import torch
 from transformers.utils import logging
 
-from . import ask, bench, convert, evaluate, show, tune
+from . import ask, bench, convert, evaluate, index, search, show, tune
 from .options import say
 
-COMMANDS = {"ask": ask, "convert": convert, "bench": bench, "eval": evaluate, "tune": tune, "show": show}
+COMMANDS = {
+    "ask": ask,
+    "convert": convert,
+    "bench": bench,
+    "eval": evaluate,
+    "tune": tune,
+    "show": show,
+    "index": index,
+    "search": search,
+}
 MISTAKE, INTERRUPTED = 2, 130
 
 
@@ -59,10 +68,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
         with _command_line_manners():
-            COMMANDS[arguments.command].run(arguments)
+            return COMMANDS[arguments.command].run(arguments) or 0
     except (ValueError, OSError, torch.OutOfMemoryError) as error:
         say(f"leanvlm {arguments.command}: error: {' '.join(str(error).split())}")
         return MISTAKE
     except KeyboardInterrupt:
         return INTERRUPTED
-    return 0

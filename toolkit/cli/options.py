@@ -50,6 +50,7 @@ def add_pruning_flags(parser: ArgumentParser, several: bool = False, methods: bo
     group.add_argument("--pruning-loc", type=_layers, metavar="A,B,C", help="layers after which to prune, from 0")
     if not several:
         group.add_argument("--audio-keep", type=float, metavar="SHARE", help="also prune audio tokens, to this share")
+        group.add_argument("--skip-blank", action="store_const", const=True, help="for pages: leave out blank regions")
 
 
 def add_hardware_flags(parser: ArgumentParser) -> None:
@@ -65,8 +66,10 @@ def chosen_settings(config: Any, arguments: Namespace) -> PruningSettings:
     else:
         stored = config.pruning if budget or arguments.pruning_loc else own_or_auto(config)
     settings = _changed(config, stored, arguments.method, budget, arguments.pruning_loc)
-    audio_keep = getattr(arguments, "audio_keep", None)
-    return settings if audio_keep is None else config.pruning_settings(replace(settings, audio_keep=audio_keep))
+    extras = {
+        name: value for name in ("audio_keep", "skip_blank") if (value := getattr(arguments, name, None)) is not None
+    }
+    return config.pruning_settings(replace(settings, **extras))
 
 
 def listed_settings(config: Any, arguments: Namespace) -> list[PruningSettings]:
@@ -100,7 +103,7 @@ def _changed(
     if method not in (None, stored["method"]):
         stored = {"method": method}
     elif stored["method"] in WITHOUT_BUDGET and changes and method is None:
-        stored = {"tower": stored.get("tower")}
+        stored = {"tower": stored.get("tower"), "skip_blank": stored.get("skip_blank", False)}
     elif method == "none" and not changes:
         stored = {"method": method}
     return config.pruning_settings(

@@ -3,11 +3,12 @@ import sys
 
 import pytest
 
+from leanvlm import ChunkedImageModel
 from leanvlm.models.common.flat_code import flat_sources
 from leanvlm.models.families import FAMILIES
 from leanvlm.processors.shipped_processor import ShippedProcessor
 
-SHIPPED = [*(family.model for family in FAMILIES), *ShippedProcessor.__subclasses__()]
+SHIPPED = [*(family.model for family in FAMILIES), ChunkedImageModel, *ShippedProcessor.__subclasses__()]
 
 
 def test_no_two_shipped_modules_share_a_name():
@@ -18,7 +19,7 @@ def test_no_two_shipped_modules_share_a_name():
 @pytest.mark.parametrize("kind", SHIPPED)
 def test_shipped_code_is_flat_and_needs_only_transformers(kind):
     sources = flat_sources(kind.__module__)
-    optional = ("einops", "av") if "Megrez" in kind.__name__ else ()
+    optional = ("einops", "av") if "Megrez" in kind.__name__ else ("einops",) * (kind is ChunkedImageModel)
     assert not {name.removesuffix(".py") for name in sources} & sys.stdlib_module_names
     for node in (node for text in sources.values() for node in ast.walk(ast.parse(text))):
         if isinstance(node, ast.ImportFrom) and node.level:

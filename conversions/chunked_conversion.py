@@ -1,0 +1,121 @@
+"""Turning the published retrieval layout, or a stock Qwen-VL, into a repository of ours. None of their code is run."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import ModelCard
+from torch import Tensor
+from transformers import AutoConfig, Qwen2VLImageProcessorPil
+from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
+
+from ..models.chunked.configuration_chunked import BACKBONES, ChunkedImageConfig
+from ..models.chunked.modeling_chunked import ChunkedImageModel
+from ..models.pruning.methods import Pruning
+from ..processors.processing_chunked import ChunkedImageProcessor
+from .loading import PUBLISHED_RETRIEVER, Source, read_config, valid_config
+from .model_card import NOT_FOR_RETRIEVAL, retrieval_card
+from .new_tokens import with_new_rows
+from .shards import accounted, read_shapes, shard_names, write_renamed
+from .sources import copy_licences, find_file, plain_tokenizer, read_json, require_apart
+from .staging import require_free, staged_folder
+
+TABLE, PROJECTION = "language_model.embed_tokens.weight", "contextual_projection.weight"
+HEAD_FILE = "contextual_head.safetensors"  # where some releases keep the projection
+PROMPT_FIELDS = ("document_prefix", "query_prefix", "boundary_marker", "query_length", "document_length")
+NEW_TOKENS = ["[Q] ", "[D] ", "<|chunk_sep|>"]
+UNUSED = re.compile(r"^(lm_head|mtp)\.|\.inv_freq$")
+
+
+def retrieval_config(source: Source, pruning: Pruning | None = None) -> ChunkedImageConfig:
+    """Our config for any source that can be converted. No weights are read."""
+    values = read_config(source)
+    kind = values.get("model_type")
+    if kind not in (ChunkedImageConfig.model_type, PUBLISHED_RETRIEVER, *BACKBONES):
+        kinds = ", ".join([PUBLISHED_RETRIEVER, *BACKBONES])
+        raise ValueError(f"{source} is a {kind!r} model. For retrieval it must be one of: {kinds}.")
+    with valid_config():
+        config = ChunkedImageConfig.from_dict(values) if kind == ChunkedImageConfig.model_type else _from_theirs(values)
+    config.pruning = config.pruning_settings(pruning)
+    return config
+
+
+def _from_theirs(values: dict[str, Any]) -> ChunkedImageConfig:
+    kind = values["model_type"] if values["model_type"] in BACKBONES else "qwen3_5"
+    fields = {name: value for name, value in values.items() if name not in ("model_type", "auto_map")}
+    for part in ("text", "vision"):  # releases differ in how they name the parts
+        if isinstance(fields.get(f"{part}_config"), dict):
+            fields[f"{part}_config"] = fields[f"{part}_config"] | {"model_type": f"{kind}_{part}"}
+    stock = AutoConfig.for_model(kind, **fields)
+    stock.text_config.is_causal = stock.text_config.use_cache = False
+    stock.text_config._name_or_path = stock.vision_config._name_or_path = ""
+    own = {"image_token_id": stock.image_token_id, "embedding_dim": values.get("embedding_dim")}
+    dtype = stock.dtype or stock.text_config.dtype
+    return ChunkedImageConfig(text_config=stock.text_config, vision_config=stock.vision_config, dtype=dtype, **own)
+
+
+def convert_retriever(source: Source, out: str | os.PathLike[str], pruning: Pruning | None, force: bool) -> Path:
+    """A stock model gains the three tokens and a projection that changes nothing."""
+    target = Path(out).resolve()
+    require_free(target, force)
+    require_apart(target, source)
+    values, config = read_config(source), retrieval_config(source, pruning)
+    is_stock, tokenizer = values["model_type"] in BACKBONES, plain_tokenizer(source, config.text_config.vocab_size)
+    new_tokens = [token for token in NEW_TOKENS if is_stock and token not in tokenizer.get_vocab()]
+    tokenizer.add_tokens(new_tokens)
+    processor, shards = _processor(source, values, config, tokenizer), shard_names(source)
+    if find_file(source, HEAD_FILE) and not any(PROJECTION in read_shapes(source, shard) for shard in shards):
+        shards.append(HEAD_FILE)
+    with torch.device("meta"):
+        expected = ChunkedImageModel(config).state_dict()
+    names, _ = accounted(source, shards, expected, _our_name, UNUSED.search, {PROJECTION} if is_stock else set())
+
+    def completed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        if is_stock and TABLE in tensors:
+            table = with_new_rows(tensors[TABLE], tokenizer.convert_tokens_to_ids(new_tokens))
+            config.text_config.vocab_size = len(table)
+            return tensors | {TABLE: table, PROJECTION: torch.eye(*expected[PROJECTION].shape)}
+        return tensors
+
+    card = find_file(source, "README.md")
+    is_untrained = is_stock or bool(
+        card and NOT_FOR_RETRIEVAL in ModelCard.load(card, ignore_metadata_errors=True).text
+    )
+    with staged_folder(target, force) as folder:
+        write_renamed(source, shards, names, folder, completed)
+        config.architectures = [ChunkedImageModel.__name__]
+        config.save_pretrained(folder)
+        processor.save_pretrained(folder)
+        copy_licences(source, folder)
+        (folder / "README.md").write_text(retrieval_card(target.name, source, config, is_untrained), encoding="utf-8")
+    return target
+
+
+def _our_name(name: str) -> str:
+    bare = name.removeprefix("model.")
+    return bare if bare == name or bare.startswith(("visual.", "language_model.")) else f"language_model.{bare}"
+
+
+def _processor(source: Source, values: dict[str, Any], config: Any, tokenizer: Any) -> ChunkedImageProcessor:
+    own, vision = read_json(source, PROCESSOR_NAME), config.vision_config
+    stored = read_json(source, IMAGE_PROCESSOR_NAME) | (own.get("image_processor") or {})
+    usual = dict.fromkeys(("image_mean", "image_std"), [0.5] * 3) if config.backbone_type.startswith("qwen3") else {}
+    images = Qwen2VLImageProcessorPil(
+        patch_size=vision.patch_size,
+        merge_size=vision.spatial_merge_size,
+        temporal_patch_size=vision.temporal_patch_size,
+        **usual | {name: stored[name] for name in ("image_mean", "image_std", "resample") if name in stored},
+    )
+    if "leanvlm_format" in own:
+        return ChunkedImageProcessor.from_pretrained(source, trust_remote_code=False)
+    processor = ChunkedImageProcessor(
+        images, tokenizer, **{name: values[name] for name in PROMPT_FIELDS if name in values}
+    )
+    if (image_id := tokenizer.convert_tokens_to_ids(processor.mapper.vision_tokens[1])) != config.image_token_id:
+        raise ValueError(
+            f"The image token of {source} is {image_id} in its tokenizer and {config.image_token_id} in its config. "
+            "Check that they belong together."
+        )
+    return processor

@@ -1,0 +1,1 @@
+"""Indexing pages, and searching them."""

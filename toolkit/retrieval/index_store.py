@@ -1,0 +1,123 @@
+"""An index on disk: a manifest, and numbered safetensors files of pages.
+
+A file is never changed. A later one overrides the pages of earlier ones, and one marked `whole` replaces them all. So
+the index is valid after each rename, whenever its writer is killed.
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..files import read_text, staged_file
+
+INDEX_FORMAT = 1
+MANIFEST = "manifest.json"
+MANIFEST_KEYS = {"format", "model", "fingerprint", "encoding", "pruning"}
+
+
+class Page(NamedTuple):
+    path: str  # relative to the index, so that both can move together
+    page: int  # from 1
+    pages: int  # of the file
+    file_digest: str
+    digest: str  # of the pixels
+    size: list[int]  # width and height
+    rows: int  # of tokens, from which the bands' boxes follow
+
+
+class Part(NamedTuple):
+    pages: list[Page]
+    vectors: Tensor  # (pages, bands, size), int8, with zeros where a page has fewer bands
+    norms: Tensor  # (pages, bands), float32; negative on that padding
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    if not (folder / MANIFEST).is_file():
+        raise FileNotFoundError(f"{folder} is not an index: it has no {MANIFEST}. Make one with leanvlm index.")
+    try:
+        manifest = dict(json.loads(read_text(folder / MANIFEST)))
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"{folder / MANIFEST} is damaged ({error}). Restore it, or index into a new folder."
+        ) from error
+    if manifest.get("format", INDEX_FORMAT) != INDEX_FORMAT:
+        raise ValueError(
+            f"The index {folder} is in format {manifest['format']!r}, and this code reads format {INDEX_FORMAT}. "
+            "Upgrade leanvlm."
+        )
+    if missing := MANIFEST_KEYS - manifest.keys():
+        raise ValueError(f"{folder / MANIFEST} is not that of a leanvlm index: it lacks {sorted(missing)}.")
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    _durably(folder / MANIFEST, lambda path: path.write_text(json.dumps(manifest, indent=2), encoding="utf-8"))
+
+
+def read_parts(folder: Path) -> list[Part]:
+    """Those in force, oldest first. Their tensors are mapped from the files."""
+    parts = []
+    for file in reversed(part_files(folder)):
+        try:
+            with safe_open(file, "pt") as stored:
+                notes = stored.metadata()
+                pages = [Page(*fields) for fields in json.loads(notes["pages"])]
+                parts.append(Part(pages, stored.get_tensor("vectors"), stored.get_tensor("norms")))
+        except FileNotFoundError:  # a writer has just joined it into a later one
+            if file.is_symlink():
+                raise
+            return read_parts(folder)
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{file} is damaged ({error}). Delete it, and index the pages again.") from error
+        if notes.get("whole"):
+            break
+    return parts[::-1]
+
+
+def part_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob(f"pages-{'[0-9]' * 9}.safetensors"))
+
+
+def write_part(folder: Path, part: Part, whole: bool = False) -> None:
+    earlier = part_files(folder)
+    number = int(earlier[-1].stem.removeprefix("pages-")) + 1 if earlier else 1
+    notes = {"pages": json.dumps(part.pages, separators=(",", ":")), "whole": "yes" * whole}
+    tensors = {"vectors": part.vectors.contiguous(), "norms": part.norms.contiguous()}
+    _durably(folder / f"pages-{number:09}.safetensors", lambda path: save_file(tensors, path, notes))
+    for file in earlier if whole else ():
+        file.unlink()
+
+
+def joined(parts: list[Part], wanted: Callable[[Page], bool] = lambda _: True) -> Part:
+    """The latest entry for each page, without those past the end of their file's latest version."""
+    pages = [page for part in parts for page in part.pages]
+    latest = {(page.path, page.page): place for place, page in enumerate(pages)}
+    totals = {page.path: page.pages for page in pages}
+    places = sorted(
+        place for (path, number), place in latest.items() if number <= totals[path] and wanted(pages[place])
+    )
+    if len(parts) == 1 and len(places) == len(pages):
+        return parts[0]
+    if not parts:
+        return Part([], torch.zeros(0, 1, 1, dtype=torch.int8), torch.zeros(0, 1))
+    vectors, norms = (_rows([getattr(part, name) for part in parts], places) for name in ("vectors", "norms"))
+    return Part([pages[place] for place in places], vectors, norms)
+
+
+def _rows(tensors: Iterable[Tensor], places: list[int]) -> Tensor:
+    everything = torch.cat([tensor for tensor in tensors if len(tensor)] or [*tensors][:1])
+    return everything if len(places) == len(everything) else everything[places]
+
+
+def _durably(path: Path, write: Callable[[Path], Any]) -> None:
+    with staged_file(path) as partial:
+        write(partial)
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())

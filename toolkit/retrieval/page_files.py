@@ -1,0 +1,110 @@
+"""Finding files of pages, and reading their pages: images, multi-page TIFFs and PDFs."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from hashlib import file_digest
+from math import sqrt
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from ..processors.image_reading import read_image
+
+SUFFIXES = {
+    ".pdf",
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".bmp",
+    ".gif",
+    ".avif",
+    ".heic",
+    ".jp2",
+}
+PDF_DPI, MOST_PDF_PIXELS = 150, 25_000_000
+
+
+class Pages(NamedTuple):
+    total: int
+    read: Callable[[int], Image.Image]  # takes a page's number, from 1
+
+
+def find_files(places: Sequence[Path], on_error: Callable[[OSError], None]) -> list[Path]:
+    """Each named file, and within folders the images and PDFs that are not hidden. Linked folders are left out."""
+    files = []
+    for place in places:
+        if not place.exists():
+            raise FileNotFoundError(f"There is no file or folder {place}. Check the path.")
+        files += [] if place.is_dir() else [place]
+        for folder, folders, names in os.walk(place, onerror=on_error) if place.is_dir() else ():
+            folders[:] = sorted(name for name in folders if not name.startswith("."))
+            shown = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
+            files += [file for file in shown if file.suffix.lower() in SUFFIXES]
+    return [*dict.fromkeys(file.parent.resolve() / file.name for file in files)]
+
+
+def digest_of(path: Path) -> str:
+    if not path.is_file():
+        raise ValueError(f"{path} is not a file, or is a broken link.")
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").hexdigest()[:32]
+
+
+@contextmanager
+def open_pages(path: Path) -> Iterator[Pages]:
+    with path.open("rb") as file:
+        head = file.read(1024)
+    if head.lstrip().startswith(b"%PDF-") or (path.suffix.lower() == ".pdf" and b"%PDF-" in head):
+        with _open_pdf(path) as pages:
+            yield pages
+    elif head.startswith((b"II*\0", b"MM\0*")):
+        read_image(path)  # it names what is wrong with a file
+        with Image.open(path) as tiff:
+            yield Pages(_guarded(path, lambda: getattr(tiff, "n_frames", 1)), lambda page: _frame(path, tiff, page))
+    else:
+        yield Pages(1, lambda _: read_image(path))
+
+
+def _frame(path: Path, tiff: Image.Image, page: int) -> Image.Image:
+    _guarded(path, lambda: tiff.seek(page - 1))
+    return read_image(tiff).copy()
+
+
+def _guarded(path: Path, call: Callable[[], Any]) -> Any:
+    try:
+        return call()
+    except (OSError, SyntaxError, TypeError, EOFError, KeyError, RuntimeError) as error:
+        raise ValueError(f"{path} is damaged ({error}). Save or copy it again.") from error
+
+
+@contextmanager
+def _open_pdf(path: Path) -> Iterator[Pages]:
+    try:
+        import pypdfium2
+    except ImportError as error:
+        raise ValueError(f"{path} is a PDF, which needs the [pdf] extra: pip install pypdfium2") from error
+    try:
+        document = pypdfium2.PdfDocument(path)
+    except pypdfium2.PdfiumError as error:
+        if "password" in str(error).lower() or "security" in str(error).lower():
+            raise ValueError(f"{path} is encrypted. Save a copy without the password.") from error
+        raise ValueError(f"{path} is damaged ({error}). Save or copy it again.") from error
+    try:
+        document.init_forms()
+        yield Pages(len(document), lambda page: _guarded(path, lambda: _rendered(document[page - 1])))
+    finally:
+        document.close()
+
+
+def _rendered(page: Any) -> Image.Image:
+    width, height = page.get_size()
+    try:
+        return page.render(min(PDF_DPI / 72, sqrt(MOST_PDF_PIXELS / (width * height)))).to_pil().convert("RGB")
+    finally:
+        page.close()
