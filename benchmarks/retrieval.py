@@ -19,7 +19,7 @@ from leanvlm import ChunkedImageConfig, ChunkedImageModel, ChunkedImageProcessor
 from leanvlm.hardware import describe, pick_dtype
 from leanvlm.retrieval.index_store import INDEX_FORMAT, Page, Part, write_manifest, write_part
 
-TEXT = {  # the width and the layers are the small model's; the other sizes are those of Qwen3.5-0.8B
+TEXT = {  # the width and the layers are the small model's; the other sizes are assumed
     "model_type": "qwen3_5_text",
     "hidden_size": 1024,
     "num_hidden_layers": 12,
