@@ -57,7 +57,7 @@ def page() -> None:
     config = ChunkedImageConfig(text_config=TEXT, vision_config=TOWER, image_token_id=tokenizer.vocab[words[1]])
     model = ChunkedImageModel._from_config(config, dtype=pick_dtype(torch.device("cpu"), None)).eval()
     seen = model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"], with_cues=True)
-    settings = [{"method": "none"}, *({"method": method, "keep": 0.33} for method in METHODS)]
+    settings: list[dict[str, Any]] = [{"method": "none"}, *({"method": method, "keep": 0.33} for method in METHODS)]
     times = interleaved([partial(model, **inputs, image_outputs=seen, pruning=one) for one in settings], ROUNDS)
     print(f"{inputs['input_ids'].shape[1]} tokens, {model.dtype}\n| Pruning | Seconds | Speed-up |\n|---|---|---|")
     for one, own in zip(settings, times, strict=True):

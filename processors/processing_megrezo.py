@@ -51,6 +51,7 @@ class MegrezOProcessor(ShippedProcessor):
     Args:
         image_processor: A `MegrezOImageProcessor`. It takes on the markers' spellings.
         audio_feature_extractor: A `WhisperFeatureExtractor`, by default with 128 mel bins.
+        tokenizer: It gains each marker's spelling and id, as `audio_start` and `audio_start_id` for example.
         chat_template: By default the tokenizer's, or else Megrez's.
         markers: Spellings for any of `im_start`, `im_end`, `slice_start`, `slice_end`, `audio_start`, `audio_end` and
             the filler `unk`. By default they are looked for in the tokenizer.
@@ -79,6 +80,9 @@ class MegrezOProcessor(ShippedProcessor):
         self.marker_ids = {name: tokenizer.convert_tokens_to_ids(token) for name, token in self.markers.items()}
         for name in self.markers.keys() - {"audio_start", "audio_end"}:
             setattr(self.image_processor, name, self.markers[name])
+        for name in self.markers.keys() - {"unk"}:  # code for the original reads them from its tokenizer
+            setattr(tokenizer, name, self.markers[name])
+            setattr(tokenizer, f"{name}_id", self.marker_ids[name])
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:

@@ -138,7 +138,9 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
 
     def prepare_images(self, images: Any, **options: Any) -> Any:
         """The processor's output, on the model's device. `options` are `chunks`, `min_pixels` and `max_pixels`."""
-        return self.own_processor()(images=images, **options).to(self.device)
+        batch = self.own_processor()(images=images, **options)
+        batch.update(self.on_device(batch))
+        return batch
 
     def encode_images(
         self,
@@ -191,7 +193,7 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
                 raise ValueError(
                     f"In the batch that starts at item {start}: {error}" if start else str(error)
                 ) from error
-            outputs = self(**{key: one.to(self.device) if torch.is_tensor(one) else one for key, one in inputs.items()})
+            outputs = self(**self.on_device(inputs))
             if not outputs.embeddings.isfinite().all():
                 raise ValueError(f"The model's output is not finite in {self.dtype}. Load it in float32 or bfloat16.")
             vectors = to_int8(outputs.embeddings) if int8 else outputs.embeddings

@@ -1,6 +1,9 @@
 """For models whose methods take files and text, and so need their processor."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
+
+from torch import Tensor
 
 WHERE_FROM = ("cache_dir", "local_files_only", "revision", "subfolder")
 
@@ -11,6 +14,7 @@ class OwnProcessorMixin:
     processor_class: ClassVar[Any]
     processor: Any = None
     name_or_path: str
+    device: Any
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -18,6 +22,11 @@ class OwnProcessorMixin:
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.loaded_from = {name: kwargs[name] for name in WHERE_FROM if name in kwargs}
         return loaded
+
+    def on_device(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """The batch with its own tensors on the model's device. An offloaded model's hooks move them instead."""
+        device = None if self.device.type == "meta" else self.device
+        return {key: value.to(device) if isinstance(value, Tensor) else value for key, value in batch.items()}
 
     def own_processor(self) -> Any:
         if self.processor is None:

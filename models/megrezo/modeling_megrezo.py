@@ -45,16 +45,12 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
 
     def compose_embeddings(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor | None]:
         """The ids, the embeddings with all media in place, and the positions. Nothing is pruned."""
-        inputs = self.model.encoded(self._on_device(batch), NoPruning())
+        inputs = self.model.encoded(self.on_device(batch), NoPruning())
         embeddings = self.get_input_embeddings()(inputs["input_ids"])
         if inputs.get("mm_encoder_outputs"):
             types = inputs["mm_token_type_ids"].to(embeddings.device)
             embeddings = self.model.joined(embeddings, types, inputs["mm_encoder_outputs"])
         return inputs["input_ids"], embeddings, inputs.get("position_ids")
-
-    def _on_device(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        device = None if self.device.type == "meta" else self.device
-        return {key: value.to(device) if isinstance(value, Tensor) else value for key, value in batch.items()}
 
     @can_return_tuple
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
@@ -93,7 +89,7 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
             "mm_encoder_outputs": mm_encoder_outputs,
             "mm_token_type_ids": mm_token_type_ids,
         }
-        inputs |= {key: value for key, value in self._on_device(data or {}).items() if inputs.get(key, ...) is None}
+        inputs |= {key: value for key, value in self.on_device(data or {}).items() if inputs.get(key, ...) is None}
         settings = self.config.pruning_settings(pruning)
         return self.pruned_forward(
             **self.model.encoded(inputs, settings),
@@ -120,7 +116,7 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
         """Generate as usual, from the processor's output as keywords or whole. Also takes `pruning`."""
         if isinstance(inputs, Mapping):
             inputs, data = None, inputs
-        kwargs = self._on_device(data or {}) | kwargs | ({} if inputs is None else {"input_ids": inputs})
+        kwargs = self.on_device(data or {}) | kwargs | ({} if inputs is None else {"input_ids": inputs})
         cached = cached_tokens(kwargs.get("cache", kwargs.get("past_key_values")))
         if (ids := kwargs.get("input_ids")) is not None:
             kwargs["input_ids"] = ids.long()  # the processor's are int32, which logits processors cannot index by

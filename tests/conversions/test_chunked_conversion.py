@@ -75,6 +75,15 @@ def test_a_stock_checkpoint_gains_three_tokens_and_says_that_it_is_untrained(tmp
     assert model.encode_images(page(64, 96))[0].shape == (8, 32)
 
 
+def test_offloading_changes_nothing(tmp_path):
+    out = leanvlm.convert(save_published(tmp_path / "source"), tmp_path / "out", {"method": "visionzip"})
+    places = {"visual": "disk", "language_model": "disk", "contextual_projection": "cpu"}
+    models = leanvlm.load(out), leanvlm.load(out, device_map=places, offload_folder=tmp_path / "offloaded")
+    assert models[1].device.type == "meta"
+    assert_close(*(model.encode_images(page(64, 96), int8=False, min_pixels=64) for model in models))
+    assert_close(*(model.encode_queries("a b", int8=False) for model in models))
+
+
 def test_it_loads_without_leanvlm_and_still_does_after_saving(tmp_path):
     out = leanvlm.convert(save_published(tmp_path / "source"), tmp_path / "out", {"method": "visionzip"})
     page(64, 96).save(tmp_path / "page.png")

@@ -187,3 +187,5 @@ def test_ask_names_a_bad_clip_and_warns_of_a_long_one(converted_megrez, media, s
         capfd.readouterr()
         assert main(["ask", "--audio", clip, "--model", str(model), "--max-new-tokens", "1"]) == status
         assert said in capfd.readouterr().err.splitlines()[0]
+    assert main(["ask", "--audio", "question.wav", "phto.png", "--model", str(converted_megrez)]) == 2
+    assert "no image file phto.png" in capfd.readouterr().err

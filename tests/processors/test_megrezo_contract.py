@@ -206,6 +206,7 @@ def test_markers_are_settings_and_are_saved(tmp_path):
     for one in (processor, loaded):
         torch.testing.assert_close(one(messages), MegrezOProcessor(tokenizer=tokenizer())(messages))
     assert "MegrezOImageProcessor" in repr(loaded)
+    assert (loaded.tokenizer.audio_start, loaded.tokenizer.slice_end_id) == ("<hear>", WORDS.index("</slice>"))
     for markers, reason in [({"start": "a"}, "some of the keys"), ({"audio_start": "<see>"}, "a token of its own")]:
         with pytest.raises(ValueError, match=reason):
             MegrezOProcessor(tokenizer=words, markers=markers)

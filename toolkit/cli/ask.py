@@ -4,6 +4,8 @@ import json
 import os
 from argparse import ArgumentParser, Namespace
 
+from PIL import Image
+
 from .asking import add_asking_flags, answer
 from .options import say
 
@@ -34,6 +36,12 @@ def _settle_question(arguments: Namespace) -> list[str]:
     words = [*(arguments.images or ()), *(() if arguments.question is None else [arguments.question])]
     if not arguments.audio and len(words) < 2:
         raise ValueError("The following arguments are required: QUESTION, after one or more images.")
-    is_spoken = arguments.audio and (not words or os.path.isfile(words[-1]))  # noqa: PTH113 - Path raises on long text
+    is_spoken = arguments.audio and (not words or _names_an_image(words[-1]))
     arguments.question = "" if is_spoken else words.pop()
     return words
+
+
+def _names_an_image(word: str) -> bool:
+    """Also a mistyped name, which must not pass for a question."""
+    looks_so = " " not in word and word.lower().endswith(tuple(Image.registered_extensions()))
+    return looks_so or os.path.isfile(word)  # noqa: PTH113 - Path raises on long text
