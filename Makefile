@@ -1,6 +1,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
+WORKERS ?= 2
 BIN := $(VENV)/bin
 
 # A strict editable install links file by file, so it is repeated whenever a source folder gains or loses one.
@@ -12,7 +13,7 @@ demo: install
 	$(BIN)/leanvlm ask toolkit/sample.png "What color is the roof of the house?"
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .
