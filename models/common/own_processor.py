@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor
+from transformers import AutoTokenizer
 
 WHERE_FROM = ("cache_dir", "local_files_only", "revision", "subfolder")
 
@@ -14,6 +15,7 @@ class OwnProcessorMixin:
     processor_class: ClassVar[Any]
     processor: Any = None
     name_or_path: str
+    config: Any
     device: Any
 
     @classmethod
@@ -33,6 +35,8 @@ class OwnProcessorMixin:
             if not self.name_or_path:
                 name = self.processor_class.__name__
                 raise ValueError(f"This model was not loaded from a repository. Set model.processor to a {name}.")
-            where = getattr(self, "loaded_from", {})
-            self.processor = self.processor_class.from_pretrained(self.name_or_path, trust_remote_code=False, **where)
+            where = {**getattr(self, "loaded_from", {}), "trust_remote_code": False}
+            # Without the config, AutoTokenizer would try to load it, and warn that it does not know its type.
+            tokenizer = AutoTokenizer.from_pretrained(self.name_or_path, config=self.config, **where)
+            self.processor = self.processor_class.from_pretrained(self.name_or_path, tokenizer=tokenizer, **where)
         return self.processor
