@@ -1,7 +1,6 @@
 """Joining a tower and a language model into a SmallVLM repository. The projector between them is new."""
 
 import os
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,9 @@ from ..models.smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration
 from ..processors.processing_smallvlm import SmallVLMProcessor
 from .loading import Source, load_exactly, read_config, valid_config
 from .model_card import assembled_card
-from .new_tokens import with_new_rows
-from .sources import copy_licences, find_file, require_apart
-from .staging import require_free, staged_folder
+from .new_tokens import set_ending, with_new_rows
+from .sources import checked_target, copy_licences, find_file
+from .staging import staged_folder
 
 TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
 
@@ -59,9 +58,7 @@ def assemble(
         pruning: The settings to store. By default `auto`.
         force: Replace `out` and all that it holds.
     """
-    target = Path(out).resolve()
-    require_free(target, force)
-    require_apart(target, vision, text)
+    target = checked_target(out, force, vision, text)
     config = assembled_config(vision, text)
     config.pruning = config.pruning_settings({"method": "auto"} if pruning is None else pruning)
     tokenizer = _tokenizer(text)
@@ -73,7 +70,8 @@ def assemble(
     config.image_token_id = processor.image_token_id
     config.text_config.vocab_size = language_model.config.vocab_size
     model = _joined(config, tower, language_model)
-    model.generation_config = _generation_config(language_model, tokenizer)
+    model.generation_config = language_model.generation_config
+    set_ending(model.generation_config, [tokenizer.convert_tokens_to_ids(TURN_END)], tokenizer.pad_token_id)
     with staged_folder(target, force) as folder:
         model.save_pretrained(folder)
         config.dtype = language_model.dtype  # the dtype to load in. Each tensor is stored in the one that it came in
@@ -163,12 +161,3 @@ def _joined(config: SmallVLMConfig, tower: Any, language_model: Any) -> Any:
     model.load_state_dict(tensors, assign=True)
     model.tie_weights()
     return model
-
-
-def _generation_config(language_model: Any, tokenizer: Any) -> Any:
-    generation = deepcopy(language_model.generation_config)
-    ends = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    stops = dict.fromkeys([tokenizer.convert_tokens_to_ids(TURN_END), *ends])
-    generation.eos_token_id = [token for token in stops if token is not None]
-    generation.pad_token_id, generation._from_model_config = tokenizer.pad_token_id, False
-    return generation

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import ModelCard
 from torch import Tensor
 from transformers import AutoConfig, Qwen2VLImageProcessorPil
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
@@ -16,11 +15,11 @@ from ..models.chunked.modeling_chunked import ChunkedImageModel
 from ..models.pruning.methods import Pruning
 from ..processors.processing_chunked import ChunkedImageProcessor
 from .loading import PUBLISHED_RETRIEVER, Source, read_config, valid_config
-from .model_card import NOT_FOR_RETRIEVAL, retrieval_card
+from .model_card import retrieval_card
 from .new_tokens import with_new_rows
 from .shards import accounted, read_shapes, shard_names, write_renamed
-from .sources import copy_licences, find_file, plain_tokenizer, read_json, require_apart
-from .staging import require_free, staged_folder
+from .sources import checked_target, copy_licences, find_file, plain_tokenizer, read_json
+from .staging import staged_folder
 
 TABLE, PROJECTION = "language_model.embed_tokens.weight", "contextual_projection.weight"
 HEAD_FILE = "contextual_head.safetensors"  # where some releases keep the projection
@@ -58,9 +57,7 @@ def _from_theirs(values: dict[str, Any]) -> ChunkedImageConfig:
 
 def convert_retriever(source: Source, out: str | os.PathLike[str], pruning: Pruning | None, force: bool) -> Path:
     """A stock model gains the three tokens and a projection that changes nothing."""
-    target = Path(out).resolve()
-    require_free(target, force)
-    require_apart(target, source)
+    target = checked_target(out, force, source)
     values, config = read_config(source), retrieval_config(source, pruning)
     is_stock, tokenizer = values["model_type"] in BACKBONES, plain_tokenizer(source, config.text_config.vocab_size)
     new_tokens = [token for token in NEW_TOKENS if is_stock and token not in tokenizer.get_vocab()]
@@ -79,17 +76,13 @@ def convert_retriever(source: Source, out: str | os.PathLike[str], pruning: Prun
             return tensors | {TABLE: table, PROJECTION: torch.eye(*expected[PROJECTION].shape)}
         return tensors
 
-    card = find_file(source, "README.md")
-    is_untrained = is_stock or bool(
-        card and NOT_FOR_RETRIEVAL in ModelCard.load(card, ignore_metadata_errors=True).text
-    )
     with staged_folder(target, force) as folder:
         write_renamed(source, shards, names, folder, completed)
         config.architectures = [ChunkedImageModel.__name__]
         config.save_pretrained(folder)
         processor.save_pretrained(folder)
         copy_licences(source, folder)
-        (folder / "README.md").write_text(retrieval_card(target.name, source, config, is_untrained), encoding="utf-8")
+        (folder / "README.md").write_text(retrieval_card(target.name, source, config, is_stock), encoding="utf-8")
     return target
 
 
@@ -100,6 +93,8 @@ def _our_name(name: str) -> str:
 
 def _processor(source: Source, values: dict[str, Any], config: Any, tokenizer: Any) -> ChunkedImageProcessor:
     own, vision = read_json(source, PROCESSOR_NAME), config.vision_config
+    if "leanvlm_format" in own:
+        return ChunkedImageProcessor.from_pretrained(source, trust_remote_code=False)
     stored = read_json(source, IMAGE_PROCESSOR_NAME) | (own.get("image_processor") or {})
     usual = dict.fromkeys(("image_mean", "image_std"), [0.5] * 3) if config.backbone_type.startswith("qwen3") else {}
     images = Qwen2VLImageProcessorPil(
@@ -108,8 +103,6 @@ def _processor(source: Source, values: dict[str, Any], config: Any, tokenizer: A
         temporal_patch_size=vision.temporal_patch_size,
         **usual | {name: stored[name] for name in ("image_mean", "image_std", "resample") if name in stored},
     )
-    if "leanvlm_format" in own:
-        return ChunkedImageProcessor.from_pretrained(source, trust_remote_code=False)
     processor = ChunkedImageProcessor(
         images, tokenizer, **{name: values[name] for name in PROMPT_FIELDS if name in values}
     )

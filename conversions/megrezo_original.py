@@ -14,6 +14,7 @@ from ..processors.image_processing_megrezo import MegrezOImageProcessor
 from ..processors.processing_megrezo import MegrezOProcessor
 from .loading import Source
 from .megrezo_names import is_unused, our_name
+from .new_tokens import set_ending
 from .shards import accounted, read_shapes, shard_names, write_renamed
 from .sources import plain_tokenizer, read_json
 
@@ -60,8 +61,6 @@ def _processor(source: Source, config: Any, markers: Mapping[str, str] | None) -
 
 def _generation_config(source: Source, processor: MegrezOProcessor) -> GenerationConfig:
     generation = GenerationConfig.from_dict(read_json(source, GENERATION_CONFIG_NAME))
-    own = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    stops = dict.fromkeys([*(processor.stop_token_ids or ()), *own])
-    generation.eos_token_id = [token for token in stops if token is not None] or None
-    generation.pad_token_id, generation.use_cache, generation._from_model_config = processor.pad_id, True, False
+    set_ending(generation, processor.stop_token_ids or (), processor.pad_id)
+    generation.use_cache = True
     return generation

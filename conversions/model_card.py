@@ -94,21 +94,19 @@ own images.
 def model_card(name: str, source: Source, source_card: str | None, config: Any, remark: str = "") -> str:
     """The card's text. It names a source on the Hub, but never a local path."""
     card = _read(source_card)
-    inherited = card.data.to_dict()
     warning = f"**{NEEDS_TRAINING}**\n\n" * (NEEDS_TRAINING in card.text)
     return _written(
         name,
         config,
         f"{warning}{_link(source, f'A `{config.stock_model_type}` model')} with visual-token pruning, converted by "
         f"leanvlm {version('leanvlm')}. The weights are unchanged, and their licence applies. {remark}".strip(),
-        base_model=inherited.get("base_model") if Path(source).is_dir() else str(source),
-        **{key: inherited[key] for key in CARRIED_OVER if key in inherited},
+        **_inherited(source, card),
     )
 
 
 def assembled_card(name: str, vision: Source, text: Source, config: Any) -> str:
     """The card of a new SmallVLM. It names a licence only if both parts have the same."""
-    one, other = (_read(find_file(source, "README.md")).data.get("license") for source in (vision, text))
+    one, other = (read_card(source).data.get("license") for source in (vision, text))
     return _written(
         name,
         config,
@@ -120,17 +118,11 @@ def assembled_card(name: str, vision: Source, text: Source, config: Any) -> str:
     )
 
 
-def retrieval_card(name: str, source: Source, config: Any, is_untrained: bool) -> str:
-    inherited = _read(find_file(source, "README.md")).data.to_dict()
-    metadata = ModelCardData(
-        library_name="transformers",
-        pipeline_tag="visual-document-retrieval",
-        tags=["leanvlm", "token-pruning"],
-        base_model=inherited.get("base_model") if Path(source).is_dir() else str(source),
-        **{key: inherited[key] for key in CARRIED_OVER if key in inherited},
-    )
+def retrieval_card(name: str, source: Source, config: Any, is_stock: bool) -> str:
+    card = read_card(source)
+    is_untrained = is_stock or NOT_FOR_RETRIEVAL in card.text
     return RETRIEVAL_TEXT.format(
-        metadata=metadata.to_yaml(),
+        metadata=_metadata("visual-document-retrieval", **_inherited(source, card)),
         name=name,
         warning=f"**{NOT_FOR_RETRIEVAL}**\n\n" * is_untrained,
         origin=_link(source, f"A `{config.backbone_type}` model"),
@@ -140,12 +132,9 @@ def retrieval_card(name: str, source: Source, config: Any, is_untrained: bool) -
 
 
 def _written(name: str, config: Any, introduction: str, **known: Any) -> str:
-    metadata = ModelCardData(
-        library_name="transformers", pipeline_tag="image-text-to-text", tags=["leanvlm", "token-pruning"], **known
-    )
     settings = config.pruning_settings()
     return TEXT.format(
-        metadata=metadata.to_yaml(),
+        metadata=_metadata("image-text-to-text", **known),
         name=name,
         introduction=introduction,
         packages=", ".join(["torch", "Pillow", *config.packages]),
@@ -155,8 +144,25 @@ def _written(name: str, config: Any, introduction: str, **known: Any) -> str:
     )
 
 
+def _metadata(task: str, **known: Any) -> str:
+    return ModelCardData(
+        library_name="transformers", pipeline_tag=task, tags=["leanvlm", "token-pruning"], **known
+    ).to_yaml()
+
+
+def _inherited(source: Source, card: ModelCard) -> dict[str, Any]:
+    theirs = card.data.to_dict()
+    base_model = theirs.get("base_model") if Path(source).is_dir() else str(source)
+    return {"base_model": base_model, **{key: theirs[key] for key in CARRIED_OVER if key in theirs}}
+
+
 def _link(source: Source, if_local: str) -> str:
     return if_local if Path(source).is_dir() else f"[{source}](https://huggingface.co/{source})"
+
+
+def read_card(source: Source) -> ModelCard:
+    """An empty one if the source has none."""
+    return _read(find_file(source, "README.md"))
 
 
 def _read(card: str | None) -> ModelCard:

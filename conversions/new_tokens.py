@@ -1,4 +1,7 @@
-"""Embeddings for tokens that a model was not trained with."""
+"""What a converted model needs for its new tokens: their embeddings, and stopping at them."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,3 +18,10 @@ def with_new_rows(table: Tensor, new_ids: list[int]) -> Tensor:
     noise = torch.randn(len(new_ids), len(mean), generator=torch.Generator().manual_seed(0))
     grown = pad(table, (0, 0, 0, max(0, max(new_ids) + 1 - len(table))))
     return grown.index_copy(0, torch.tensor(new_ids), (mean + NEW_ROW_SPREAD * spread * noise).to(table.dtype))
+
+
+def set_ending(generation: Any, stop_ids: Sequence[int], pad_id: int) -> None:
+    """Have a `GenerationConfig` stop at `stop_ids` as well as at its own, and pad with `pad_id`."""
+    own = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    generation.eos_token_id = [token for token in dict.fromkeys([*stop_ids, *own]) if token is not None] or None
+    generation.pad_token_id, generation._from_model_config = pad_id, False

@@ -13,8 +13,8 @@ from .loading import RETRIEVERS, Source, load, load_config, load_processor, own_
 from .megrezo_original import is_original, write_converted
 from .model_card import model_card
 from .shards import shard_names
-from .sources import copy_files, copy_licences, find_file, require_apart
-from .staging import require_free, staged_folder
+from .sources import checked_target, copy_files, copy_licences, find_file
+from .staging import staged_folder
 
 
 def convert(
@@ -40,9 +40,7 @@ def convert(
         raise ValueError(f"family must be 'chunked' or None; got {family!r}. For a new SmallVLM, use assemble.")
     if markers is None and is_for_retrieval(source, family):
         return convert_retriever(source, out, pruning, force)
-    target = Path(out).resolve()
-    require_free(target, force)
-    require_apart(target, source)
+    target = checked_target(out, force, source)
     config = load_config(source, own_or_auto(load_config(source)) if pruning is None else pruning)
     from_original, remark = is_original(source, config), ""
     if markers is not None and not from_original:

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
 
 from .loading import Source, require_exact_tensors
-from .sources import find_file
+from .sources import find_file, read_json
 
 Edit = Callable[[dict[str, Tensor]], dict[str, Tensor]]  # changes a shard after its tensors are renamed
 
@@ -26,10 +26,11 @@ def shard_names(source: Source) -> list[str]:
     for single, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
         if find_file(source, single):
             return [single]
-        if path := find_file(source, index):
+        if find_file(source, index):
+            listed = read_json(source, index)
             try:
-                names = sorted(set(json.loads(Path(path).read_text(encoding="utf-8-sig"))["weight_map"].values()))
-            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                names = sorted(set(listed["weight_map"].values()))
+            except (KeyError, TypeError, AttributeError) as error:
                 raise ValueError(f"{index} of {source} is damaged ({error!r}). Download or copy it again.") from error
             if nested := [name for name in names if Path(name).name != name]:
                 raise ValueError(

@@ -1,6 +1,7 @@
 """The files of a source checkpoint, in a folder or on the Hub."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.utils import cached_file
 
 from .loading import Source
+from .staging import require_free
 
 LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
 REMOTE_CODE_KEYS = ("auto_map", "tokenizer_class", "processor_class")
@@ -31,10 +33,14 @@ def copy_licences(source: Source, folder: Path, prefix: str = "") -> None:
     copy_files(source, [name for name in names if find_file(source, name)], folder, prefix)
 
 
-def require_apart(target: Path, *sources: Source) -> None:
+def checked_target(out: str | os.PathLike[str], force: bool, *sources: Source) -> Path:
+    """The folder to write, if it is free and holds neither a source nor the current folder."""
+    target = Path(out).resolve()
+    require_free(target, force)
     for what, path in (*(("the source", Path(source)) for source in sources), ("the current folder", Path.cwd())):
         if path.is_dir() and path.resolve().is_relative_to(target):
             raise ValueError(f"Writing {target} would replace {what}. Choose another folder.")
+    return target
 
 
 def read_json(source: Source, name: str) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from ...processors.processing_chunked import ChunkedImageProcessor
 from ..common.image_output import LeanImageOutput, features_for_tokens, in_columns, require_matching_images
 from ..common.own_processor import OwnProcessorMixin
 from ..pruning.methods import Pruning
+from ..pruning.rows import own_precision
 from ..pruning.settings import PruningSettings
 from .band_pruning import find_blank, shorten_page
 from .band_scoring import score_pages, to_int8
@@ -131,7 +132,7 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
         if spans is not None:
             columns, spans = torch.arange(hidden.shape[1], device=hidden.device), spans.to(hidden.device)
             inside = inside & (spans[..., :1] <= columns) & (columns < spans[..., 1:])
-        with torch.autocast(hidden.device.type, enabled=False):
+        with own_precision(hidden.device):
             sums = inside.float() @ hidden.float().masked_fill(~inside.any(1)[..., None], 0)
             means = (sums / inside.sum(2, keepdim=True).clamp(min=1)).to(self.contextual_projection.weight.dtype)
             return self.contextual_projection(means).float(), inside.any(2)

@@ -9,6 +9,11 @@ from transformers import AutoTokenizer
 WHERE_FROM = ("cache_dir", "local_files_only", "revision", "subfolder")
 
 
+def input_device(model: Any) -> Any:
+    """None for an offloaded model, whose hooks move its inputs."""
+    return None if model.device.type == "meta" else model.device
+
+
 class OwnProcessorMixin:
     """Goes before `PreTrainedModel` among the bases. Unless `processor` is set, it is loaded from the repository."""
 
@@ -16,7 +21,6 @@ class OwnProcessorMixin:
     processor: Any = None
     name_or_path: str
     config: Any
-    device: Any
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
@@ -26,8 +30,8 @@ class OwnProcessorMixin:
         return loaded
 
     def on_device(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """The batch with its own tensors on the model's device. An offloaded model's hooks move them instead."""
-        device = None if self.device.type == "meta" else self.device
+        """The batch with its own tensors on the model's device."""
+        device = input_device(self)
         return {key: value.to(device) if isinstance(value, Tensor) else value for key, value in batch.items()}
 
     def own_processor(self) -> Any:

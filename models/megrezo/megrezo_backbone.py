@@ -13,7 +13,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 
 from ..common.image_output import LeanImageOutput, features_for_tokens, in_columns
 from ..common.modeling_pruned import LeanModelOutput, PrunedBackbone, within_prompt
-from ..common.own_processor import WHERE_FROM
+from ..common.own_processor import WHERE_FROM, input_device
 from ..common.tower_cues import tower_cues
 from ..llama.modeling_llama import LeanLlamaModel, embed
 from ..pruning.methods import Pruning
@@ -77,7 +77,7 @@ class MegrezOModel(MegrezOPreTrainedModel, PrunedBackbone):
         for (rows, columns), alike in groupby(pieces, lambda piece: (int(piece[1][0]), int(piece[1][1]))):
             width = rows * columns * self.config.vision_config.patch_size
             for strips in torch.stack([strip[..., :width] for strip, _ in alike]).split(self.config.vision_batch_size):
-                patches, before_last = tower(strips.to(self._device_of(tower)), rows, columns)
+                patches, before_last = tower(strips.to(input_device(tower)), rows, columns)
                 cues = tower_cues(tower.encoder.layers[-1], before_last, has_class_token=False) if with_cues else None
                 tokens, cues = self.resampler(patches, rows, columns, cues)
                 features += tokens
@@ -95,7 +95,7 @@ class MegrezOModel(MegrezOPreTrainedModel, PrunedBackbone):
                     f"A clip has {len(mels)} mel bins and {int(steps)} steps, and the encoder takes "
                     f"{tower.config.n_mels} bins and 2 to {tower.config.n_ctx} steps. Use this model's own processor."
                 )
-            states, before_last = tower(mels[None, :, : 2 * int(steps)].to(self._device_of(tower)))
+            states, before_last = tower(mels[None, :, : 2 * int(steps)].to(input_device(tower)))
             tokens = self.audio_projector(states[0])
             first, last = self.audio_ends(torch.arange(2, device=tokens.device)).to(tokens).chunk(2)
             features.append(torch.cat([first, tokens, last]))
@@ -103,11 +103,6 @@ class MegrezOModel(MegrezOPreTrainedModel, PrunedBackbone):
                 cues = tower_cues(tower.layers[-1], before_last, has_class_token=False, norm="self_attn_layer_norm")
                 all_cues.append(pad(pair_means(cues)[0], (0, 0, 1, 1)))
         return LeanImageOutput(pooler_output=features, cues=all_cues or None)
-
-    @staticmethod
-    def _device_of(tower: Any) -> torch.device | None:
-        """None for an offloaded one, whose hooks move its inputs."""
-        return None if tower.device.type == "meta" else tower.device
 
     def separate_media(self, inputs: Mapping[str, Any], cached: int = 0) -> tuple[dict[str, Any], dict[str, Any]]:
         """The bounds become `mm_token_type_ids`. Media within the first `cached` columns are left out."""
@@ -182,8 +177,8 @@ class MegrezOModel(MegrezOPreTrainedModel, PrunedBackbone):
             types = types if encoded else types.masked_fill(~prompt, TEXT)  # an assistant drafts without the media
             self._require_media(input_ids, types, prompt)
             embeddings = self.joined(embeddings, types, encoded)
-        if settings.prunes and input_ids is None and not encoded and (cache is None or embeddings.shape[1] > 1):
-            self.warn_of_bare_embeddings()
+            if settings.prunes and input_ids is None and not encoded:
+                self.warn_of_bare_embeddings()
         audio = types == AUDIO
         return self.run_decoder(
             embeddings,

@@ -7,7 +7,7 @@ from typing import Any
 from ..conversions.assembly import assemble, assembled_config
 from ..conversions.chunked_conversion import retrieval_config
 from ..conversions.loading import load_config
-from ..conversions.model_card import NEEDS_TRAINING, NOT_FOR_RETRIEVAL
+from ..conversions.model_card import NEEDS_TRAINING, NOT_FOR_RETRIEVAL, read_card
 from ..conversions.repository import convert, is_for_retrieval
 from .options import add_pruning_flags, chosen_settings, say
 
@@ -43,26 +43,26 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    parts = arguments.family, arguments.vision, arguments.text
-    is_plain = arguments.out and arguments.family != "smallvlm" and not any(parts[1:])
-    if (
-        arguments.family == "smallvlm"
-        and all(parts)
-        and arguments.source
-        and arguments.out is None
-        and arguments.markers is None
-    ):
+    _require_one_form(arguments)
+    if arguments.family == "smallvlm":
         settings = chosen_settings(assembled_config(arguments.vision, arguments.text), arguments)
         out = assemble(arguments.vision, arguments.text, arguments.source, settings, force=arguments.force)
         say(NEEDS_TRAINING)
-    elif is_plain and arguments.markers is None and is_for_retrieval(arguments.source, arguments.family):
+    elif arguments.markers is None and is_for_retrieval(arguments.source, arguments.family):
         settings = chosen_settings(retrieval_config(arguments.source), arguments)
         out = convert(arguments.source, arguments.out, settings, force=arguments.force, family="chunked")
-        if NOT_FOR_RETRIEVAL in (out / "README.md").read_text(encoding="utf-8"):
+        if NOT_FOR_RETRIEVAL in read_card(out).text:
             say(NOT_FOR_RETRIEVAL)
-    elif is_plain and not arguments.family:
+    else:
         settings = chosen_settings(load_config(arguments.source), arguments)
         out = convert(arguments.source, arguments.out, settings, force=arguments.force, markers=arguments.markers)
-    else:
-        raise ValueError(f"The required arguments are either {CONVERTING}, or {ASSEMBLING}.")
     print(json.dumps({"out": str(out), "pruning": settings.to_dict()}) if arguments.json else out)
+
+
+def _require_one_form(arguments: Namespace) -> None:
+    if arguments.family == "smallvlm":
+        fits = arguments.vision and arguments.text and arguments.source and arguments.out is None
+    else:
+        fits = arguments.out and not (arguments.vision or arguments.text)
+    if not fits or (arguments.family and arguments.markers is not None):
+        raise ValueError(f"The required arguments are either {CONVERTING}, or {ASSEMBLING}.")

@@ -49,13 +49,13 @@ def run(arguments: Namespace) -> int:
         tqdm.write(f"skipped: {skipped[-1]}", sys.stderr)
 
     files, folder = find_files(arguments.pages, skip), arguments.out
-    stored = read_manifest(folder) if (folder / MANIFEST).exists() else None
+    stored = _stored_manifest(folder)
     if not files and stored is None:
         raise ValueError(f"There is no image or PDF in {', '.join(map(str, arguments.pages))}. Check the folder.")
     pick_device(arguments.device)
     manifest = _manifest(arguments, stored)
     with locked(folder):
-        if (read_manifest(folder) if (folder / MANIFEST).exists() else None) != stored:
+        if _stored_manifest(folder) != stored:
             raise ValueError(f"Another process has just changed the index {folder}. Run the command again.")
         if manifest != stored:
             write_manifest(folder, manifest)
@@ -72,6 +72,10 @@ def run(arguments: Namespace) -> int:
     summary = "{index}: {encoded} pages encoded, {unchanged} unchanged, {removed} removed".format(**result)
     print(json.dumps(result) if arguments.json else f"{summary}; {len(skipped)} skipped")
     return SOME_SKIPPED if skipped else 0
+
+
+def _stored_manifest(folder: Path) -> dict[str, Any] | None:
+    return read_manifest(folder) if (folder / MANIFEST).exists() else None
 
 
 def _manifest(arguments: Namespace, stored: dict[str, Any] | None) -> dict[str, Any]:
@@ -91,4 +95,5 @@ def _manifest(arguments: Namespace, stored: dict[str, Any] | None) -> dict[str, 
     if stored is not None and settings != (own := {"encoding": stored["encoding"], "pruning": before}):
         raise ValueError(f"The index {arguments.out} has the settings {own}. Keep to them, or index into a new folder.")
     name = str(Path(source).resolve()) if Path(source).is_dir() else source
-    return {"format": INDEX_FORMAT, "model": name, "fingerprint": fingerprint(source), **settings}
+    weights = fingerprint(source) if stored is None else stored["fingerprint"]  # that one was checked above
+    return {"format": INDEX_FORMAT, "model": name, "fingerprint": weights, **settings}

@@ -99,6 +99,7 @@ class Indexer:
             on_page()
             if self.written >= PARTS_AT_MOST:
                 self.finish([])
+                self._read()
 
     def _new_pages(self, file: Path, on_error: Callable[[Exception], None]) -> Iterator[tuple[Page, Image]]:
         try:
@@ -140,7 +141,6 @@ class Indexer:
         self.counts["removed"] += len(current.pages) - len(kept.pages)
         if len(part_files(self.folder)) > 1 or kept is not current:
             write_part(self.folder, kept, whole=True)
-        self._read()
 
 
 def _relative(file: Path, folder: Path) -> str:
