@@ -9,13 +9,14 @@ from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
-from transformers import AutoProcessor, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from ..models.chunked.configuration_chunked import ChunkedImageConfig
 from ..models.chunked.modeling_chunked import ChunkedImageModel
 from ..models.families import find_family
 from ..models.megrezo.configuration_megrezo import require_converted
 from ..models.pruning.methods import Pruning
+from .processor_loading import processor_class
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 PUBLISHED_RETRIEVER = "pplx_contextual_qwen3_5"
@@ -115,9 +116,11 @@ def own_or_auto(config: Any) -> dict[str, Any]:
 
 
 def load_processor(source: Source) -> Any:
-    require_converted(source, PreTrainedConfig.get_config_dict(source)[0])
+    """The checkpoint's usual processor. Where torchvision is missing, one that takes images but no video."""
+    config = PreTrainedConfig.get_config_dict(source)[0]
+    require_converted(source, config)
     try:
-        processor = AutoProcessor.from_pretrained(source, trust_remote_code=False)
+        processor = processor_class(config.get("model_type", "")).from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ValueError(
             f"The processor of {source} does not load. Save one beside the weights. Cause: {error}"

@@ -12,9 +12,12 @@ from .chunked_conversion import convert_retriever
 from .loading import RETRIEVERS, Source, load, load_config, load_processor, own_or_auto, read_config
 from .megrezo_original import is_original, write_converted
 from .model_card import model_card
+from .processor_loading import WithoutVideo
 from .shards import shard_names
 from .sources import checked_target, copy_files, copy_licences, find_file
 from .staging import staged_folder
+
+PROCESSOR_SETTINGS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def convert(
@@ -49,7 +52,7 @@ def convert(
         if from_original:
             remark = write_converted(source, config, markers, folder)
         else:
-            load_processor(source).save_pretrained(folder)
+            _write_processor(source, folder)
             _write_model(source, load(source, config.pruning), folder)  # loading proves that every tensor is there
         copy_licences(source, folder)
         card = model_card(target.name, source, find_file(source, "README.md"), config, remark)
@@ -59,6 +62,17 @@ def convert(
 
 def is_for_retrieval(source: Source, family: str | None) -> bool:
     return family == "chunked" or read_config(source).get("model_type") in RETRIEVERS
+
+
+def _write_processor(source: Source, folder: Path) -> None:
+    """If it was loaded without its part for video, the source's own settings go along, so that none is lost."""
+    processor = load_processor(source)
+    processor.save_pretrained(folder)
+    if isinstance(processor, WithoutVideo):
+        for name in PROCESSOR_SETTINGS:
+            (folder / name).unlink(missing_ok=True)
+        names = (*PROCESSOR_SETTINGS, "tokenizer_config.json")  # which names the processor's class too
+        copy_files(source, [name for name in names if find_file(source, name)], folder)
 
 
 def _write_model(source: Source, model: Any, folder: Path) -> None:

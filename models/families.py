@@ -2,14 +2,30 @@
 
 from typing import Any, NamedTuple
 
-from transformers import Idefics3ForConditionalGeneration, LlavaForConditionalGeneration
+from transformers import (
+    Idefics3ForConditionalGeneration,
+    LlavaForConditionalGeneration,
+    LlavaNextForConditionalGeneration,
+    LlavaOnevisionForConditionalGeneration,
+    Qwen2_5_VLForConditionalGeneration,
+    Qwen3VLForConditionalGeneration,
+    SmolVLMForConditionalGeneration,
+)
 
 from .chunked.configuration_chunked import BACKBONES
 from .idefics3.modeling_idefics3 import LeanIdefics3ForConditionalGeneration, LeanIdefics3Model
 from .llava.modeling_llava import LeanLlavaForConditionalGeneration, LeanLlavaModel
+from .llava_next.modeling_llava_next import LeanLlavaNextForConditionalGeneration, LeanLlavaNextModel
+from .llava_onevision.modeling_llava_onevision import (
+    LeanLlavaOnevisionForConditionalGeneration,
+    LeanLlavaOnevisionModel,
+)
 from .megrezo.megrezo_backbone import MegrezOModel
 from .megrezo.modeling_megrezo import MegrezO
+from .qwen2_5_vl.modeling_qwen2_5_vl import LeanQwen2_5_VLForConditionalGeneration, LeanQwen2_5_VLModel
+from .qwen3_vl.modeling_qwen3_vl import LeanQwen3VLForConditionalGeneration, LeanQwen3VLModel
 from .smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMModel
+from .smolvlm.modeling_smolvlm import LeanSmolVLMForConditionalGeneration, LeanSmolVLMModel
 
 
 class Family(NamedTuple):
@@ -34,6 +50,18 @@ FAMILIES = (
     ),
     Family("SmallVLM", SmallVLMForConditionalGeneration, SmallVLMModel),
     Family("Megrez-O", MegrezO, MegrezOModel),
+    Family("LLaVA-NeXT", LeanLlavaNextForConditionalGeneration, LeanLlavaNextModel, LlavaNextForConditionalGeneration),
+    Family(
+        "LLaVA-OneVision",
+        LeanLlavaOnevisionForConditionalGeneration,
+        LeanLlavaOnevisionModel,
+        LlavaOnevisionForConditionalGeneration,
+    ),
+    Family("SmolVLM2", LeanSmolVLMForConditionalGeneration, LeanSmolVLMModel, SmolVLMForConditionalGeneration),
+    Family(
+        "Qwen2.5-VL", LeanQwen2_5_VLForConditionalGeneration, LeanQwen2_5_VLModel, Qwen2_5_VLForConditionalGeneration
+    ),
+    Family("Qwen3-VL", LeanQwen3VLForConditionalGeneration, LeanQwen3VLModel, Qwen3VLForConditionalGeneration),
 )
 
 

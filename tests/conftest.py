@@ -5,7 +5,7 @@ from hypothesis import settings
 import leanvlm
 from leanvlm.models.families import FAMILIES
 from tests.plain_megrezo import original_weights, save_original
-from tests.toys import TOYS
+from tests.toy_families import TOYS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -46,6 +46,13 @@ def converted_megrez(original_megrez, tmp_path_factory):
 
 @pytest.fixture(params=["left", "right"])
 def side(request):
+    return request.param
+
+
+@pytest.fixture(params=[False, True])
+def renumber(request, toy):
+    if request.param and toy.has_axes:
+        pytest.skip("positions on three axes cannot be renumbered")
     return request.param
 
 

@@ -3,6 +3,7 @@
 It shares no code with the package.
 """
 
+import inspect
 import math
 from dataclasses import dataclass
 
@@ -14,10 +15,11 @@ from tests.toys import IMAGE
 @dataclass
 class Token:
     column: int
-    position: int
+    position: int | tuple[int, int, int]
     state: torch.Tensor
     turn: int | None  # None for text
     merged: bool = False
+    later: torch.Tensor | None = None  # (layers, hidden), to add after each of the first layers
 
 
 @dataclass
@@ -63,7 +65,8 @@ def prune(tokens, turn, scores, k, prune_flag, merge_flag):
         centres, clusters = cluster(torch.stack([token.state for token in pool]), len(pool) // 10 + 1)
         for centre, members in zip(centres, clusters, strict=True):
             mean = torch.stack([pool[member].state for member in members]).mean(0)
-            summaries.append(Token(pool[centre].column, pool[centre].position, mean, turn, merged=True))
+            later = torch.stack([pool[member].later for member in members]).mean(0)
+            summaries.append(Token(pool[centre].column, pool[centre].position, mean, turn, True, later))
     kept_columns, result = {token.column for token in kept}, []
     for token in tokens:
         if token.turn != turn or token.column in kept_columns:
@@ -76,7 +79,8 @@ def prune(tokens, turn, scores, k, prune_flag, merge_flag):
 def run_layer(decoder, layer, tokens):
     """Advance the tokens' states, and return the attention matrix, averaged over heads."""
     states = torch.stack([token.state for token in tokens])[None]
-    rotation = decoder.rotary_emb(states, torch.tensor([[token.position for token in tokens]]))
+    positions = torch.tensor([token.position for token in tokens])
+    rotation = decoder.rotary_emb(states, positions[None] if positions.ndim == 1 else positions.T[:, None])
     mask = torch.full((len(tokens), len(tokens)), -math.inf).triu(1)[None, None]
     _, attention = layer.self_attn(layer.input_layernorm(states), position_embeddings=rotation, attention_mask=mask)
     outputs = layer(states, attention_mask=mask, position_embeddings=rotation)[0]
@@ -85,18 +89,42 @@ def run_layer(decoder, layer, tokens):
     return attention[0].mean(0)
 
 
+def features_of(stock, inputs, kind):
+    """For each token of that kind, (layers, hidden): its input, then what later layers add."""
+    names = inspect.signature(encode := getattr(stock.model, f"get_{kind}_features")).parameters
+    encoded = encode(**{name: value for name, value in inputs.items() if name in names})
+    by_layer = [encoded.pooler_output, *(encoded.get("deepstack_features") or ())]
+    yield from torch.stack([torch.cat([*parts]) for parts in by_layer], dim=1)
+
+
+def positions_of(stock, inputs, kinds):
+    if not hasattr(stock.model, "get_rope_index"):
+        return range(len(kinds))
+    types = torch.tensor([[{None: 0, "image": 1, "video": 2}[kind] for kind in kinds]])
+    return stock.model.get_rope_index(**inputs | {"mm_token_type_ids": types})[0][:, 0].T.tolist()
+
+
+def kinds_of(config):
+    """Token id to the kind of media that it stands for."""
+    return {getattr(config, "image_token_id", IMAGE): "image", getattr(config, "video_token_id", None): "video"}
+
+
 def plain_logits(stock, inputs, turns, prune_flag=True, merge_flag=True, renumber_positions=False):
     """Logits for one unpadded row, (length, vocabulary). `stock` must use eager attention."""
     decoder, ids = stock.get_decoder(), inputs["input_ids"][0].tolist()
-    pixels = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
-    features = iter(torch.cat(stock.model.get_image_features(**pixels).pooler_output))
+    features = {kind: features_of(stock, inputs, kind) for kind in ("image", "video")}
+    homes = [
+        next((index for index, one in enumerate(turns) if one.start <= column < one.end), None)
+        for column in range(len(ids))
+    ]
+    kinds = [None if turn is None else kinds_of(stock.config).get(one) for one, turn in zip(ids, homes, strict=True)]
     tokens = []
-    for column, token_id in enumerate(ids):
-        turn = next((index for index, one in enumerate(turns) if one.start <= column < one.end), None)
-        if token_id == stock.config.image_token_id and turn is not None:
-            tokens.append(Token(column, column, next(features), turn))
+    for column, position in enumerate(positions_of(stock, inputs, kinds)):
+        if kinds[column]:
+            own = next(features[kinds[column]])
+            tokens.append(Token(column, position, own[0], homes[column], later=own[1:]))
         else:
-            tokens.append(Token(column, column, decoder.embed_tokens.weight[token_id], None))
+            tokens.append(Token(column, position, decoder.embed_tokens.weight[ids[column]], None))
     raters = []
     for index, turn in enumerate(turns):
         visual = [token for token in tokens if token.turn == index]
@@ -109,6 +137,9 @@ def plain_logits(stock, inputs, turns, prune_flag=True, merge_flag=True, renumbe
                 rows = [row for row, column in enumerate(columns) if column in raters[index]]
                 scores = dict(zip(columns, attention[rows].mean(0).tolist(), strict=True))
                 tokens = prune(tokens, index, scores, turn.counts[depth], prune_flag, merge_flag)
+        for token in tokens:
+            if token.later is not None and depth < len(token.later):
+                token.state = token.state + token.later[depth]
         if renumber_positions:
             for position, token in enumerate(tokens):
                 token.position = position
@@ -122,6 +153,6 @@ def plain_logits(stock, inputs, turns, prune_flag=True, merge_flag=True, renumbe
 
 def turn_of(model, sample, start=0, pruning=None):
     """A turn with the counts that the model plans. The counts themselves are checked in test_budget.py."""
-    tokens = int((sample.ids == getattr(model.config, "image_token_id", IMAGE)).sum())
+    tokens = sum(one in kinds_of(model.config) for one in sample.ids.tolist())
     plan = model.config.pruning_settings(pruning).plan(tokens, model.config.text_config.num_hidden_layers)
     return Turn(start, start + len(sample), {step.layer: step.kept for step in plan})

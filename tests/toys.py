@@ -1,4 +1,4 @@
-"""The real architectures at toy size, and inputs for them. A new family needs a `Toy` here, or the tests fail."""
+"""The real architectures at toy size, and inputs for them. tests/toy_families.py has more, and lists them all."""
 
 import copy
 import json
@@ -16,7 +16,7 @@ from leanvlm.models.families import find_family
 from tests.plain_megrezo import MARKERS
 from tests.stand_ins import PlainMegrezLlama, PlainSmallVLM, plain_config
 
-PAD, IMAGE, SEPARATOR, VOCABULARY = 0, 3, 4, 96
+PAD, IMAGE, SEPARATOR, VIDEO, VOCABULARY = 0, 3, 4, 9, 96
 SPECIAL = ["<pad>", "<unk>", "</s>", "<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
 TAGS = [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]
 TEMPLATE = (
@@ -29,9 +29,10 @@ TEMPLATE = (
 class Sample:
     ids: torch.Tensor
     tiles: tuple = ()
+    videos: tuple = ()
 
     def __add__(self, other):
-        return Sample(torch.cat([self.ids, other.ids]), self.tiles + other.tiles)
+        return Sample(torch.cat([self.ids, other.ids]), self.tiles + other.tiles, self.videos + other.videos)
 
     def __len__(self):
         return len(self.ids)
@@ -48,9 +49,13 @@ class Toy:
     tower_spread: float | None = None  # of the tower's weights, for tests in which its attention must be sharp
 
     image_token = "<image>"
+    language_model = "llama"
+    has_axes = False  # whether positions have three axes
 
-    def text_config(self):
-        return transformers.LlamaConfig(
+    def text_config(self, **options):
+        return transformers.AutoConfig.for_model(
+            self.language_model,
+            **options,
             vocab_size=VOCABULARY,
             hidden_size=32,
             intermediate_size=48,
@@ -89,6 +94,8 @@ class Toy:
         ids = pad_sequence([sample.ids for sample in samples], batch_first=True, padding_side=side)
         mask = pad_sequence([torch.ones_like(sample.ids) for sample in samples], batch_first=True, padding_side=side)
         pixels = self.pixels(samples) if any(sample.tiles for sample in samples) else {}
+        if videos := [video for sample in samples for video in sample.videos]:
+            pixels |= self.video_pixels(videos)
         return {"input_ids": ids, "attention_mask": mask, **pixels}
 
     def pixels(self, samples):
@@ -125,11 +132,12 @@ class Toy:
         return folder
 
 
-def tokenizer(image_token="<image>", tags=TAGS):
+def tokenizer(image_token="<image>", tags=TAGS, video_token=None):
     """Words `w7` and up. Some of them are given up for what Idefics3 writes between tiles."""
     words = [*SPECIAL, *(f"w{index}" for index in range(len(SPECIAL), VOCABULARY - len(tags))), *tags]
     words[IMAGE], words[7:9] = image_token, ("\n", "\n\n")
-    special = words[2 : len(SPECIAL)] + tags
+    words[VIDEO] = video_token or words[VIDEO]
+    special = words[2 : len(SPECIAL)] + tags + [video_token] * bool(video_token)
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+|\S+"), "removed", invert=True)
     return transformers.PreTrainedTokenizerFast(
@@ -143,7 +151,7 @@ def _weights(toy):
         torch.manual_seed(0)
         weights = copy.deepcopy(toy.new_stock().state_dict())
         for name, weight in weights.items():
-            if toy.tower_spread and (".vision_" in name or ".connector" in name) and weight.ndim > 1:
+            if toy.tower_spread and any(part in name for part in (".vis", ".connector")) and weight.ndim > 1:
                 weight.normal_(std=toy.tower_spread)
         return weights
 
@@ -173,9 +181,14 @@ class Idefics3Toy(Toy):
     family = "idefics3"
 
     def config(self):
-        vision = transformers.Idefics3VisionConfig(**self.vision_options(patch=2))
-        return transformers.Idefics3Config(
-            text_config=self.text_config(), vision_config=vision, image_token_id=IMAGE, scale_factor=4, pad_token_id=PAD
+        vision = self.vision_options(patch=2)
+        return transformers.AutoConfig.for_model(
+            self.family,
+            text_config=self.text_config(),
+            vision_config=vision,
+            image_token_id=IMAGE,
+            scale_factor=4,
+            pad_token_id=PAD,
         )
 
     def image(self, seed):
@@ -300,9 +313,6 @@ class MegrezOToy(OwnToy):
         return leanvlm.MegrezOProcessor(
             images, transformers.WhisperFeatureExtractor(8, chunk_length=1), words, template, {"unk": "<|unk|>"}
         )
-
-
-TOYS = {toy.family: toy for toy in (LlavaToy, Idefics3Toy, SmallVLMToy, MegrezOToy)}
 
 
 def pop_pixels(inputs):

@@ -10,7 +10,7 @@ from transformers import (
 )
 
 from .conversions.assembly import assemble
-from .conversions.loading import load
+from .conversions.loading import load, load_processor
 from .conversions.repository import convert
 from .models.chunked.configuration_chunked import ChunkedImageConfig
 from .models.chunked.modeling_chunked import ChunkedImageModel
@@ -21,6 +21,13 @@ from .models.llama.decoder_layer import LeanLlamaDecoderLayer
 from .models.llama.modeling_llama import LeanLlamaModel
 from .models.llava.configuration_llava import LeanLlavaConfig
 from .models.llava.modeling_llava import LeanLlavaForConditionalGeneration, LeanLlavaModel
+from .models.llava_next.configuration_llava_next import LeanLlavaNextConfig
+from .models.llava_next.modeling_llava_next import LeanLlavaNextForConditionalGeneration, LeanLlavaNextModel
+from .models.llava_onevision.configuration_llava_onevision import LeanLlavaOnevisionConfig
+from .models.llava_onevision.modeling_llava_onevision import (
+    LeanLlavaOnevisionForConditionalGeneration,
+    LeanLlavaOnevisionModel,
+)
 from .models.megrezo.configuration_megrezo import MegrezOAudioConfig, MegrezOConfig
 from .models.megrezo.megrezo_backbone import MegrezOModel
 from .models.megrezo.modeling_megrezo import MegrezO
@@ -36,8 +43,14 @@ from .models.pruning.settings import NoPruning, PruningSettings
 from .models.pruning.sparsevlm import SparseVLM
 from .models.pruning.tower_settings import TowerSettings
 from .models.pruning.visionzip import VisionZip
+from .models.qwen2_5_vl.configuration_qwen2_5_vl import LeanQwen2_5_VLConfig
+from .models.qwen2_5_vl.modeling_qwen2_5_vl import LeanQwen2_5_VLForConditionalGeneration, LeanQwen2_5_VLModel
+from .models.qwen3_vl.configuration_qwen3_vl import LeanQwen3VLConfig
+from .models.qwen3_vl.modeling_qwen3_vl import LeanQwen3VLForConditionalGeneration, LeanQwen3VLModel
 from .models.smallvlm.configuration_smallvlm import SmallVLMConfig
 from .models.smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMModel
+from .models.smolvlm.configuration_smolvlm import LeanSmolVLMConfig
+from .models.smolvlm.modeling_smolvlm import LeanSmolVLMForConditionalGeneration, LeanSmolVLMModel
 from .processors.audio_reading import read_audio
 from .processors.conversations import ConvContent, Conversation
 from .processors.image_chunks import ImageEncodingConfig, ImageInputMapper
@@ -74,6 +87,21 @@ __all__ = [
     "LeanLlavaConfig",
     "LeanLlavaForConditionalGeneration",
     "LeanLlavaModel",
+    "LeanLlavaNextConfig",
+    "LeanLlavaNextForConditionalGeneration",
+    "LeanLlavaNextModel",
+    "LeanLlavaOnevisionConfig",
+    "LeanLlavaOnevisionForConditionalGeneration",
+    "LeanLlavaOnevisionModel",
+    "LeanQwen2_5_VLConfig",
+    "LeanQwen2_5_VLForConditionalGeneration",
+    "LeanQwen2_5_VLModel",
+    "LeanQwen3VLConfig",
+    "LeanQwen3VLForConditionalGeneration",
+    "LeanQwen3VLModel",
+    "LeanSmolVLMConfig",
+    "LeanSmolVLMForConditionalGeneration",
+    "LeanSmolVLMModel",
     "MegrezO",
     "MegrezOAudioConfig",
     "MegrezOConfig",
@@ -100,6 +128,7 @@ __all__ = [
     "load",
     "load_audio",
     "load_image",
+    "load_processor",
     "read_audio",
     "read_image",
     "read_pruning",

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, ClassVar
 
-from transformers import LlamaConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.settings import PruningSettings
@@ -22,6 +22,8 @@ class PrunedConfigMixin:
     auto_models: ClassVar[dict[str, str]]  # Auto class name -> our class name
     tiled: ClassVar[bool] = False  # whether the tower works on tiles of an image, and can save work on them
     hears: ClassVar[bool] = False  # whether the model takes audio
+    watches: ClassVar[bool] = False  # whether it takes video
+    language_models: ClassVar[tuple[str, ...]] = ("llama",)  # the `model_type`s that `text_config` may have
     packages: ClassVar[tuple[str, ...]] = ()  # what its shipped code needs beside torch, Pillow and transformers
     keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "past_key_values", "image_outputs", "pruning"]
 
@@ -36,10 +38,10 @@ class PrunedConfigMixin:
         self.check_language_model()
 
     def check_language_model(self) -> None:
-        if not isinstance(self.text_config, LlamaConfig):
+        if self.text_config.model_type not in self.language_models:
             raise ValueError(
                 f"This {self.stock_model_type} checkpoint has a {self.text_config.model_type!r} language model. "
-                "Supported language models: llama."
+                f"Supported language models: {', '.join(self.language_models)}."
             )
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -15,7 +15,7 @@ from ..pruning.methods import Pruning
 from ..pruning.report import RowReport
 from ..pruning.settings import PruningSettings
 from .image_output import repeat_rows
-from .modeling_pruned import has_pixels, within_prompt
+from .modeling_pruned import PIXELS, has_pixels, within_prompt
 
 
 @dataclass
@@ -60,12 +60,12 @@ class PrunedGenerationMixin(GenerationMixin):
             output_pruning: Return an output object whose `pruning` holds a `RowReport` for each input row.
         """
         settings = self.config.pruning_settings(pruning)
-        if "pixel_values" in kwargs and not has_pixels(kwargs["pixel_values"]):
-            kwargs = {name: kwargs[name] for name in kwargs.keys() - {"pixel_values", *self.model.image_options}}
         given = kwargs.get("attention_mask"), kwargs.get("inputs_embeds"), inputs, kwargs.get("input_ids")
         rows, length = next((tensor.shape[:2] for tensor in given if tensor is not None), (1, 1))
         is_stock = not settings.prunes and not is_pruned(kwargs.get("cache", kwargs.get("past_key_values")))
-        has_images = kwargs.get("pixel_values") is not None or bool(kwargs.get("mm_encoder_outputs"))
+        has_images = any(has_pixels(kwargs.get(name)) for name in PIXELS.values()) or bool(
+            kwargs.get("mm_encoder_outputs")
+        )
         call = GenerateCall(settings, rows, length, is_stock, has_images, output_pruning)
         if kwargs.get("cache_implementation") == "paged":
             raise ValueError("Continuous batching drops the images, so it cannot be pruned. Use the default cache.")
@@ -108,26 +108,26 @@ class PrunedGenerationMixin(GenerationMixin):
     ) -> dict[str, Any]:
         """transformers would encode the images without knowing the settings or the prompt."""
         call = model_kwargs.get("generate_call")
-        if call is None or call.is_stock or model_kwargs.get("pixel_values") is None:
+        if call is None or not self.model.kinds:
             return super()._maybe_prepare_encoder_kwargs_for_generation(inputs_tensor, model_kwargs, *args, **kwargs)
-        if (model_kwargs.get("mm_encoder_outputs") or {}).get("image") is not None:
-            raise ValueError("Pass either pixel_values or mm_encoder_outputs, not both.")
-        options = {name: model_kwargs.pop(name, None) for name in ("pixel_values", *self.model.image_options)}
-        images = self.model.encode_images(*self._unread(inputs_tensor, model_kwargs), call.settings, **options)
-        return {**model_kwargs, "mm_encoder_outputs": {"image": images}}
+        rest = dict(model_kwargs)
+        media = self.model.take_media(rest, *self._unread(inputs_tensor, model_kwargs), call.settings)
+        return rest | {"mm_encoder_outputs": media}
 
-    def _unread(self, input_ids: Tensor | None, model_kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-        """The ids or embeddings of the prompt that the cache does not hold yet, and the image tokens among them."""
+    def _unread(self, input_ids: Tensor | None, model_kwargs: dict[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
+        """The ids or embeddings of the prompt that the cache does not hold yet, and the placeholders among them."""
         embeddings: Any = model_kwargs.get("inputs_embeds")
         unread = model_kwargs["generate_call"].prompt_length - cached_tokens(model_kwargs.get("cache"))
-        visual = self.model.find_image_tokens(input_ids if embeddings is None else None, embeddings)[:, -unread:]
-        if (prompt := model_kwargs.get("prompt_mask")) is not None:
-            visual = within_prompt(visual, prompt[:, -unread:])
-        return (input_ids if embeddings is None else embeddings)[:, -unread:], visual  # type: ignore[index]
+        marks = self.model.find_placeholders(input_ids if embeddings is None else None, embeddings)
+        prompt = None if (given := model_kwargs.get("prompt_mask")) is None else given[:, -unread:]
+        marks = {kind: within_prompt(own[:, -unread:], prompt) for kind, own in marks.items()}
+        return (input_ids if embeddings is None else embeddings)[:, -unread:], marks  # type: ignore[index]
 
     def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> Tensor:
+        return self.continued(super()._prepare_position_ids_for_generation(inputs_tensor, model_kwargs), model_kwargs)
+
+    def continued(self, positions: Tensor, model_kwargs: dict[str, Any]) -> Tensor:
         """Let padding on the right repeat the last position, so that the answer continues from it."""
-        positions = super()._prepare_position_ids_for_generation(inputs_tensor, model_kwargs)
         call = model_kwargs.get("generate_call")
         return positions if call is None or call.is_stock else positions.cummax(-1).values
 
@@ -144,8 +144,8 @@ class PrunedGenerationMixin(GenerationMixin):
         return expanded, {**kwargs, "mm_encoder_outputs": repeated}
 
     def _repeat_media(self, input_ids: Tensor | None, model_kwargs: dict[str, Any], times: int) -> dict[str, Any]:
-        images = model_kwargs["mm_encoder_outputs"]["image"]
-        return {"image": repeat_rows(self._unread(input_ids, model_kwargs)[1], images, times)}
+        marks, media = self._unread(input_ids, model_kwargs)[1], model_kwargs["mm_encoder_outputs"]
+        return {kind: repeat_rows(marks[kind], encoded, times, kind) for kind, encoded in media.items()}
 
     def _get_candidate_generator(self, *args: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
         """An assistant runs by its own settings."""

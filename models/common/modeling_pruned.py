@@ -6,19 +6,20 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import Cache, PreTrainedModel
 from transformers.modeling_outputs import MultimodalBaseModelOutputWithPast, MultimodalCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 
-from ..llama.modeling_llama import embed
+from ..llama.pruning_decoder import embed
 from ..pruning.methods import Pruning
 from ..pruning.report import RowReport
 from ..pruning.settings import PruningSettings
-from .image_output import by_row, features_for_tokens, in_columns, require_matching_images
+from .image_output import any_of, by_row, field_in_columns, in_columns, require_matching_images, with_features
 
 IGNORED_LABEL = -100
+PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
 
 @dataclass
@@ -35,17 +36,36 @@ class LeanCausalLMOutput(MultimodalCausalLMOutputWithPast):
 
 
 class PrunedBackbone(PreTrainedModel):
-    """A tower and a pruning language model, without a head. A family adds `get_image_features` and `image_options`."""
+    """A tower and a pruning language model, without a head. A family adds `get_image_features` and `image_options`.
 
+    One whose videos have a token of their own also adds `get_video_features` and `video_options`.
+    """
+
+    kinds: ClassVar[tuple[str, ...]] = ("image",)  # of the media that come as pixels
     image_options: ClassVar[tuple[str, ...]] = ()  # keywords of `forward` that are meant for `get_image_features`
+    video_options: ClassVar[tuple[str, ...]] = ()
+    unread_inputs: ClassVar[tuple[str, ...]] = ()  # what the processor gives and the token ids tell as well
 
-    def find_image_tokens(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+    @property
+    def media_inputs(self) -> set[str]:
+        """The keywords of `forward` that are meant for the tower."""
+        return {*(PIXELS[kind] for kind in self.kinds), *self.image_options, *self.video_options}
+
+    def find_image_tokens(self, input_ids: Tensor | None, inputs_embeds: Tensor | None, kind: str = "image") -> Tensor:
         """The placeholders, (batch, length). Separators between tiles are not among them."""
+        token_id = getattr(self.config, f"{kind}_token_id")
         if input_ids is not None:
-            return input_ids == self.config.image_token_id
+            return input_ids == token_id
         embeddings = embed(self.get_input_embeddings(), input_ids, inputs_embeds)
-        placeholder = self.get_input_embeddings()(torch.full((), self.config.image_token_id, device=embeddings.device))
+        placeholder = self.get_input_embeddings()(torch.full((), token_id, device=embeddings.device))
         return (embeddings == placeholder.to(embeddings.device)).all(-1)
+
+    def find_placeholders(
+        self, input_ids: Tensor | None, inputs_embeds: Tensor | None, prompt_mask: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """`find_image_tokens` for each of `kinds`."""
+        marks = {kind: self.find_image_tokens(input_ids, inputs_embeds, kind) for kind in self.kinds}
+        return {kind: within_prompt(own, prompt_mask) for kind, own in marks.items()}
 
     def encode_images(
         self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: Any
@@ -58,17 +78,49 @@ class PrunedBackbone(PreTrainedModel):
         """
         return self.get_image_features(pixel_values, return_dict=True, **options)
 
+    def encode_videos(
+        self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: Any
+    ) -> Any:
+        """As `encode_images`, for `mm_encoder_outputs={"video": result}`."""
+        return self.get_video_features(pixel_values, return_dict=True, **options)
+
+    def complete(self, kind: str, encoded: Any, options: Mapping[str, Any]) -> Any:
+        """Add what the stock `get_image_features` leaves out, if this family needs more."""
+        return encoded
+
+    def take_media(
+        self,
+        inputs: dict[str, Any],
+        tokens: Tensor,
+        marks: Mapping[str, Tensor],
+        settings: PruningSettings,
+        **wanted: Any,
+    ) -> dict[str, Any]:
+        """Take the pixels, their options and `mm_encoder_outputs` out of `inputs`, and give the media encoded."""
+        given = {name: inputs.pop(name, None) for name in self.media_inputs}
+        encoded = {kind: one for kind, one in (inputs.pop("mm_encoder_outputs", None) or {}).items() if one is not None}
+        for kind in self.kinds:
+            options = {name: given[name] for name in getattr(self, f"{kind}_options")}
+            if kind in encoded and has_pixels(given[PIXELS[kind]]):
+                raise ValueError(f"Pass either {PIXELS[kind]} or mm_encoder_outputs, not both.")
+            if kind in encoded:
+                encoded[kind] = self.complete(kind, encoded[kind], options)
+            elif has_pixels(given[PIXELS[kind]]):
+                encode = self.encode_images if kind == "image" else self.encode_videos
+                encoded[kind] = encode(tokens, marks[kind], settings, given[PIXELS[kind]], **options, **wanted)
+        return encoded
+
     def separate_media(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """A processor's output in two parts: the language model's, and what `encode_media` takes."""
-        rest = dict(inputs)
-        return rest, {name: rest.pop(name, None) for name in ("pixel_values", *self.image_options)}
+        rest = {name: value for name, value in inputs.items() if name not in self.unread_inputs}
+        return rest, {name: rest.pop(name, None) for name in self.media_inputs}
 
     def encode_media(
         self, inputs: Mapping[str, Any], media: Mapping[str, Any], settings: PruningSettings
     ) -> dict[str, Any]:
         """The `mm_encoder_outputs` that go with `inputs` in place of `media`."""
         ids = inputs["input_ids"]
-        return {"image": self.encode_images(ids, self.find_image_tokens(ids, None), settings, **media)}
+        return self.take_media(dict(media), ids, self.find_placeholders(ids, None), settings)
 
     def find_skipped(self, tokens: Tensor, visual: Tensor, shown: Tensor) -> Tensor:
         """Mark the image tokens that are not `shown`, and the text that only announces them."""
@@ -77,44 +129,39 @@ class PrunedBackbone(PreTrainedModel):
     def pruned_forward(
         self,
         *,
-        input_ids: Tensor | None,
-        inputs_embeds: Tensor | None,
-        pixel_values: Tensor | None,
-        mm_encoder_outputs: dict[str, Any] | None,
-        cache: Cache | None,
+        input_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        cache: Cache | None = None,
         pruning: Pruning | None = None,
         prompt_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> LeanModelOutput:
         settings = self.config.pruning_settings(pruning)
-        options = {name: kwargs.pop(name, None) for name in self.image_options}
-        options |= {name: kwargs[name] for name in ("output_attentions", "output_hidden_states") if name in kwargs}
+        kwargs = {name: value for name, value in kwargs.items() if name not in self.unread_inputs}
+        wanted = {name: kwargs[name] for name in ("output_attentions", "output_hidden_states") if name in kwargs}
         embeddings = embed(self.get_input_embeddings(), input_ids, inputs_embeds)
-        visual = within_prompt(self.find_image_tokens(input_ids, inputs_embeds), prompt_mask).to(embeddings.device)
+        marks = self.find_placeholders(input_ids, inputs_embeds, prompt_mask)
+        marks = {kind: own.to(embeddings.device) for kind, own in marks.items()}
         tokens = embeddings if input_ids is None else input_ids
-        images, skipped, cues = (mm_encoder_outputs or {}).get("image"), None, None
-        pixel_values = pixel_values if has_pixels(pixel_values) else None
-        if pixel_values is not None and images is not None:
-            raise ValueError("Pass either pixel_values or mm_encoder_outputs, not both.")
-        if pixel_values is not None:
-            images = self.encode_images(tokens, visual, settings, pixel_values, **options)
-        if images is not None:
-            skipped = self._skipped(tokens, visual, settings, images)
-            cues = in_columns(visual, images.cues) if settings.needs_cues and images.get("cues") else None
-            features = features_for_tokens(visual, images.pooler_output)
-            embeddings = embeddings.masked_scatter(visual[..., None], features.to(embeddings))
-        elif settings.prunes and (cache is None or embeddings.shape[1] > 1):
-            # A decoding step is left out: an image token that was generated is text.
-            require_matching_images(visual, [])
-            if input_ids is None:
+        media = self.take_media(kwargs, tokens, marks, settings, **wanted)
+        # A decoding step is left out: an image token that was generated is text.
+        if settings.prunes and (cache is None or embeddings.shape[1] > 1):
+            for kind in marks.keys() - media.keys():
+                require_matching_images(marks[kind], [], kind)
+            if input_ids is None and not media:
                 self.warn_of_bare_embeddings()
+        embeddings, later_features = with_features(embeddings, marks, media)
+        images = media.get("image")
         return self.run_decoder(
             embeddings,
             settings,
-            visual=visual,
+            visual=any_of(marks[kind] for kind in media or marks),
             images=images,
-            skipped=skipped,
-            cues=cues,
+            videos=media.get("video"),
+            skipped=None if images is None else self._skipped(tokens, marks["image"], settings, images),
+            cues=field_in_columns("cues", marks, media) if settings.needs_cues else None,
+            places=field_in_columns("places", marks, media),
+            later_features=later_features,
             cache=cache,
             prompt_mask=prompt_mask,
             **kwargs,
@@ -139,12 +186,14 @@ class PrunedBackbone(PreTrainedModel):
         skipped: Tensor | None = None,
         audio: Tensor | None = None,
         clips: Any = None,
+        videos: Any = None,
         output_pruning: bool = False,
         **kwargs: Any,
     ) -> LeanModelOutput:
-        """`embeddings` hold the features of `images` and `clips`. `visual` and `audio` mark what may be pruned."""
+        """`embeddings` hold the media's features. `visual` and `audio` mark what may be pruned."""
         past = int(cache.get_seq_length()) if cache is not None and output_pruning else 0
-        has_media = images is not None or (clips is not None and settings.for_audio is not None)
+        sees = images is not None or videos is not None
+        has_media = sees or (clips is not None and settings.for_audio is not None)
         outputs = self.get_decoder()(
             inputs_embeds=embeddings,
             cache=cache,
@@ -156,21 +205,19 @@ class PrunedBackbone(PreTrainedModel):
             return_dict=True,
             **kwargs,
         )
-        reports = (
-            self._report(visual & (images is not None), past, outputs.get("stages"), images) if output_pruning else None
-        )
+        reports = self._report(visual & sees, past, outputs.get("stages"), images) if output_pruning else None
         if reports and audio is not None and clips is not None:
             heard = self._report(audio, past, outputs.get("audio_stages"), None)
             reports = tuple(replace(report, audio=own) for report, own in zip(reports, heard, strict=True))
         return LeanModelOutput(
             **{name: value for name, value in outputs.items() if name not in ("stages", "audio_stages")},
             image_outputs=images,
+            video_outputs=videos,
             audio_outputs=clips,
             pruning=reports,
         )
 
     def _skipped(self, tokens: Tensor, visual: Tensor, settings: PruningSettings, images: Any) -> Tensor | None:
-        require_matching_images(visual, images.pooler_output)
         if images.get("shown") is None:
             if settings.changes_tower:
                 warnings.warn(
@@ -200,8 +247,20 @@ class PrunedBackbone(PreTrainedModel):
 class PrunedHead(PreTrainedModel):
     """`self.model`, a `PrunedBackbone`, followed by `self.lm_head`."""
 
+    def build(self, config: Any, backbone_class: Any) -> None:
+        """In place of the stock `__init__`, which would build a second backbone."""
+        PreTrainedModel.__init__(self, self.config_class.from_stock(config))
+        self.model = backbone_class(self.config)
+        self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
+        self.post_init()
+
     def pruned_forward(
-        self, *, labels: Tensor | None, logits_to_keep: int | Tensor, prompt_mask: Tensor | None, **inputs: Any
+        self,
+        *,
+        labels: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        prompt_mask: Tensor | None = None,
+        **inputs: Any,
     ) -> LeanCausalLMOutput:
         if labels is not None:
             media = self.find_media_tokens(inputs, labels)
@@ -217,7 +276,7 @@ class PrunedHead(PreTrainedModel):
 
     def find_media_tokens(self, inputs: Mapping[str, Any], labels: Tensor) -> Tensor:
         """The tokens that belong to the prompt, whatever their `labels`."""
-        return self.model.find_image_tokens(inputs["input_ids"], inputs["inputs_embeds"])
+        return any_of(self.model.find_placeholders(inputs.get("input_ids"), inputs.get("inputs_embeds")).values())
 
     def _logits(self, outputs: LeanModelOutput, logits_to_keep: int | Tensor) -> Tensor:
         states = slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep)

@@ -1,129 +1,17 @@
 """The Llama decoder layer that scores, drops and recycles visual tokens."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer
 
-from torch import Tensor
-from torch.profiler import record_function
-from transformers import Cache, LlamaConfig
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.models.llama.modeling_llama import (
-    LlamaAttention,
-    LlamaDecoderLayer,
-    apply_rotary_pos_emb,
-    eager_attention_forward,
-)
-from transformers.utils.deprecation import deprecate_kwarg
+from .pruning_layer import PruningAttention, PruningLayer, Stage
 
-from ..pruning.rows import PROFILER_LABEL, Row, Steps, shorten
-from ..pruning.scoring import RowView
-from ..pruning.settings import PruningSettings
-from .batch_layout import Packing, stack_rows
+__all__ = ["LeanLlamaAttention", "LeanLlamaDecoderLayer", "Stage"]
 
 
-@dataclass(frozen=True, eq=False)
-class Stage:
-    """The order to prune, given to one layer for one call."""
-
-    settings: PruningSettings
-    rows: Sequence[Row]
-    steps: Sequence[Steps | None]  # None for a row that this stage leaves alone
-    past_visible: Tensor | None  # (batch, past)
+class LeanLlamaAttention(PruningAttention, LlamaAttention):
+    pass
 
 
-class LeanLlamaAttention(LlamaAttention):
-    """Llama attention that, given a `packing`, projects only real tokens and also returns its queries and keys."""
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        position_embeddings: Any = None,
-        attention_mask: Tensor | None = None,
-        cache: Cache | None = None,
-        packing: Packing | None = None,
-        **kwargs: Any,
-    ) -> tuple[Tensor, ...]:
-        if packing is None:
-            return super().forward(hidden_states, position_embeddings, attention_mask, cache, **kwargs)
-        queries, keys, values = (
-            packing.unpack(project(hidden_states)).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
-        )  # (batch, heads, width, head_dim)
-        queries, keys = apply_rotary_pos_emb(queries, keys, *position_embeddings)
-        if cache is not None:
-            keys, values = cache.update(keys, values, self.layer_idx)
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
-        dropout = self.attention_dropout if self.training else 0.0
-        mixed, weights = attend(
-            self, queries, keys, values, attention_mask, dropout=dropout, scaling=self.scaling, **kwargs
-        )
-        return self.o_proj(packing.pack(mixed.flatten(2))), weights, queries, keys
-
-
-class LeanLlamaDecoderLayer(LlamaDecoderLayer):
+class LeanLlamaDecoderLayer(PruningLayer, LlamaDecoderLayer):
     """A `LlamaDecoderLayer` that can shorten its own output. It has the stock weights, and keeps no state."""
 
-    def __init__(self, config: LlamaConfig, layer_idx: int) -> None:
-        super().__init__(config, layer_idx)
-        self.self_attn = LeanLlamaAttention(config, layer_idx)
-
-    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
-    def forward(
-        self,
-        hidden_states: Tensor,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        cache: Cache | None = None,
-        use_cache: bool | None = False,
-        position_embeddings: tuple[Tensor, Tensor] | None = None,
-        packing: Packing | None = None,
-        stage: Stage | None = None,
-        **kwargs: Any,
-    ) -> Tensor | tuple[Tensor, list[Row]]:
-        """Run on, and cache, all input tokens. With a `stage`, return the shortened output and its rows."""
-        if packing is None and stage is None:
-            return super().forward(
-                hidden_states, attention_mask, position_ids, cache, use_cache, position_embeddings, **kwargs
-            )
-        packing = packing or Packing(None, *hidden_states.shape[:2])
-        tokens = packing.pack(hidden_states)
-        attended, _, queries, keys = self.self_attn(
-            hidden_states=self.input_layernorm(tokens),
-            position_embeddings=position_embeddings,
-            attention_mask=attention_mask,
-            cache=cache,
-            packing=packing,
-            **kwargs,
-        )
-        tokens = tokens + attended
-        outputs = packing.unpack(tokens + self.mlp(self.post_attention_layernorm(tokens)))
-        if stage is None:
-            return outputs
-        with record_function(PROFILER_LABEL):
-            return self._prune(stage, outputs, queries, keys, position_embeddings)
-
-    def _prune(
-        self, stage: Stage, outputs: Tensor, queries: Tensor, keys: Tensor, rotation: Any
-    ) -> tuple[Tensor, list[Row]]:
-        cosines, sines = (part.expand(len(outputs), -1, -1) for part in rotation)
-        past = keys.shape[2] - queries.shape[2]
-        states, rows = [], []
-        for index, (row, step) in enumerate(zip(stage.rows, stage.steps, strict=True)):
-            home, tokens = row.columns.device, outputs[index, : len(row)]
-            if step is not None:
-                row = row.to(outputs.device)
-                view = RowView(
-                    queries=queries[index, :, : len(row)],
-                    keys=keys[index, :, : past + len(row)],
-                    scaling=self.self_attn.scaling,
-                    past_visible=None if stage.past_visible is None else stage.past_visible[index].to(outputs.device),
-                    outputs=tokens,
-                    visual=row.pools[0].tokens,
-                    raters=row.pools[0].raters,
-                    rotation=(cosines[index, : len(row)], sines[index, : len(row)]),
-                )
-                tokens, row = shorten(stage.settings, step, row, view)
-            states.append(tokens)
-            rows.append(row.to(home))
-        return stack_rows(states, max(map(len, rows))), rows
+    attention_class = LeanLlamaAttention

@@ -1,154 +1,16 @@
 """The Llama model that runs pruning layers."""
 
-from dataclasses import dataclass
-from typing import Any
+from transformers import LlamaModel
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-import torch
-from torch import Tensor, nn
-from torch.profiler import record_function
-from transformers import Cache, DynamicCache, LlamaConfig, LlamaModel, LlamaPreTrainedModel
-from transformers.modeling_outputs import BaseModelOutputWithPast
-from transformers.models.llama.modeling_llama import LlamaRMSNorm, LlamaRotaryEmbedding
-from transformers.utils.deprecation import deprecate_kwarg
-from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
-from transformers.utils.output_capturing import capture_outputs
-
-from ..pruning.methods import Pruning, read_settings
-from ..pruning.report import StageReport
-from ..pruning.rows import PROFILER_LABEL
 from .decoder_layer import LeanLlamaDecoderLayer
-from .pruned_cache import is_pruned, require_dynamic
-from .pruned_pass import PrunedPass
+from .pruning_decoder import LeanLlamaOutput, PruningDecoder, embed
+
+__all__ = ["LeanLlamaModel", "LeanLlamaOutput", "embed"]
 
 
-@dataclass
-class LeanLlamaOutput(BaseModelOutputWithPast):
-    """After pruning, `kept_mask` (batch, length) marks the positions that have an output. Stages are per row."""
-
-    kept_mask: Tensor | None = None
-    stages: tuple[tuple[StageReport, ...], ...] | None = None
-    audio_stages: tuple[tuple[StageReport, ...], ...] | None = None
-
-
-class LeanLlamaModel(LlamaModel):
+class LeanLlamaModel(PruningDecoder, LlamaModel):
     """A `LlamaModel` that prunes the tokens of `visual_mask`. With nothing to prune, it runs the stock `forward`."""
 
+    layer_class, rotary_class = LeanLlamaDecoderLayer, LlamaRotaryEmbedding
     _no_split_modules = ["LeanLlamaDecoderLayer"]  # noqa: RUF012
-
-    def __init__(self, config: LlamaConfig) -> None:
-        LlamaPreTrainedModel.__init__(self, config)  # LlamaModel's would build a second set of layers
-        self.padding_idx, self.vocab_size = config.pad_token_id, config.vocab_size
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
-        self.layers = nn.ModuleList(LeanLlamaDecoderLayer(config, index) for index in range(config.num_hidden_layers))
-        self.norm = LlamaRMSNorm(config.hidden_size, eps=config.rms_norm_eps)
-        self.rotary_emb = LlamaRotaryEmbedding(config=config)
-        self.gradient_checkpointing = False
-        self.post_init()
-
-    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
-    @can_return_tuple
-    @merge_with_config_defaults
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        cache: Cache | None = None,
-        inputs_embeds: Tensor | None = None,
-        use_cache: bool | None = None,
-        visual_mask: Tensor | None = None,
-        prompt_mask: Tensor | None = None,
-        pruning: Pruning | None = None,
-        skipped_mask: Tensor | None = None,
-        tower_cues: Tensor | None = None,
-        audio_mask: Tensor | None = None,
-        **kwargs: Any,
-    ) -> BaseModelOutputWithPast:
-        """The masks are (batch, length), and `tower_cues` is (batch, length, size).
-
-        Only tokens of `prompt_mask` judge the visual ones. Those of `skipped_mask` are read as if they were not there.
-        Those of `audio_mask` are pruned if the settings have `audio_keep`.
-        """
-        settings = None if visual_mask is None else read_settings(pruning)
-        prunes = settings is not None and settings.prunes
-        if not prunes and not is_pruned(cache):
-            inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds
-            return super().forward(*inputs, use_cache=use_cache, return_dict=True, **kwargs)
-
-        hidden_states = embed(self.embed_tokens, input_ids, inputs_embeds)
-        if use_cache and cache is None:
-            cache = DynamicCache(config=self.config)
-        self._refuse_what_cannot_work(cache, kwargs)
-        run = PrunedPass(self.config, hidden_states, attention_mask, position_ids, cache)
-        if prunes and settings is not None and visual_mask is not None:
-            settings.check(self.config.num_hidden_layers)
-            with record_function(PROFILER_LABEL):
-                hidden_states = run.start_pruning(
-                    settings, hidden_states, visual_mask, prompt_mask, skipped_mask, tower_cues, audio_mask
-                )
-        return self._line_up(run, self._run_layers(run, hidden_states, return_dict=True, **kwargs))
-
-    def _refuse_what_cannot_work(self, cache: Cache | None, kwargs: dict[str, Any]) -> None:
-        if cache is not None:
-            require_dynamic(cache)
-            if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
-                raise ValueError("Checkpointed layers cannot write a cache. Pass no cache, or turn checkpointing off.")
-        if kwargs.get("cu_seq_lens_q") is not None:
-            raise ValueError("cu_seq_lens_q marks packed samples. Pruning needs one sample per row: pad, do not pack.")
-        if kwargs.get("is_causal") is False:
-            raise ValueError(
-                'Pruning scores by causal attention. With is_causal=False, use pruning={"method": "none"}.'
-            )
-
-    @capture_outputs
-    def _run_layers(self, run: PrunedPass, hidden_states: Tensor, **kwargs: Any) -> BaseModelOutputWithPast:
-        positions = rotation = None
-        for index, layer in enumerate(self.layers[: self.config.num_hidden_layers]):
-            inputs, stage = run.enter(index, hidden_states), run.stage_at(index)
-            if inputs.positions is not positions:
-                positions, rotation = (
-                    inputs.positions,
-                    self.rotary_emb(hidden_states, inputs.positions.to(hidden_states.device)),
-                )
-            hidden_states = layer(
-                hidden_states,
-                attention_mask=inputs.mask,
-                position_embeddings=rotation,
-                cache=run.cache,
-                packing=inputs.layout.packing,
-                stage=stage,
-                **kwargs,
-            )
-            if stage is not None:
-                hidden_states, rows = hidden_states
-                with record_function(PROFILER_LABEL):
-                    run.repack(stage, rows)
-            elif index == 0:
-                hidden_states = run.cut_padding(hidden_states)
-        return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), cache=run.cache)
-
-    def _line_up(self, run: PrunedPass, packed: BaseModelOutputWithPast) -> LeanLlamaOutput:
-        last = packed.last_hidden_state
-        outputs = LeanLlamaOutput(last_hidden_state=run.line_up(last), cache=packed.cache)
-        if packed.hidden_states is not None:
-            outputs.hidden_states = tuple(
-                None if states is None else run.line_up(states, layer)
-                for layer, states in enumerate(packed.hidden_states)
-            )
-        if packed.attentions is not None:
-            outputs.attentions = tuple(
-                run.line_up_attention(weights, layer) for layer, weights in enumerate(packed.attentions)
-            )
-        if run.layout.rows:
-            outputs.kept_mask = run.line_up(last.new_ones(last.shape[:2], dtype=torch.bool))
-            outputs.stages, *audio = zip(
-                *([pool.reports for pool in row.pools] for row in run.layout.rows), strict=True
-            )
-            outputs.audio_stages = audio[0] if audio else None
-        return outputs
-
-
-def embed(embeddings: nn.Module, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
-    if (input_ids is None) == (inputs_embeds is None):
-        raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
-    return embeddings(input_ids) if inputs_embeds is None else inputs_embeds

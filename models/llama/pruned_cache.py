@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 EMPTY = -1
 
@@ -21,7 +21,7 @@ class Slots:
     columns: Tensor  # (batch, slots), in the whole sequence; EMPTY on padding
     positions: Tensor  # (batch, slots)
     image_start: Tensor  # (batch, slots), the column where the images pruned with a token begin, or else its own
-    lag: Tensor  # (batch, slots), how far a position is behind the caller's because tokens left before layer 0
+    lag: Tensor  # (batch, slots), how far a position is behind the count, as tokens left before layer 0 or share it
     length: int  # of the whole sequence
     has_empty: bool  # false only if it is known on the host that no slot is empty
     renumbered: bool = False
@@ -124,11 +124,14 @@ def is_pruned(cache: Cache | None) -> bool:
     return bool(layers) and isinstance(layers[0], LeanCacheLayer) and layers[0].slots is not None  # type: ignore[index]
 
 
+def is_dynamic(cache: Cache | None) -> bool:
+    """Whether our layers can take the place of the cache's own."""
+    kinds = (DynamicLayer, DynamicSlidingWindowLayer, LeanCacheLayer)
+    return isinstance(cache, DynamicCache) and all(type(one) in kinds for one in cache.layers) and not cache.offloading
+
+
 def require_dynamic(cache: Cache) -> None:
-    plain = isinstance(cache, DynamicCache) and all(
-        type(layer) in (DynamicLayer, LeanCacheLayer) for layer in cache.layers
-    )
-    if not plain or cache.offloading:
+    if not is_dynamic(cache):
         kind = "an offloaded cache" if getattr(cache, "offloading", False) else f"this {type(cache).__name__}"
         raise ValueError(
             f"Pruning gives the cache's layers different lengths, which {kind} cannot follow. "

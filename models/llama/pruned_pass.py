@@ -10,19 +10,20 @@ from transformers import Cache, PreTrainedConfig
 from transformers.masking_utils import create_causal_mask
 
 from ..pruning.budget import BEFORE_LAYERS
-from ..pruning.rows import Row, find_rows, shorten
+from ..pruning.rows import Row, find_rows, of_live_tokens, shorten
 from ..pruning.scoring import RowView
 from ..pruning.settings import PruningSettings
 from .batch_layout import Layout, spread, stack_rows
-from .decoder_layer import Stage
+from .position_axes import axes_of, behind_the_count, has_axes
 from .pruned_cache import Slots, adopt, is_pruned
+from .pruning_layer import Stage
 
 
 class StageInputs(NamedTuple):
     """What the layers of one stage share."""
 
     layout: Layout
-    positions: Tensor  # (batch, width)
+    positions: Tensor  # (batch, width), or (3, batch, width)
     mask: Any  # in the form that the attention implementation takes
     keys: Slots  # the cached tokens and the new ones
     past_visible: Tensor | None  # (batch, past)
@@ -38,6 +39,8 @@ class PrunedPass:
         attention_mask: Tensor | None,
         position_ids: Tensor | None,
         cache: Cache | None,
+        places: Tensor | None = None,
+        later_features: Tensor | None = None,
     ) -> None:
         self.config, self.cache, self.device = config, cache, embeddings.device
         self.batch, self.width = embeddings.shape[:2]
@@ -46,8 +49,9 @@ class PrunedPass:
         self.attention_mask = None if attention_mask is None else attention_mask.to(self.device, torch.bool)
         self.real = None if self.attention_mask is None else self.attention_mask[:, self.past :]
         self.first_past = self._first_past()
-        self.lag = 0 if self.first_past is None else self.first_past.next_lag(self.attention_mask)
-        self.layout = Layout(Slots.unpruned(self.past, self._positions(position_ids), self.real, self.lag))
+        self.axes: Tensor | None = None  # (3, batch, width), if the tokens have positions on three axes
+        self.layout = Layout(self._own_slots(position_ids, places))
+        self.later_features = later_features
         self.settings: PruningSettings | None = None
         self.by_layer: list[StageInputs] = []
 
@@ -72,9 +76,25 @@ class PrunedPass:
         columns = torch.arange(self.past, device=self.device).expand(self.batch, -1)  # the stock model's positions
         return Slots.unpruned(0, columns, None if self.attention_mask is None else self.attention_mask[:, : self.past])
 
-    def _positions(self, given: Tensor | None) -> Tensor:
+    def _own_slots(self, given: Tensor | None, places: Tensor | None) -> Slots:
+        """With three axes, a slot's position is the furthest reached on any, which is where text goes on from."""
+        lag = 0 if self.first_past is None else self.first_past.next_lag(self.attention_mask)
+        positions = self._positions(None if has_axes(given) else given, lag)
+        if given is not None and has_axes(given):
+            self.axes = given[-3:].to(self.device).expand(3, self.batch, self.width)
+            reached = self.axes.amax(0).cummax(1).values
+            if len(given) == 4 and self.width > 1:  # where the count falls, so does this: `find_rows` refuses that
+                reached = reached - (given[0].cummax(1).values - given[0]).to(self.device) * self.width
+            behind = positions - reached
+        elif places is not None:
+            self.axes, behind = axes_of(positions, places), behind_the_count(places).to(self.device)
+        else:
+            return Slots.unpruned(self.past, positions, self.real, lag)
+        return Slots.unpruned(self.past, positions - behind, self.real, lag + behind)
+
+    def _positions(self, given: Tensor | None, lag: Tensor | int) -> Tensor:
         if given is not None:
-            return (given.to(self.device) - self.lag).expand(self.batch, self.width)
+            return (given.to(self.device) - lag).expand(self.batch, self.width)
         counted = torch.arange(self.width, device=self.device) if self.real is None else self.real.cumsum(1) - 1
         start = 0 if self.first_past is None else self.first_past.next_position(self.attention_mask)
         return (start + counted).expand(self.batch, self.width)
@@ -113,10 +133,9 @@ class PrunedPass:
             )
             states.append(tokens)
         layout, given = Layout.of_rows(rows, self.width, self.past + self.width, renumbered=False), self.layout.slots
-        lags = [
-            before[row.columns - self.past] - row.positions for row, before in zip(rows, given.positions, strict=True)
-        ]
-        self.layout = replace(layout, slots=replace(layout.slots, lag=self.lag + stack_rows(lags, self.width)))
+        counts = given.positions + given.lag
+        lags = [count[row.columns - self.past] - row.positions for row, count in zip(rows, counts, strict=True)]
+        self.layout = replace(layout, slots=replace(layout.slots, lag=stack_rows(lags, self.width)))
         return stack_rows(states, self.width)
 
     def _choose_first(
@@ -162,7 +181,19 @@ class PrunedPass:
                 past_visible = visible[:, : past.columns.shape[1]]
         # No positions are passed on: transformers would take their gaps for the borders of packed samples.
         mask = create_causal_mask(self.config, hidden_states, visible, self.cache, layer_idx=layer)
+        if self.axes is not None:
+            positions = self.axes.gather(2, (self.layout.slots.columns - self.past).clamp(min=0).expand(3, -1, -1))
         return StageInputs(self.layout, positions, mask, keys, past_visible)
+
+    def add_later_features(self, layer: int, hidden_states: Tensor) -> Tensor:
+        size = hidden_states.shape[-1]
+        if self.later_features is None or layer * size >= self.later_features.shape[-1]:
+            return hidden_states
+        table = self.later_features[..., layer * size : (layer + 1) * size]
+        if self.layout.rows:
+            rows = [of_live_tokens(own, row, self.past) for own, row in zip(table, self.layout.rows, strict=True)]
+            table = stack_rows(rows, hidden_states.shape[1])
+        return hidden_states + table.to(hidden_states)
 
     def stage_at(self, layer: int) -> Stage | None:
         steps = [row.step_at(layer) for row in self.layout.rows]

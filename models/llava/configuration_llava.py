@@ -1,10 +1,11 @@
-"""The config of a pruned LLaVA."""
+"""The config of a pruned LLaVA-1.5."""
 
 from typing import Any, ClassVar
 
 from transformers import LlavaConfig
 
 from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin
+from ..llama.llama_relatives import DECODERS
 
 
 class LeanLlavaConfig(PrunedConfigMixin, LlavaConfig):
@@ -13,6 +14,7 @@ class LeanLlavaConfig(PrunedConfigMixin, LlavaConfig):
     model_type = "lean_llava"
     stock_model_type = "llava"
     modeling_module = "modeling_llava"
+    language_models = tuple(DECODERS)
     auto_models: ClassVar[dict[str, str]] = {
         "AutoModel": "LeanLlavaModel",
         "AutoModelForImageTextToText": "LeanLlavaForConditionalGeneration",

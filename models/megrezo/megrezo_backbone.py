@@ -15,7 +15,8 @@ from ..common.image_output import LeanImageOutput, features_for_tokens, in_colum
 from ..common.modeling_pruned import LeanModelOutput, PrunedBackbone, within_prompt
 from ..common.own_processor import WHERE_FROM, input_device
 from ..common.tower_cues import tower_cues
-from ..llama.modeling_llama import LeanLlamaModel, embed
+from ..llama.modeling_llama import LeanLlamaModel
+from ..llama.pruning_decoder import embed
 from ..pruning.methods import Pruning
 from ..pruning.settings import PruningSettings
 from .configuration_megrezo import MegrezOConfig, require_converted
@@ -54,6 +55,8 @@ class MegrezOPreTrainedModel(PreTrainedModel):
 
 class MegrezOModel(MegrezOPreTrainedModel, PrunedBackbone):
     """Megrez-O without its head. `forward` also takes `pruning`, `prompt_mask` and `output_pruning`."""
+
+    kinds = ()  # its media come with their bounds, and have no tokens of their own
 
     def __init__(self, config: MegrezOConfig) -> None:
         super().__init__(MegrezOConfig.from_stock(config))

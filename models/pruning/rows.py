@@ -191,6 +191,16 @@ def _apply(row: Row, index: int, step: Step, choice: Choice, states: Tensor) -> 
     )
 
 
+def of_live_tokens(values: Tensor, row: Row, past: int) -> Tensor:
+    """From a value for each of the call's columns, one for each live token. A merged token has its members' mean."""
+    for stage in (stage for pool in row.pools for stage in pool.reports if len(stage.centres)):
+        centres = stage.centres.to(values.device).sort().values
+        clusters = torch.searchsorted(centres, stage.merged_into.to(values.device))
+        means = cluster_means(values[stage.merged.to(values.device) - past], clusters, len(centres))
+        values = values.index_copy(0, centres - past, means)
+    return values[row.columns.to(values.device) - past]
+
+
 def _report(layer: int, columns: Tensor, choice: Choice) -> StageReport:
     centres = columns[choice.centres]
     merged, order = columns[choice.merged].sort()

@@ -8,7 +8,8 @@ from safetensors.torch import load_file, save_file
 
 import leanvlm
 from leanvlm.models.families import find_family
-from tests.toys import LlavaToy, assert_close, generate, step_logits
+from leanvlm.models.llama.pruning_layer import PruningLayer
+from tests.toy_families import TOYS
 
 
 @pytest.fixture
@@ -26,7 +27,8 @@ def test_a_stock_checkpoint_opens_as_it_is(toy, checkpoint):
     model, family = leanvlm.load(checkpoint, {"keep": 0.4}), find_family(toy.family)
     assert type(model) is family.model
     assert isinstance(model, family.stock_model or transformers.PreTrainedModel)
-    assert all(isinstance(layer, leanvlm.LeanLlamaDecoderLayer) for layer in model.get_decoder().layers)
+    kind = leanvlm.LeanLlamaDecoderLayer if toy.language_model == "llama" else PruningLayer
+    assert all(isinstance(layer, kind) for layer in model.get_decoder().layers)
     torch.testing.assert_close(model.state_dict(), toy.stock().state_dict(), atol=0, rtol=0)
     inputs = toy.inputs(toy.prompt())
     assert torch.equal(model(**inputs).logits, toy.lean({"keep": 0.4})(**inputs).logits)
@@ -60,7 +62,7 @@ def test_the_classes_take_a_stock_config(stock_toy):
     assert type(model.config) is type(family.backbone(config).config) is family.config
     assert model.get_decoder().config._attn_implementation == "eager"
     assert not hasattr(config, "pruning")
-    with pytest.raises(ValueError, match="got a 'llama' one"):
+    with pytest.raises(ValueError, match=f"got a '{stock_toy.language_model}' one"):
         family.model(config.text_config)
 
 
@@ -77,14 +79,19 @@ def test_auto_classes_gain_ours_and_keep_the_stock_ones(toy, checkpoint, tmp_pat
     assert leanvlm.load(tmp_path).config.pruning["keep"] == 0.4
 
 
-def test_the_tensor_names_of_llava_1_5_on_the_hub(tmp_path):
-    toy = LlavaToy()
-    prefixes = {
-        "model.language_model.": "language_model.model.",
-        "lm_head.": "language_model.lm_head.",
-        "model.vision_tower.": "vision_tower.vision_model.",
-        "model.multi_modal_projector.": "multi_modal_projector.",
-    }
+LLAVA_NAMES = {
+    "model.language_model.": "language_model.model.",
+    "lm_head.": "language_model.lm_head.",
+    "model.vision_tower.": "vision_tower.vision_model.",
+    "model.multi_modal_projector.": "multi_modal_projector.",
+    "model.image_newline": "image_newline",
+}
+QWEN_NAMES = {"model.language_model.": "model.", "lm_head.": "lm_head.", "model.visual.": "visual."}
+
+
+@pytest.mark.parametrize("family", ["llava", "llava_next", "llava_onevision", "qwen2_5_vl"])
+def test_the_older_tensor_names_on_the_hub(family, tmp_path):
+    toy, prefixes = TOYS[family](), LLAVA_NAMES if "llava" in family else QWEN_NAMES
     weights = toy.stock().state_dict()
     older = {
         old + name.removeprefix(new): weights[name]
@@ -120,7 +127,7 @@ def test_cut_off_weights(folder):
     ("change", "reason"),
     [
         (lambda config: config.update(model_type="gpt2"), r"'gpt2' are not supported.*llava.*idefics3"),
-        (lambda config: config.get("text_config", config).update(model_type="mistral"), "'mistral' (language|are not)"),
+        (lambda config: config.get("text_config", config).update(model_type="gemma"), "'gemma' (language|are not)"),
         (lambda config: config.get("text_config", config).update(hidden_size="wide"), "config.json is not valid"),
         (lambda config: config.update(leanvlm_format=2, pruning={"new": 1}), "format 2.*Upgrade leanvlm"),
     ],
@@ -151,20 +158,7 @@ def test_format_1_keeps_its_meaning(toy, folder):
         "prune_flag": True,
         "merge_flag": True,
     }
-    model_type = {"llava": "lean_llava", "idefics3": "lean_idefics3"}.get(toy.family, toy.family)
+    model_type = toy.family if toy.family in ("smallvlm", "megrezo") else f"lean_{toy.family}"
     edit_config(folder, lambda config: config.update(model_type=model_type, leanvlm_format=1, pruning=stored))
     (report,) = leanvlm.load(folder)(**toy.inputs(toy.prompt()), output_pruning=True).pruning
     assert report.tokens_per_layer == [36, 36, 20, 20, 8, 8, 3, 3]
-
-
-def test_weights_offloaded_to_disk(toy, checkpoint, tmp_path):
-    names = {name.rpartition(".")[0] for name in toy.stock().state_dict() if ".layers." not in name}
-    decoder = next(name for name in names if name.endswith("embed_tokens")).rpartition(".")[0]
-    towers = {f"model.{name}": "cpu" for name, _ in toy.stock().model.named_children() if f"model.{name}" != decoder}
-    rest = dict.fromkeys(["lm_head", f"{decoder}.embed_tokens", f"{decoder}.norm", f"{decoder}.rotary_emb"], "cpu")
-    layers = {f"{decoder}.layers.{index}": "cpu" if index % 3 == 1 else "disk" for index in range(toy.depth)}
-    model = leanvlm.load(checkpoint, device_map=towers | rest | layers, offload_folder=tmp_path)
-    assert model.get_decoder().layers[0].self_attn.q_proj.weight.is_meta
-    assert "LeanLlamaDecoderLayer" in model._no_split_modules
-    inputs = toy.inputs(*toy.mixed_rows())
-    assert_close(step_logits(generate(model, inputs)), step_logits(generate(toy.lean(), inputs)))

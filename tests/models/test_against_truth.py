@@ -53,6 +53,10 @@ def test_presets_at_the_papers_size(toy, preset):
 @pytest.mark.parametrize("images", [1, 3])
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_prefill_and_decoding_equal_the_plain_version(toy, attention, images, variant):
+    if toy.has_axes and "renumber_positions" in variant:
+        with pytest.raises(ValueError, match="renumbering would erase"):
+            toy.lean(variant)
+        return
     sample, model = toy.prompt(images), toy.lean({"keep": 0.45, **variant}, attention)
     outputs = generate(model, toy.inputs(sample))
     whole = Sample(outputs.sequences[0, :-1], sample.tiles)

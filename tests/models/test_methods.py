@@ -7,12 +7,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.functional import cosine_similarity
+from torch.nn.functional import cosine_similarity, pad
 
 import leanvlm
 from leanvlm.models.pruning.budget import mean_tokens
 from leanvlm.models.pruning.methods import METHODS, read_settings
 from leanvlm.models.pruning.scoring import RowView
+from tests.plain_sparsevlm import features_of
 from tests.toys import IMAGE, Sample, assert_close, generate, pop_pixels, step_logits, text
 
 TESTED_ELSEWHERE = ("none", "auto", "sparsevlm", "downscale")
@@ -44,7 +45,6 @@ def test_rows_give_what_they_give_alone(toy, side, method):
     assert [row.keep for row in together.pruning] == pytest.approx([0.45, 1, 0.45, 0.45], abs=0.03)
 
 
-@pytest.mark.parametrize("renumber", [False, True])
 def test_beams_without_a_cache_give_the_same(toy, method, renumber):
     model, inputs = toy.lean({**method, "renumber_positions": renumber}), toy.inputs(*toy.mixed_rows())
     cached, uncached = (generate(model, inputs, 3, use_cache=use, num_beams=2) for use in (True, False))
@@ -101,7 +101,6 @@ def test_the_papers_token_counts_for_llava(kind, steps):
 
 
 @pytest.mark.parametrize("name", BEFORE_LAYERS)
-@pytest.mark.parametrize("renumber", [False, True])
 def test_a_choice_before_the_layers_equals_the_stock_model_on_what_is_left(toy, name, renumber):
     model, stock, sample = (
         toy.lean({"method": name, "keep": 0.4, "renumber_positions": renumber}),
@@ -116,12 +115,17 @@ def test_a_choice_before_the_layers_equals_the_stock_model_on_what_is_left(toy, 
     means = [embeddings[stage.merged[stage.merged_into == centre]].mean(0) for centre in stage.centres]
     left = torch.stack([*embeddings[head], *means, *embeddings[end:]])
     positions = torch.tensor([*head, *stage.centres, *range(end, len(embeddings))])
-    expected = stock(
-        inputs_embeds=left[None],
-        position_ids=(torch.arange(len(left)) if renumber else positions)[None],
-        attention_mask=torch.ones(1, 1, len(left), len(left), dtype=torch.bool).tril(),
-    )
-    assert_close(step_logits(outputs)[0], expected.logits[0, -3:])
+    given = {"position_ids": (torch.arange(len(left)) if renumber else positions)[None]}
+    if toy.has_axes:
+        given = {"position_ids": stock.model.get_rope_index(**whole)[0][..., positions]}
+    if toy.family == "qwen3_vl":
+        later = torch.stack([*features_of(stock, whole, "image")])[:, 1:]
+        groups = [[column] for column in stage.kept] + [stage.merged[stage.merged_into == one] for one in stage.centres]
+        added = torch.stack([later[torch.as_tensor(group) - visual_columns(whole)[0]].mean(0) for group in groups], 1)
+        given |= {"visual_pos_masks": whole["input_ids"][:, positions] == IMAGE, "deepstack_visual_embeds": added}
+    mask = torch.ones(1, 1, len(left), len(left), dtype=torch.bool).tril()
+    expected = stock.get_decoder()(inputs_embeds=left[None], attention_mask=mask, **given).last_hidden_state
+    assert_close(step_logits(outputs)[0], stock.lm_head(expected)[0, -3:])
 
 
 @pytest.mark.parametrize("name", ["fastv", "pyramiddrop"])
@@ -186,9 +190,22 @@ def resampled_cues(backbone, encoding):
     return [torch.cat([piece[2] @ piece[index] for piece in pieces]) for index in (1, 0)]
 
 
+def llava_cues(stock, seen):
+    """CLIP's class token judges, and in SigLIP all patches do. A token that ends a line of the grid has zeros."""
+    index, is_clip = stock.config.vision_feature_layer, stock.config.vision_feature_select_strategy == "default"
+    layer = stock.model.vision_tower.encoder.layers[index]
+    attention = seen.attentions[index][:, :, 0, 1:].mean(1) if is_clip else seen.attentions[index].mean((1, 2))
+    keys = layer.self_attn.k_proj(layer.layer_norm1(seen.hidden_states[index - 1]))[:, is_clip:]
+    overview, *grid = torch.cat([attention[..., None], keys.unflatten(2, (2, 8)).mean(2)], dim=2)
+    cues = torch.cat([overview, *(pad(tile.view(4, 4, 9), (0, 0, 0, 1)).view(20, 9) for tile in grid)])
+    return cues[:, 0], cues[:, 1:]
+
+
 def test_visionzip_follows_the_towers_attention_and_keys(toy):
     toy = replace(toy, tower_spread=0.5)
     inputs, stock = toy.inputs(toy.prompt()), toy.stock("eager")
+    if toy.has_axes:
+        pytest.skip("tests/models/test_families.py checks Qwen-VL's cues")
     encode = stock.model.vision_tower if toy.family == "smallvlm" else stock.get_image_features
     if toy.family != "megrezo":
         seen = encode(**pop_pixels({**inputs}), output_attentions=True, output_hidden_states=True)
@@ -198,10 +215,8 @@ def test_visionzip_follows_the_towers_attention_and_keys(toy):
         layer = stock.model.vision_tower.encoder.layers[-1]
         attention = seen.attentions[-1][0, :, :36, :36].mean((0, 1))
         keys = layer.self_attn.k_proj(layer.layer_norm1(seen.hidden_states[-2]))[0, :36].view(36, 2, 8).mean(1)
-    elif toy.family == "llava":
-        layer = stock.model.vision_tower.encoder.layers[-2]
-        attention = seen.attentions[-2][0, :, 0, 1:].mean(0)
-        keys = layer.self_attn.k_proj(layer.layer_norm1(seen.hidden_states[-3]))[0, 1:].view(36, 2, 8).mean(1)
+    elif toy.family.startswith("llava"):
+        attention, keys = llava_cues(stock, seen)
     else:
         layer = stock.model.vision_model.encoder.layers[-1]
         attention = seen.attentions[-1].mean((1, 2)).view(4, 3, 4, 3, 4).mean((2, 4)).flatten()

@@ -33,7 +33,6 @@ def test_a_batch_is_as_wide_as_its_longest_shortened_row(toy, side):
     assert together == [max(widths) for widths in zip(*alone, strict=True)]
 
 
-@pytest.mark.parametrize("renumber", [False, True])
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_a_second_turn_with_new_images(toy, side, renumber, attention):
     model, stock = toy.lean({"renumber_positions": renumber}, attention), toy.stock("eager")
@@ -53,7 +52,6 @@ def test_a_second_turn_with_new_images(toy, side, renumber, attention):
         )
 
 
-@pytest.mark.parametrize("renumber", [False, True])
 @pytest.mark.parametrize(
     "budgets",
     [({"pruning_loc": [1, 4]}, {"pruning_loc": [0, 2, 5]}), ({"keep": 1}, {}), ({}, {"keep": 1})],
@@ -81,7 +79,6 @@ def test_beam_search_in_a_second_turn(toy):
     assert_close(outputs.sequences_scores[0], logits.log_softmax(-1)[range(4), answer].mean())
 
 
-@pytest.mark.parametrize("renumber", [False, True])
 def test_the_cache_alone_is_enough_to_decode(toy, side, renumber):
     model, rows, more = toy.lean({"renumber_positions": renumber}), toy.mixed_rows(), text(4).ids.expand(4, -1)
     cache = model(**toy.inputs(*rows, side=side)).cache
@@ -91,7 +88,7 @@ def test_the_cache_alone_is_enough_to_decode(toy, side, renumber):
 
 
 def test_the_mask_can_hide_cached_tokens(toy):
-    model, sample, more = toy.lean({"renumber_positions": True}), toy.prompt(), text(3).ids[None]
+    model, sample, more = toy.lean({"renumber_positions": not toy.has_axes}), toy.prompt(), text(3).ids[None]
     cache = model(**toy.inputs(sample)).cache
     expected = model(more, cache=copy.deepcopy(cache)).logits
     model(text(2, seed=9).ids[None], cache=cache)
@@ -99,7 +96,6 @@ def test_the_mask_can_hide_cached_tokens(toy):
     assert_close(model(more, attention_mask=mask, cache=cache).logits, expected)
 
 
-@pytest.mark.parametrize("renumber", [False, True])
 @pytest.mark.parametrize("images", [0, 1], ids=["text", "a whole turn"])
 def test_cropping_undoes_later_calls(toy, side, renumber, images):
     model, inputs = toy.lean({"renumber_positions": renumber}), toy.inputs(*toy.mixed_rows(), side=side)

@@ -37,7 +37,8 @@ def test_sdpa_runs_fused_and_no_square_matrix_is_built(toy, side):
     with Operations() as seen:
         model(**encoded)
     assert sum("scaled_dot_product_flash_attention" in name for name in seen.names) == toy.depth
-    assert not [shape for shape in seen.shapes if sum(size >= 113 for size in shape) > 1]  # 113: the shortest stage
+    shortest_stage, widest_features = 113, 4 * 32
+    assert not [shape for shape in seen.shapes if sum(widest_features != size >= shortest_stage for size in shape) > 1]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from tests.toys import IMAGE, Sample, assert_close, generate, step_logits, text
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True}], ids=["greedy", "beams", "sampling"])
-@pytest.mark.parametrize("renumber", [False, True])
 def test_no_cache_gives_the_same_tokens(toy, side, options, renumber):
     model, inputs, outputs = toy.lean({"renumber_positions": renumber}), toy.inputs(*toy.mixed_rows(), side=side), []
     for use_cache in (True, False):
@@ -57,4 +56,8 @@ def test_drafted_tokens_never_rate(toy, draft):
         "stock assistant": {"assistant_model": toy.stock()},
         "pruned assistant": {"assistant_model": toy.lean({"keep": 0.3})},
     }
+    if toy.has_axes and draft == "stock assistant":
+        with pytest.raises(ValueError, match="stock assistant cannot"):
+            generate(model, inputs, **options[draft])
+        return
     assert_close(step_logits(generate(model, inputs, 12, **options[draft])), step_logits(generate(model, inputs, 12)))

@@ -14,7 +14,6 @@ from tests.toys import Sample, assert_close, generate, step_logits
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize("renumber", [False, True])
 def test_greedy(toy, side, attention, renumber):
     model, rows = toy.lean({"renumber_positions": renumber}, attention), toy.mixed_rows()
     together = step_logits(generate(model, toy.inputs(*rows, side=side)))

@@ -33,7 +33,7 @@ def run(arguments: Namespace) -> None:
         )
     done = answer([arguments.image], arguments)
     stages = panels(done.model, done.inputs, done.settings, done.report)
-    height, width = stages[0].view.tiles.shape[2:]
+    height, width = stages[0].view.size
     aspect = done.images[0].width / done.images[0].height if done.model.config.tiled else width / height
     sheet = draw(stages, done.processor.image_processor, aspect, f"{arguments.question}  ->  {done.result['answer']}")
     with staged_file(out) as partial:

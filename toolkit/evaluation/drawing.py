@@ -6,30 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from einops import rearrange
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from ..models.idefics3.tile_layout import read_layout
 from ..models.pruning.budget import BEFORE_LAYERS
 from ..models.pruning.report import RowReport
-from ..models.pruning.retiling import OVERVIEW_ALONE, Grid, joined, retile
+from ..models.pruning.retiling import OVERVIEW_ALONE, Grid, joined
 from ..models.pruning.settings import PruningSettings
-from ..models.pruning.tower_settings import TowerSettings
+from .token_views import NO_TOKEN, View, views
 
 KEPT, MERGED, DROPPED, SKIPPED = range(4)
 NAMES = ("kept", "merged", "dropped", "skipped")
 TINTS = np.array([(0, 0, 0, 0), (0, 114, 178, 120), (213, 94, 0, 170), (60, 60, 60, 190)], dtype=np.uint8)
 LINE = (230, 159, 0)
 EDGE, GAP, CAPTION, PER_ROW = 480, 12, 26, 2  # pixels, and panels in a row
-
-
-class View(NamedTuple):
-    """An image as tiles, and the column of the token for each of their cells."""
-
-    tiles: Tensor  # (tiles, 3, height, width), row by row and then the overview
-    grid: Grid
-    columns: Tensor  # (tiles, rows, columns)
 
 
 class Panel(NamedTuple):
@@ -40,8 +30,8 @@ class Panel(NamedTuple):
 
 def panels(model: Any, inputs: Any, settings: PruningSettings, report: RowReport) -> list[Panel]:
     """For a request with one image: the processor's tiles, what the tower ran on, and each stage after it."""
-    given, seen = _views(model, inputs, settings, report)
-    untouched = torch.full_like(given.columns, KEPT)
+    given, seen = views(model, inputs, settings, report)
+    untouched = _untouched(given)
     if len(seen.tiles) < len(given.tiles):
         untouched[:-1] = SKIPPED
     result = [Panel(f"Processor: {_tiles(given)}, {len(report.visual)} tokens", given, untouched)]
@@ -51,29 +41,8 @@ def panels(model: Any, inputs: Any, settings: PruningSettings, report: RowReport
     return [*result, *_stages(seen, report)]
 
 
-def _views(model: Any, inputs: Any, settings: PruningSettings, report: RowReport) -> tuple[View, View]:
-    if "spatial_shapes" in inputs:
-        return (_native_view(inputs, report),) * 2
-    tiles, columns = inputs["pixel_values"].flatten(0, -4), report.visual.cpu()
-    side = isqrt(len(columns) // len(tiles))
-    cells = columns[-len(tiles) * side**2 :].view(-1, side, side)  # a class token comes first, and has no place
-    if not model.config.tiled:
-        return (View(tiles, OVERVIEW_ALONE, cells),) * 2
-    ids = inputs["input_ids"][0]
-    layouts = read_layout(ids, ids == model.config.image_token_id, side**2)
-    if len(layouts) > 1:
-        raise ValueError("The prompt does not say how the tiles lie, so they cannot be drawn. Check the tokenizer.")
-    fewer, grid, _ = retile(tiles, layouts[0].grid, settings.tower or TowerSettings())
-    return View(tiles, layouts[0].grid, cells), View(fewer, grid, cells[layouts[0].places(grid)])
-
-
-def _native_view(inputs: Any, report: RowReport) -> View:
-    """An image that came as a list of patches, with a token for each."""
-    rows, columns = inputs["spatial_shapes"][0].tolist()
-    patches = inputs["pixel_values"][0, : rows * columns]
-    edge = isqrt(patches.shape[1] // 3)
-    image = rearrange(patches, "(rows columns) (y x rgb) -> 1 rgb (rows y) (columns x)", rows=rows, y=edge, x=edge)
-    return View(image, OVERVIEW_ALONE, report.visual.cpu().view(1, rows, columns))
+def _untouched(view: View) -> Tensor:
+    return torch.where(view.columns == NO_TOKEN, SKIPPED, KEPT)
 
 
 def _tiles(view: View) -> str:
@@ -88,12 +57,12 @@ def _patch_fates(view: View, report: RowReport) -> Tensor:
 
 def _stages(view: View, report: RowReport) -> Iterator[Panel]:
     """A token that was merged shares the later fate of the token that it went into."""
-    fates, heirs = torch.full_like(view.columns, KEPT), view.columns
+    fates, heirs = _untouched(view), view.columns
     for stage in report.stages:
         fates = fates.masked_fill(torch.isin(heirs, stage.merged.cpu()), MERGED)
         fates = fates.masked_fill(torch.isin(heirs, stage.dropped.cpu()), DROPPED)
         into = torch.arange(int(report.visual.max()) + 1).index_copy(0, stage.merged.cpu(), stage.merged_into.cpu())
-        heirs = into[heirs]
+        heirs = heirs.where(heirs == NO_TOKEN, into[heirs])
         when = "Before the first layer" if stage.layer == BEFORE_LAYERS else f"After layer {stage.layer}"
         merged = f", {len(stage.merged)} merged into {len(stage.centres)}" * bool(len(stage.merged))
         yield Panel(f"{when}: {len(stage.kept)} kept{merged}, {len(stage.dropped)} dropped", view, fates)

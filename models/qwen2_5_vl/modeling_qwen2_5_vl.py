@@ -1,0 +1,68 @@
+"""Qwen2.5-VL with a pruning language model. A row's images and videos share one budget."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
+    Qwen2_5_VisionTransformerPretrainedModel,
+    Qwen2_5_VLAttention,
+    Qwen2_5_VLDecoderLayer,
+    Qwen2_5_VLForConditionalGeneration,
+    Qwen2_5_VLModel,
+    Qwen2_5_VLRotaryEmbedding,
+    Qwen2_5_VLTextModel,
+)
+
+from ..common.modeling_pruned import PrunedHead
+from ..common.stock_likeness import forward_like, read_older_names
+from ..llama.pruning_layer import PruningAttention, PruningLayer
+from ..qwen_vl.qwen_backbone import QwenVLBackbone
+from ..qwen_vl.qwen_decoder import QwenVLDecoder
+from ..qwen_vl.qwen_generation import QwenVLGenerationMixin
+from .configuration_qwen2_5_vl import LeanQwen2_5_VLConfig
+
+
+class LeanQwen2_5_VLAttention(PruningAttention, Qwen2_5_VLAttention):
+    pass
+
+
+class LeanQwen2_5_VLDecoderLayer(PruningLayer, Qwen2_5_VLDecoderLayer):
+    attention_class = LeanQwen2_5_VLAttention
+
+
+class LeanQwen2_5_VLTextModel(QwenVLDecoder, Qwen2_5_VLTextModel):
+    layer_class, rotary_class = LeanQwen2_5_VLDecoderLayer, Qwen2_5_VLRotaryEmbedding
+    _no_split_modules = ["LeanQwen2_5_VLDecoderLayer"]  # noqa: RUF012
+
+
+class LeanQwen2_5_VLModel(QwenVLBackbone, Qwen2_5_VLModel):
+    """A `Qwen2_5_VLModel` that prunes. `forward` also takes `pruning`, `prompt_mask` and `output_pruning`."""
+
+    config: LeanQwen2_5_VLConfig
+    video_options = ("video_grid_thw", "second_per_grid_ts")
+    forward = forward_like(Qwen2_5_VLModel)
+
+    def __init__(self, config: LeanQwen2_5_VLConfig) -> None:
+        self.build(config, Qwen2_5_VisionTransformerPretrainedModel, LeanQwen2_5_VLTextModel)
+        self.post_init()
+
+    def video_places(self, grids: Tensor, options: Mapping[str, Any]) -> list[Tensor]:
+        """A video is one run of tokens, whose time axis follows the clock."""
+        seconds = [1] * len(grids) if options.get("second_per_grid_ts") is None else options["second_per_grid_ts"]
+        rate = self.config.vision_config.tokens_per_second
+        return [self.places(grid, rate * step) for grid, step in zip(grids, seconds, strict=True)]
+
+
+class LeanQwen2_5_VLForConditionalGeneration(QwenVLGenerationMixin, Qwen2_5_VLForConditionalGeneration, PrunedHead):
+    """A `Qwen2_5_VLForConditionalGeneration` that prunes visual tokens by `config.pruning`."""
+
+    config: LeanQwen2_5_VLConfig
+    forward = forward_like(Qwen2_5_VLForConditionalGeneration)
+
+    def __init__(self, config: LeanQwen2_5_VLConfig) -> None:
+        self.build(config, LeanQwen2_5_VLModel)
+
+
+read_older_names(LeanQwen2_5_VLForConditionalGeneration, "Qwen2VLForConditionalGeneration")
+read_older_names(LeanQwen2_5_VLModel, "Qwen2VLModel")

@@ -1,0 +1,32 @@
+"""SmolVLM2, which is Idefics3 under other names. A video's frames come as images of one tile each."""
+
+from transformers import SmolVLMForConditionalGeneration, SmolVLMModel
+from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector
+
+from ..common.generation_pruned import PrunedGenerationMixin
+from ..common.modeling_pruned import PrunedHead
+from ..common.stock_likeness import forward_like
+from ..idefics3.tiled_backbone import TiledBackbone
+from .configuration_smolvlm import LeanSmolVLMConfig
+
+
+class LeanSmolVLMModel(TiledBackbone, SmolVLMModel):
+    """A `SmolVLMModel` that prunes. `forward` also takes `pruning`, `prompt_mask` and `output_pruning`."""
+
+    config: LeanSmolVLMConfig
+    forward = forward_like(SmolVLMModel)
+
+    def __init__(self, config: LeanSmolVLMConfig) -> None:
+        self.build(config, SmolVLMConnector)
+        self.post_init()
+
+
+class LeanSmolVLMForConditionalGeneration(PrunedGenerationMixin, SmolVLMForConditionalGeneration, PrunedHead):
+    """A `SmolVLMForConditionalGeneration` that prunes visual tokens by `config.pruning`."""
+
+    config: LeanSmolVLMConfig
+    forward = forward_like(SmolVLMForConditionalGeneration)
+
+    def __init__(self, config: LeanSmolVLMConfig) -> None:
+        self.build(config, LeanSmolVLMModel)
+        self.image_token_id, self.vocab_size = config.image_token_id, config.text_config.vocab_size
