@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, ClassVar
 
-from transformers import PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.settings import PruningSettings
@@ -38,7 +38,7 @@ class PrunedConfigMixin:
         self.check_language_model()
 
     def check_language_model(self) -> None:
-        if self.text_config.model_type not in self.language_models:
+        if not isinstance(self.text_config, tuple(CONFIG_MAPPING[name] for name in self.language_models)):
             raise ValueError(
                 f"This {self.stock_model_type} checkpoint has a {self.text_config.model_type!r} language model. "
                 f"Supported language models: {', '.join(self.language_models)}."

@@ -15,6 +15,7 @@ from transformers.utils.output_capturing import capture_outputs
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.report import StageReport
 from ..pruning.rows import PROFILER_LABEL
+from ..pruning.settings import PruningSettings
 from .pruned_cache import is_pruned, require_dynamic
 from .pruned_pass import PrunedPass
 
@@ -78,20 +79,29 @@ class PruningDecoder(PreTrainedModel):
             inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
             inputs |= {"cache": cache, "inputs_embeds": inputs_embeds, "use_cache": use_cache}  # type: ignore[dict-item]
             return self.run_stock(inputs | kwargs, visual_mask, places, later_features)
-
-        hidden_states = embed(self.embed_tokens, input_ids, inputs_embeds)
         if use_cache and cache is None:
             cache = DynamicCache(config=self.config)
         self._refuse_what_cannot_work(cache, kwargs)
-        run = PrunedPass(self.config, hidden_states, attention_mask, position_ids, cache, places, later_features)
+        return self._run_pruned(
+            settings if prunes else None,
+            embed(self.embed_tokens, input_ids, inputs_embeds),
+            (attention_mask, position_ids, cache, places, later_features),
+            (visual_mask, prompt_mask, skipped_mask, tower_cues, audio_mask),
+            kwargs,
+        )
+
+    @torch.compiler.disable(reason="Pruning reads the prompt to size each stage. Compile without fullgraph.")
+    def _run_pruned(
+        self, settings: PruningSettings | None, states: Tensor, inputs: Any, marks: Any, kwargs: dict[str, Any]
+    ) -> LeanLlamaOutput:
+        """`inputs` are the rest of `PrunedPass`'s arguments, and `marks` of `start_pruning`'s."""
+        run = PrunedPass(self.config, states, *inputs)
         self._require_full_attention(run.past + run.width)
-        if prunes and settings is not None and visual_mask is not None:
+        if settings is not None:
             settings.check(self.config.num_hidden_layers)
             with record_function(PROFILER_LABEL):
-                hidden_states = run.start_pruning(
-                    settings, hidden_states, visual_mask, prompt_mask, skipped_mask, tower_cues, audio_mask
-                )
-        return self._line_up(run, self._run_layers(run, hidden_states, return_dict=True, **kwargs))
+                states = run.start_pruning(settings, states, *marks)
+        return self._line_up(run, self._run_layers(run, states, return_dict=True, **kwargs))
 
     def run_stock(
         self, inputs: dict[str, Any], visual: Tensor | None, places: Tensor | None, later_features: Tensor | None

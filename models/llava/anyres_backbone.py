@@ -4,23 +4,18 @@ Those tokens stand in image tokens, and are pruned like any other.
 """
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
 
+from ..common.offloading import NewlineStaysInMemory, in_memory
 from ..pruning.settings import PruningSettings
 from .llava_backbone import LlavaBackbone
 
-try:
-    from accelerate.utils import align_module_device
-except ImportError:  # then nothing is offloaded
-    align_module_device = None
 
-
-class AnyResBackbone(LlavaBackbone):
+class AnyResBackbone(NewlineStaysInMemory, LlavaBackbone):
     """A family adds `pack`."""
 
     def build(self, config: Any, projector_class: Any) -> None:
@@ -28,16 +23,12 @@ class AnyResBackbone(LlavaBackbone):
         width, self.vocab_size = config.text_config.hidden_size, config.text_config.vocab_size
         self.image_newline = nn.Parameter(torch.randn(width, dtype=self.dtype) * width**-0.5)
 
-    def with_newline(self) -> AbstractContextManager[object]:
-        """`generate` encodes before `forward`, when an offloaded `image_newline` is not there."""
-        return align_module_device(self) if self.image_newline.is_meta else nullcontext()
-
     def encode_images(
         self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: Any
     ) -> Any:
         if options.get("image_sizes") is None:
             raise ValueError("pixel_values need the processor's image_sizes. Pass both.")
-        with self.with_newline():
+        with in_memory(self):  # `generate` encodes before `forward`
             return super().encode_images(tokens, visual, settings, pixel_values, **options)
 
     def tile_counts(self, options: dict[str, Any]) -> list[int]:

@@ -9,6 +9,7 @@ from transformers.models.llava_next.modeling_llava_next import LlavaNextMultiMod
 
 from ..common.generation_pruned import PrunedGenerationMixin
 from ..common.modeling_pruned import PrunedHead
+from ..common.offloading import NewlineStaysInMemory
 from ..common.stock_likeness import forward_like, read_older_names
 from ..llava.anyres_backbone import AnyResBackbone
 from .configuration_llava_next import LeanLlavaNextConfig
@@ -30,7 +31,9 @@ class LeanLlavaNextModel(AnyResBackbone, LlavaNextModel):
         return self.pack_image_features(images, options["image_sizes"], strategy, newline)[0]
 
 
-class LeanLlavaNextForConditionalGeneration(PrunedGenerationMixin, LlavaNextForConditionalGeneration, PrunedHead):
+class LeanLlavaNextForConditionalGeneration(
+    NewlineStaysInMemory, PrunedGenerationMixin, LlavaNextForConditionalGeneration, PrunedHead
+):
     """A `LlavaNextForConditionalGeneration` that prunes visual tokens by `config.pruning`."""
 
     config: LeanLlavaNextConfig

@@ -11,6 +11,7 @@ from transformers.models.llava_onevision.modeling_llava_onevision import LlavaOn
 from ..common.generation_pruned import PrunedGenerationMixin
 from ..common.image_output import LeanImageOutput
 from ..common.modeling_pruned import PrunedHead
+from ..common.offloading import NewlineStaysInMemory, in_memory
 from ..common.stock_likeness import forward_like, read_older_names
 from ..llava.anyres_backbone import AnyResBackbone
 from ..pruning.settings import PruningSettings
@@ -35,7 +36,7 @@ class LeanLlavaOnevisionModel(AnyResBackbone, LlavaOnevisionModel):
         self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: Any
     ) -> Any:
         options |= {"output_hidden_states": True} if settings.needs_cues else {}
-        with self.with_newline():
+        with in_memory(self):
             videos = self.get_video_features(pixel_values, return_dict=True, **options)
         if not settings.needs_cues:
             return videos
@@ -56,7 +57,7 @@ class LeanLlavaOnevisionModel(AnyResBackbone, LlavaOnevisionModel):
 
 
 class LeanLlavaOnevisionForConditionalGeneration(
-    PrunedGenerationMixin, LlavaOnevisionForConditionalGeneration, PrunedHead
+    NewlineStaysInMemory, PrunedGenerationMixin, LlavaOnevisionForConditionalGeneration, PrunedHead
 ):
     """A `LlavaOnevisionForConditionalGeneration` that prunes visual tokens by `config.pruning`."""
 

@@ -5,6 +5,8 @@ from dataclasses import fields
 from types import MappingProxyType
 from typing import Any
 
+import torch
+
 from .auto_recipe import Auto
 from .dart import DART
 from .divprune import DivPrune
@@ -25,8 +27,11 @@ Pruning = PruningSettings | Mapping[str, Any]
 
 def read_settings(pruning: Pruning | None) -> PruningSettings:
     """Turn a dict of fields into checked settings. Without a `method`, it is SparseVLM."""
-    if isinstance(pruning, PruningSettings):
-        return pruning
+    return pruning if isinstance(pruning, PruningSettings) else _from_fields(pruning)
+
+
+@torch.compiler.disable(reason="Pruning settings are checked in Python. Compile without fullgraph.")
+def _from_fields(pruning: Pruning | None) -> PruningSettings:
     if pruning is not None and hasattr(pruning, "to_dict"):  # remote code can load twice: for the config and the model
         pruning = pruning.to_dict()
     if pruning is not None and not isinstance(pruning, Mapping):

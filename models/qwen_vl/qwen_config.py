@@ -7,7 +7,6 @@ from ..pruning.settings import PruningSettings
 
 class QwenVLConfigMixin(PrunedConfigMixin):
     watches = True
-    packages = ("einops",)
 
     def check_language_model(self) -> None:
         super().check_language_model()

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from einops import reduce
 from torch import Tensor
 from transformers.models.qwen2_vl.modeling_qwen2_vl import apply_rotary_pos_emb_vision
 from transformers.vision_utils import get_vision_position_ids, get_vision_window_index
@@ -27,4 +26,4 @@ def page_cues(tower: Any, before_last: Tensor, grid: Tensor) -> Tensor:
     for part in (queries * keys.shape[-1] ** -0.5).split(QUERIES_AT_ONCE, dim=1):
         received += (part @ turned.mT).softmax(-1).mean(0).sum(0) / len(keys)
     cues = torch.cat([received[:, None], keys.mean(1)], dim=1)
-    return reduce(cues, "(tokens patches) size -> tokens size", "mean", patches=merge**2)
+    return cues.unflatten(0, (-1, merge**2)).mean(1)

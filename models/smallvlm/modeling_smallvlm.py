@@ -12,6 +12,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 from ..common.generation_pruned import PrunedGenerationMixin
 from ..common.image_output import LeanImageOutput
 from ..common.modeling_pruned import LeanCausalLMOutput, LeanModelOutput, PrunedBackbone, PrunedHead
+from ..common.offloading import in_memory
 from ..common.tower_cues import tower_cues
 from ..llama.modeling_llama import LeanLlamaModel
 from ..pruning.methods import Pruning
@@ -72,7 +73,10 @@ class SmallVLMModel(SmallVLMPreTrainedModel, PrunedBackbone):
             raise ValueError(
                 "pixel_values need the processor's pixel_attention_mask and spatial_shapes. Pass all three."
             )
-        outputs = self.vision_tower(pixel_values, pixel_attention_mask, spatial_shapes, return_dict=True, **kwargs)
+        tower = self.vision_tower
+        pooling = [tower.head.attention.out_proj] if hasattr(tower, "head") else []
+        with in_memory(tower.embeddings.position_embedding, *pooling):
+            outputs = tower(pixel_values, pixel_attention_mask, spatial_shapes, return_dict=True, **kwargs)
         real = pixel_attention_mask.to(outputs.last_hidden_state.device, torch.bool)
         features = self.multi_modal_projector(outputs.last_hidden_state[real]).split(real.sum(1).tolist())
         return LeanImageOutput(**outputs, pooler_output=[*features])

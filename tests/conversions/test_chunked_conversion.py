@@ -10,6 +10,7 @@ import leanvlm
 from leanvlm.cli.main import main
 from tests.qwen_toys import BACKBONES, WORDS, model_and_stock, page, save_published, stock_config, tokenizer
 from tests.remote import run_without_leanvlm
+from tests.toy_families import TOYS
 from tests.toys import assert_close
 
 REMOTE = """
@@ -59,8 +60,9 @@ def test_a_stock_checkpoint_gains_three_tokens_and_says_that_it_is_untrained(tmp
     stock.save_pretrained(tmp_path / "source", max_shard_size="40KB")
     tokenizer(for_retrieval=False).save_pretrained(tmp_path / "source")
     source, out, copy = (str(tmp_path / name) for name in ("source", "out", "copy"))
-    assert main(["convert", source, out]) == 2
-    assert "--family chunked" in capfd.readouterr().err
+    if kind not in TOYS:  # plain `convert` makes a model that answers of the others
+        assert main(["convert", source, out]) == 2
+        assert "--family chunked" in capfd.readouterr().err
     for arguments in (["--family", "chunked", source, out, "--keep", "0.5"], [out, copy]):
         assert main(["convert", *arguments]) == 0
         assert "not trained for retrieval" in capfd.readouterr().err

@@ -15,7 +15,7 @@ from tests.models.test_megrezo import BOTH, NONE, picture
 from tests.plain_megrezo import WORDS, plain_embeddings, save_original, tokenizer
 from tests.remote import run_without_leanvlm
 from tests.sounds import babble, encode, wav
-from tests.toys import assert_close
+from tests.toys import LlavaToy, assert_close
 
 REMOTE = """
 sys.modules["av"] = sys.modules["torchvision"] = None
@@ -176,13 +176,13 @@ def test_ask_with_audio(converted_megrez, media, capfd, words, content):
     assert result["audio_keep"] == pytest.approx(0.5, abs=0.03)
 
 
-def test_ask_names_a_bad_clip_and_warns_of_a_long_one(converted_megrez, media, stock_toy, tmp_path, capfd):
+def test_ask_names_a_bad_clip_and_warns_of_a_long_one(converted_megrez, media, tmp_path, capfd):
     (tmp_path / "long.wav").write_bytes(wav(babble(31)))
     Image.new("L", (9, 9)).save("noise.wav", "PNG")
     for model, clip, status, said in [
         (converted_megrez, "long.wav", 0, "warning: The audio clip long.wav is longer than 30 seconds"),
         (converted_megrez, "noise.wav", 2, "noise.wav is not audio"),
-        (stock_toy.save(tmp_path / "deaf"), "question.wav", 2, "takes no audio"),
+        (LlavaToy().save(tmp_path / "deaf"), "question.wav", 2, "takes no audio"),
     ]:
         capfd.readouterr()
         assert main(["ask", "--audio", clip, "--model", str(model), "--max-new-tokens", "1"]) == status

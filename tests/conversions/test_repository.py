@@ -12,11 +12,14 @@ from tests.remote import run_without_leanvlm
 from tests.toys import assert_close
 
 LOAD_SAVE_LOAD = """
+from importlib.util import find_spec
+
 import torch
 from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor
 
 inputs, results = torch.load("inputs.pt"), []
-AutoProcessor.from_pretrained("converted", trust_remote_code=True).save_pretrained("processor")
+if find_spec("torchvision") or "video_processor" not in open("converted/processor_config.json").read():
+    AutoProcessor.from_pretrained("converted", trust_remote_code=True).save_pretrained("processor")
 for name in sys.argv[1:]:
     model = AutoModelForImageTextToText.from_pretrained(name, trust_remote_code=True)
     backbone = AutoModel.from_pretrained(name, trust_remote_code=True)

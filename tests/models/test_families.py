@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import avg_pool2d
 from transformers import StaticCache
 
-from tests.plain_sparsevlm import plain_logits, turn_of
+from tests.plain_sparsevlm import Turn, plain_logits, turn_of
 from tests.qwen_toys import page
 from tests.toy_families import TOYS
 from tests.toys import IMAGE, VIDEO, LlavaToy, Sample, assert_close, generate, step_logits, text, tokenizer
@@ -98,7 +98,7 @@ def test_every_form_of_positions(qwen, given, pruning):
     first, second = (None, None) if forms[given] is None else forms[given].split([len(sample), 3], dim=-1)
     cache = model(**qwen.inputs(sample), position_ids=first).cache
     model(**qwen.inputs(qwen.prompt(3)))  # the stock model would now go on from this call's positions
-    expected = plain_logits(stock, whole, [turn_of(model, sample)])[-3:]
+    expected = plain_logits(stock, whole, [Turn(0, len(sample), {}) if pruning else turn_of(model, sample)])[-3:]
     for positions in (second, None):
         assert_close(model(text(3).ids[None], position_ids=positions, cache=copy.deepcopy(cache)).logits[0], expected)
 

@@ -83,6 +83,7 @@ def _run_tower(contender: Contender, inputs: BatchFeature) -> dict[str, Any]:
         return rest | {"mm_encoder_outputs": backbone.encode_media(rest, media, contender.settings or NoPruning())}
     names = signature(backbone.get_image_features).parameters.keys() & inputs.keys()
     images = backbone.get_image_features(**{name: inputs[name] for name in names}, return_dict=True)
+    names -= {"image_grid_thw"}  # Qwen-VL's positions come from it
     return {**{name: inputs[name] for name in inputs.keys() - names}, "mm_encoder_outputs": {"image": images}}
 
 

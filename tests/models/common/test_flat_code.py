@@ -27,7 +27,16 @@ def test_shipped_code_is_flat_and_needs_only_transformers(kind):
             assert f"{node.module}.py" in sources
         elif isinstance(node, ast.Import | ast.ImportFrom):
             package = (getattr(node, "module", None) or node.names[0].name).partition(".")[0]
-            assert package in {"torch", "transformers", "numpy", "PIL", "jinja2", *optional, *sys.stdlib_module_names}
+            assert package in {
+                "torch",
+                "transformers",
+                "numpy",
+                "PIL",
+                "jinja2",
+                "accelerate",
+                *optional,
+                *sys.stdlib_module_names,
+            }
 
 
 @pytest.mark.parametrize(
