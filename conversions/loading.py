@@ -69,10 +69,17 @@ def load_config(source: Source, pruning: Pruning | None = None, **hub_options: A
     values = read_config(source, **hub_options)
     if values.get("model_type") in RETRIEVERS:
         raise ValueError(f"{source} is a retrieval model, which gives no answers. Use it with index and search.")
+    if is_original_llava(values):
+        raise ValueError(f"{source} is LLaVA in its authors' layout. Convert it first: leanvlm convert {source} OUT")
     with valid_config():
         config = find_family(values.get("model_type")).config.from_dict(values)
     config.pruning = config.pruning_settings(pruning)
     return config
+
+
+def is_original_llava(values: dict[str, Any]) -> bool:
+    """Its `model_type` may be that of transformers' own LLaVA."""
+    return "mm_vision_tower" in values and "vision_config" not in values
 
 
 def load_retriever_config(source: Source, **hub_options: Any) -> ChunkedImageConfig:

@@ -7,7 +7,9 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
+from ..models.common.version_check import SUPPORTED
 from .loading import Source
+from .processor_loading import packages_for_video
 from .sources import find_file
 
 CARRIED_OVER = ("license", "license_name", "license_link", "language", "datasets")
@@ -22,7 +24,7 @@ RETRIEVAL_TEXT = """---
 
 {warning}{origin} as a chunked-image retrieval model, converted by leanvlm {version}. Its licence applies. A page goes
 through the model once, and each of its horizontal bands becomes a vector. The code in this repository does not need
-leanvlm, only torch, Pillow, einops and transformers 5.27 or later.
+leanvlm, only torch, Pillow, einops and `{transformers}`.
 
 ```python
 from transformers import AutoModel
@@ -59,7 +61,7 @@ TEXT = """---
 {introduction}
 
 The code in this repository prunes while the prompt is read. It does not need leanvlm, only
-{packages} and transformers 5.27 or later.
+{packages} and `{transformers}`.
 
 ```python
 from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -127,6 +129,7 @@ def retrieval_card(name: str, source: Source, config: Any, is_stock: bool) -> st
         warning=f"**{NOT_FOR_RETRIEVAL}**\n\n" * is_untrained,
         origin=_link(source, f"A `{config.backbone_type}` model"),
         version=version("leanvlm"),
+        transformers=SUPPORTED,
         settings=json.dumps(config.pruning, indent=2),
     )
 
@@ -137,7 +140,8 @@ def _written(name: str, config: Any, introduction: str, **known: Any) -> str:
         metadata=_metadata("image-text-to-text", **known),
         name=name,
         introduction=introduction,
-        packages=", ".join(["torch", "Pillow", *config.packages]),
+        packages=", ".join(["torch", "Pillow", *config.packages, *packages_for_video(config.model_type)]),
+        transformers=SUPPORTED,
         hearing=HEARING * config.hears,
         settings=json.dumps(settings.to_dict(), indent=2),
         method=" ".join((type(settings).__doc__ or "").partition("Args:")[0].split()),  # its summary and its paper

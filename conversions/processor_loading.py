@@ -34,9 +34,14 @@ def images_only(family: str) -> Any:
     return type(stock.__name__, (WithoutVideo, stock), {"__module__": __name__})
 
 
-def processor_class(model_type: str) -> Any:
-    """What loads the processor of a stock or converted checkpoint on this machine."""
+def packages_for_video(model_type: str) -> tuple[str, ...]:
+    """What the stock processor of a stock or converted checkpoint needs beside transformers."""
     family = model_type.removeprefix("lean_")
-    needs = ("torchvision", "num2words") if family == "smolvlm" else ("torchvision",)
-    lacks_video = family in FOR_IMAGES and not all(map(find_spec, needs))
-    return images_only(family) if lacks_video else transformers.AutoProcessor
+    return ("torchvision",) * (family in FOR_IMAGES) + ("num2words",) * (family == "smolvlm")
+
+
+def processor_class(model_type: str) -> Any:
+    """What loads that processor on this machine."""
+    if all(map(find_spec, packages_for_video(model_type))):
+        return transformers.AutoProcessor
+    return images_only(model_type.removeprefix("lean_"))

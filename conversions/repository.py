@@ -9,7 +9,8 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from ..models.pruning.methods import Pruning
 from .chunked_conversion import convert_retriever
-from .loading import RETRIEVERS, Source, load, load_config, load_processor, own_or_auto, read_config
+from .llava_original import original_config, write_original
+from .loading import RETRIEVERS, Source, is_original_llava, load, load_config, load_processor, own_or_auto, read_config
 from .megrezo_original import is_original, write_converted
 from .model_card import model_card
 from .processor_loading import WithoutVideo
@@ -28,29 +29,34 @@ def convert(
     force: bool = False,
     markers: Mapping[str, str] | None = None,
     family: str | None = None,
+    vision: Source | None = None,
 ) -> Path:
     """Write weights, config, processor, code and a model card to the folder `out`, whole or not at all.
 
     Args:
-        source: A Hub id or a folder: stock, converted, or Megrez-O in its original layout.
+        source: A Hub id or a folder: stock, converted, or Megrez-O or LLaVA-1.5 in its original layout.
         out: The new folder.
         pruning: The settings to store. By default a converted checkpoint's own, else `auto`.
         force: Replace `out` and all that it holds.
         markers: For the original Megrez-O, the spellings of markers that are not found in its tokenizer.
         family: "chunked" makes a retrieval model of a stock Qwen-VL. A retrieval model is recognised without it.
+        vision: For the original LLaVA-1.5, a tower in place of the one that its config names.
     """
     if family not in (None, "chunked"):
         raise ValueError(f"family must be 'chunked' or None; got {family!r}. For a new SmallVLM, use assemble.")
-    if markers is None and is_for_retrieval(source, family):
+    if markers is None and vision is None and is_for_retrieval(source, family):
         return convert_retriever(source, out, pruning, force)
-    target = checked_target(out, force, source)
-    config = load_config(source, own_or_auto(load_config(source)) if pruning is None else pruning)
+    target = checked_target(out, force, source, *([vision] if vision else []))
+    config = source_config(source, vision)
+    config.pruning = config.pruning_settings(own_or_auto(config) if pruning is None else pruning)
     from_original, remark = is_original(source, config), ""
     if markers is not None and not from_original:
         raise ValueError(f"markers are for Megrez-O in its original layout, which {source} is not. Leave them out.")
     with staged_folder(target, force) as folder:
         if from_original:
             remark = write_converted(source, config, markers, folder)
+        elif is_original_llava(read_config(source)):
+            remark = write_original(source, vision, config, folder)
         else:
             _write_processor(source, folder)
             _write_model(source, load(source, config.pruning), folder)  # loading proves that every tensor is there
@@ -58,6 +64,11 @@ def convert(
         card = model_card(target.name, source, find_file(source, "README.md"), config, remark)
         (folder / "README.md").write_text(card, encoding="utf-8")
     return target
+
+
+def source_config(source: Source, vision: Source | None = None) -> Any:
+    """Our config for any model that answers and can be converted."""
+    return original_config(source, vision) if vision or is_original_llava(read_config(source)) else load_config(source)
 
 
 def is_for_retrieval(source: Source, family: str | None) -> bool:

@@ -1,17 +1,16 @@
 """What our processors share: they are saved with their code and a format version."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from transformers import ProcessorMixin
 
-from ..models.common.flat_code import write_flat_code
+from ..models.common.flat_code import ShipsCode
 
 PROCESSOR_FORMAT = 1
 
 
-class ShippedProcessor(ProcessorMixin):
+class ShippedProcessor(ShipsCode, ProcessorMixin):
     """A processor whose saved folder loads through `AutoProcessor` where leanvlm is not installed."""
 
     def to_dict(self) -> dict[str, Any]:
@@ -27,10 +26,16 @@ class ShippedProcessor(ProcessorMixin):
             )
         return super().from_dict(values, **kwargs)
 
+    @classmethod
+    def _own_class(cls) -> type:
+        return next(kind for kind in cls.__mro__ if ShippedProcessor in kind.__bases__)
+
+    @property
+    def code_module(self) -> str:
+        return self._own_class().__module__
+
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
-        if self._auto_class is None:  # code that came from a repository is flat already, and transformers copies it
-            ours = next(kind for kind in type(self).__mro__ if ShippedProcessor in kind.__bases__)
-            self.auto_map = {"AutoProcessor": f"{ours.__module__.rpartition('.')[2]}.{ours.__name__}"}
-            Path(save_directory).mkdir(parents=True, exist_ok=True)
-            write_flat_code(ours.__module__, Path(save_directory))
+        if self._auto_class is None:
+            self.auto_map = {"AutoProcessor": f"{self.code_module.rpartition('.')[2]}.{self._own_class().__name__}"}
+        self.save_code(save_directory)
         return super().save_pretrained(os.fspath(save_directory), *args, **kwargs)

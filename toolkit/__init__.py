@@ -11,6 +11,7 @@ from transformers import (
 
 from .conversions.assembly import assemble
 from .conversions.loading import load, load_processor
+from .conversions.publishing import push
 from .conversions.repository import convert
 from .models.chunked.configuration_chunked import ChunkedImageConfig
 from .models.chunked.modeling_chunked import ChunkedImageModel
@@ -129,6 +130,7 @@ __all__ = [
     "load_audio",
     "load_image",
     "load_processor",
+    "push",
     "read_audio",
     "read_image",
     "read_pruning",

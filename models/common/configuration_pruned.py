@@ -1,19 +1,18 @@
 """What a family's config gains: checked pruning settings, a format version, and the code to load it with."""
 
 import os
-from pathlib import Path
 from typing import Any, ClassVar
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.settings import PruningSettings
-from .flat_code import write_flat_code
+from .flat_code import ShipsCode
 
 FORMAT_VERSION = 1
 
 
-class PrunedConfigMixin:
+class PrunedConfigMixin(ShipsCode):
     """Goes before the stock config among the bases. The class declares the fields `pruning` and `leanvlm_format`."""
 
     model_type: ClassVar[str]
@@ -30,7 +29,6 @@ class PrunedConfigMixin:
     pruning: Any
     leanvlm_format: int
     text_config: Any
-    _auto_class: str | None
 
     def __post_init__(self, **kwargs: Any) -> None:
         kwargs.pop("model_type", None)
@@ -91,16 +89,22 @@ class PrunedConfigMixin:
             )
         return super().from_dict(config_dict, **kwargs)  # type: ignore[misc]
 
+    @classmethod
+    def _family_class(cls) -> type:
+        return next(kind for kind in cls.__mro__ if "modeling_module" in vars(kind))
+
+    @property
+    def code_module(self) -> str:
+        return f"{self._family_class().__module__.rpartition('.')[0]}.{self.modeling_module}"
+
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         """Save with the model's code and an `auto_map`, so that the folder loads where leanvlm is not installed."""
-        ours = next(kind for kind in type(self).__mro__ if "modeling_module" in vars(kind))
-        package, _, module = ours.__module__.rpartition(".")
+        ours = self._family_class()
+        module = ours.__module__.rpartition(".")[2]
         self.auto_map = {
             **(getattr(self, "auto_map", None) or {}),
             "AutoConfig": f"{module}.{ours.__name__}",
             **{auto: f"{self.modeling_module}.{name}" for auto, name in self.auto_models.items()},
         }
-        if self._auto_class is None:  # code that came from a repository is flat already, and transformers copies it
-            Path(save_directory).mkdir(parents=True, exist_ok=True)
-            write_flat_code(f"{package}.{self.modeling_module}", Path(save_directory))
+        self.save_code(save_directory)
         super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]

@@ -3,8 +3,11 @@
 import re
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
+from typing import Any
 
 RELATIVE_IMPORT = re.compile(r"^from (\.+[\w.]*) import", re.MULTILINE)
+FIRST_IMPORT = re.compile(r"^(?=import \w|from \S+ import )", re.MULTILINE)
+ENTRY_POINTS = ("configuration_", "modeling_", "processing_", "image_processing_")  # what an `auto_map` can name
 
 
 def flat_sources(module: str) -> dict[str, str]:
@@ -33,6 +36,39 @@ def _source(module: str) -> str:
     return Path(spec.origin).read_text(encoding="utf-8")
 
 
+def shipped_sources(module: str) -> dict[str, str]:
+    """`flat_sources`, where the first import checks transformers' version, wherever the loader starts."""
+    sources = flat_sources(module) | flat_sources(f"{__package__}.version_check")
+    check = "from .version_check import SUPPORTED\n\n"
+    return {
+        name: FIRST_IMPORT.sub(check, text, count=1) if name.startswith(ENTRY_POINTS) else text
+        for name, text in sources.items()
+    }
+
+
 def write_flat_code(module: str, folder: Path) -> None:
-    for name, text in flat_sources(module).items():
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in shipped_sources(module).items():
         (folder / name).write_text(text, encoding="utf-8")
+
+
+class ShipsCode:
+    """For a config or processor that is saved with the flat code of `code_module`."""
+
+    _auto_class: str | None
+
+    @property
+    def code_module(self) -> str:
+        raise NotImplementedError
+
+    def save_code(self, folder: Any) -> None:
+        if self._auto_class is None:  # code that came from a repository is flat already, and transformers copies it
+            write_flat_code(self.code_module, Path(folder))
+
+    def _upload_modified_files(
+        self, working_dir: Any, repo_id: str, files_timestamps: dict[str, float], *args: Any, **kwargs: Any
+    ) -> Any:
+        """With `push_to_hub`, transformers leaves out the files that were there before it began to save."""
+        ours = shipped_sources(self.code_module) if self._auto_class is None else {}
+        others = {name: time for name, time in files_timestamps.items() if name not in ours}
+        return super()._upload_modified_files(working_dir, repo_id, others, *args, **kwargs)  # type: ignore[misc]
