@@ -6,6 +6,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from .input_limits import DEFAULT_LIMITS, Limits, how_to_raise
+from .media_sources import Unreadable
+
 PCM, FLOAT, EXTENSIBLE = 1, 3, 0xFFFE
 UNKNOWN_SIZE = 0x7FFF0000  # programs that write to a pipe put this size or a larger one in the header
 # Only containers that hold their own sound: a playlist would have FFmpeg's libraries open other files or addresses.
@@ -19,30 +22,31 @@ class Sound(NamedTuple):
     rate: int
 
 
-class Unreadable(Exception):
-    """Its message completes "The audio file ..."."""
-
-
-def decode(file: BinaryIO, seconds: float | None) -> Sound:
+def decode(file: BinaryIO, seconds: float | None, limits: Limits = DEFAULT_LIMITS) -> Sound:
     """With `seconds`, decoding may stop anywhere after that time."""
     size = file.seek(0, os.SEEK_END)
     if not size:
         raise Unreadable("is empty. Record or copy it again.")
     file.seek(0)
     head = file.read(12)
-    sound = _plain_wav(file, size, seconds) if head[:4] + head[8:] == b"RIFFWAVE" else None
+    sound = _plain_wav(file, size, seconds, limits) if head[:4] + head[8:] == b"RIFFWAVE" else None
     if sound is None:
         _require_whole(file, size)
         file.seek(0)
-        sound = _by_pyav(file, seconds)
+        sound = _by_pyav(file, seconds, limits)
     return sound
+
+
+def require_short(seconds: float, limits: Limits) -> None:
+    if seconds > limits.audio_seconds:
+        raise Unreadable(f"is longer than {limits.audio_seconds:g} seconds. Cut it, or {how_to_raise('audio_seconds')}")
 
 
 def _cut_off(detail: str) -> Unreadable:
     return Unreadable(f"is cut off or damaged: {detail}. Save or copy it again.")
 
 
-def _plain_wav(file: BinaryIO, size: int, seconds: float | None) -> Sound | None:
+def _plain_wav(file: BinaryIO, size: int, seconds: float | None, limits: Limits) -> Sound | None:
     """None for a compressed one. Python's `wave` is not used: before 3.12, it refuses most 24-bit files."""
     layout = b""
     while len(header := file.read(8)) == 8 and header[:4] != b"data":
@@ -60,6 +64,7 @@ def _plain_wav(file: BinaryIO, size: int, seconds: float | None) -> Sound | None
     if (kind, width) not in ((PCM, 1), (PCM, 2), (PCM, 3), (PCM, 4), (FLOAT, 4), (FLOAT, 8)):
         return None
     frames = min(length or left, left) // frame_size
+    require_short(frames / rate if rate else 0, limits)
     data = file.read(frame_size * (frames if seconds is None else min(frames, int(seconds * rate) + 1)))
     if width == 3:  # as the upper bytes of 32 bits
         data, width = np.pad(np.frombuffer(data, np.uint8).reshape(-1, 3), ((0, 0), (1, 0))).tobytes(), 4
@@ -93,7 +98,7 @@ def _require_whole(file: BinaryIO, size: int) -> None:
             raise _cut_off(f"it has {size - start} of {length} bytes")
 
 
-def _by_pyav(file: BinaryIO, seconds: float | None) -> Sound:
+def _by_pyav(file: BinaryIO, seconds: float | None, limits: Limits) -> Sound:
     try:
         import av
     except ImportError as error:
@@ -107,18 +112,20 @@ def _by_pyav(file: BinaryIO, seconds: float | None) -> Sound:
     with container:
         if not container.streams.audio or container.streams.audio[0].codec_context is None:
             raise Unreadable("has no sound track in a known codec. Save it as WAV.")
+        require_short((container.duration or 0) / av.time_base, limits)
         try:
-            return _decoded_stream(av, container, seconds)
+            return _decoded_stream(av, container, seconds, limits)
         except (av.FFmpegError, OSError, ValueError) as error:
             raise _cut_off(getattr(error, "strerror", None) or str(error)) from error
 
 
-def _decoded_stream(av: Any, container: Any, seconds: float | None) -> Sound:
+def _decoded_stream(av: Any, container: Any, seconds: float | None, limits: Limits) -> Sound:
     stream, planar = container.streams.audio[0], av.AudioResampler("fltp")  # it changes neither rate nor channels
     parts, count, rate = [np.zeros(0, np.float32)], 0, stream.rate
     for frame in container.decode(stream):
         parts += [part.to_ndarray().mean(0) for part in planar.resample(frame)]
         count, rate = count + frame.samples, frame.rate
+        require_short(count / rate, limits)  # a file need not state its length
         if seconds is not None and count > seconds * rate:
             return Sound(np.concatenate(parts), rate)
     is_stated = container.format.name not in ("mp3", "aac", "amr", "wav", "ogg")  # for those it may be a guess

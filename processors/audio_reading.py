@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .audio_decoding import Sound, Unreadable, as_floats, decode
-from .media_sources import open_source, source_name
+from .audio_decoding import Sound, as_floats, decode, require_short
+from .input_limits import DEFAULT_LIMITS, Limits
+from .media_sources import Unreadable, open_source, source_name
 
 RATES = range(1000, 768_001)
 PASSBAND = 0.9  # of the lower Nyquist frequency. From there on, the filter falls to nothing at that frequency
@@ -25,6 +26,7 @@ def read_audio(
     array_rate: int | None = None,
     max_seconds: float | None = None,
     allow_urls: bool = False,
+    limits: Limits = DEFAULT_LIMITS,
 ) -> np.ndarray:
     """Mono float32 samples at `sample_rate`, from -1 to 1. The argument is not changed.
 
@@ -34,6 +36,7 @@ def read_audio(
         array_rate: The rate of an array that comes without one. By default `sample_rate`.
         max_seconds: Cut a longer clip, with a warning. The rest is not decoded.
         allow_urls: Also take an http or https address, and fetch it.
+        limits: A clip that is longer than their `audio_seconds` is refused.
 
     Raises:
         ValueError: If the source is empty, cut off or not audio. It names the source.
@@ -44,8 +47,9 @@ def read_audio(
             samples, rate = _from_array(source, array_rate or sample_rate)
         else:
             with open_source(source, "audio clip", allow_urls) as file:
-                samples, rate = decode(file, enough)
+                samples, rate = decode(file, enough, limits)
         _check(samples, rate, sample_rate)
+        require_short(len(samples) / rate, limits)
     except Unreadable as error:
         raise ValueError(f"The audio clip {name} {error}") from error
     if max_seconds is None or enough is None or len(samples) <= max_seconds * rate:

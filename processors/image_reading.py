@@ -49,7 +49,7 @@ def _decoded(source: Image.Image | BinaryIO, name: str) -> Image.Image:
     except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
         raise ValueError(
             f"The image {name} has over {Image.MAX_IMAGE_PIXELS} pixels. "
-            "Scale it down first, or raise PIL.Image.MAX_IMAGE_PIXELS."
+            "Scale it down first, or raise the limit with --max-image-pixels (in Python, PIL.Image.MAX_IMAGE_PIXELS)."
         ) from error
     except (AssertionError, AttributeError) as error:  # how Pillow finds a closed file
         raise ValueError(f"The image {name} was closed before it was read. Open it again.") from error

@@ -18,6 +18,10 @@ BASE64 = re.compile(r"data:[^,]*;base64,|(?=iVBORw0KGg|/9j/|R0lGOD|UklGR)")  # a
 DOWNLOAD_BYTES, DOWNLOAD_SECONDS = 256 * 2**20, 60
 
 
+class Unreadable(Exception):
+    """Its message completes "The audio clip ..." or "The video ..."."""
+
+
 def source_name(source: Any) -> str:
     """For messages. It completes "The image ..." and "The file ..."."""
     if isinstance(source, str) and _base64_start(source) is not None:
@@ -42,7 +46,7 @@ def open_source(source: Any, kind: str, allow_urls: bool) -> Iterator[BinaryIO]:
         with _open_path(Path(source), kind) as file:
             yield file
     elif not hasattr(source, "read"):
-        raise ValueError(f"Cannot read an {kind} from a {type(source).__name__}. Give a path, bytes or an array.")
+        raise ValueError(f"Cannot read the {kind} from a {type(source).__name__}. Give a path, bytes or an array.")
     elif isinstance(source, TextIOBase) or getattr(source, "closed", False):
         raise ValueError(f"The file {source_name(source)} is closed or open for text. Open it with mode 'rb'.")
     elif not getattr(source, "seekable", bool)():

@@ -26,6 +26,7 @@ from .conversations import (
 )
 from .image_processing_megrezo import MegrezOImageProcessor
 from .image_reading import read_image
+from .input_limits import DEFAULT_LIMITS
 from .megrezo_batches import AudioBatchFeature, ImageBatchFeature, MegrezOBatch, collate, pad_strips, truncated
 from .megrezo_markers import find_markers, find_pairs
 from .shipped_processor import ShippedProcessor
@@ -58,7 +59,7 @@ class MegrezOProcessor(ShippedProcessor):
     """
 
     image_token, audio_token = IMAGE_TAG, AUDIO_TAG
-    media_options = ("max_slice_nums", "use_image_id", "sampling_rate", "allow_urls")
+    media_options = ("max_slice_nums", "use_image_id", "sampling_rate", "allow_urls", "limits")
 
     def __init__(
         self,
@@ -240,6 +241,7 @@ class MegrezOProcessor(ShippedProcessor):
             array_rate=options.get("sampling_rate"),
             max_seconds=extractor.n_samples / rate,
             allow_urls=options.get("allow_urls", False),
+            limits=options.get("limits") or DEFAULT_LIMITS,
         )
         if len(samples) < least:
             raise ValueError(

@@ -1,10 +1,15 @@
 """Reading text as editors save it, and writing a file whole or not at all."""
 
 import codecs
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from hashlib import file_digest
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
+
+from filelock import FileLock, Timeout
 
 
 def read_text(path: Path) -> str:
@@ -18,6 +23,13 @@ def read_text(path: Path) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def digest_of(path: Path) -> str:
+    if not path.is_file():
+        raise ValueError(f"{path} is not a file, or is a broken link.")
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").hexdigest()[:32]
 
 
 def require_writable(path: Path) -> None:
@@ -42,6 +54,25 @@ def staged_file(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_durably(path: Path, write: Callable[[Path], Any]) -> None:
+    """Whole or not at all, also if the power fails."""
+    with staged_file(path) as partial:
+        write(partial)
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
+@contextmanager
+def only_writer(lock: Path, what: str) -> Iterator[None]:
+    """The system frees the lock when its process ends, however that happens."""
+    try:
+        held = FileLock(lock, blocking=False).acquire()
+    except Timeout as error:
+        raise ValueError(f"Another process is writing {what}. Wait for it to end.") from error
+    with held:
+        yield
 
 
 def _beside(path: Path) -> Path:

@@ -34,6 +34,10 @@ def pick_dtype(device: torch.device, stored: torch.dtype | None, name: str = "au
     return torch.bfloat16
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

@@ -1,27 +1,76 @@
-"""Answer a question about images or, for a model that hears, audio clips."""
+"""Answer a question about images, audio or video; or a file of requests; or chat."""
 
 import json
 import os
+import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from time import perf_counter
+from typing import Any
 
 from PIL import Image
 
-from .asking import add_asking_flags, answer
-from .options import say
+from ..answering.answerer import Sources
+from ..answering.chat import Chat
+from ..processes import joined_team
+from ..processors.chat_inputs import Dialogue
+from ..processors.video_reading import FRAMES
+from .ask_batch import BATCH_SIZE, answer_batch
+from .asking import Asking, add_asking_flags, answer
+from .limit_flags import add_limit_flags, pixel_limit
+from .options import SOME_FAILED, positive_integer, say
+
+USAGE = """%(prog)s [options] IMAGE... QUESTION
+       %(prog)s [options] --video FILE [IMAGE...] QUESTION
+       %(prog)s [options] --audio CLIP [IMAGE...] [QUESTION]
+       %(prog)s [options] --chat IMAGE... [QUESTION]
+       %(prog)s [options] --batch REQUESTS.jsonl --out ANSWERS.jsonl"""
+FORGET = "/new"
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files").required = False
     add_asking_flags(parser, needs_question=False)
     parser.add_argument("--audio", action="append", default=[], metavar="CLIP", help="an audio file; may be repeated")
-    parser.usage = "%(prog)s [options] IMAGE... QUESTION\n       %(prog)s [options] --audio CLIP [IMAGE...] [QUESTION]"
+    parser.add_argument("--video", action="append", default=[], metavar="FILE", help="a video file; may be repeated")
+    parser.add_argument(
+        "--frames", type=positive_integer, default=FRAMES, metavar="N", help="of each video (default: %(default)s)"
+    )
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--chat", action="store_true", help="read further questions from stdin, one per line")
+    mode.add_argument("--batch", type=Path, metavar="REQUESTS.jsonl", help="answer a file of requests")
+    parser.add_argument("--out", type=Path, metavar="ANSWERS.jsonl", help="for --batch; the same command resumes it")
+    parser.add_argument("--batch-size", type=positive_integer, metavar="N", help=f"default: {BATCH_SIZE}")
+    add_limit_flags(parser)
+    parser.usage = USAGE
 
 
-def run(arguments: Namespace) -> None:
-    images = _settle_question(arguments)
-    result = answer(images, arguments, arguments.audio).result
+def run(arguments: Namespace) -> int:
+    words = [*(arguments.images or ()), *(() if arguments.question is None else [arguments.question])]
+    if arguments.batch and (words or arguments.audio or arguments.video):
+        raise ValueError("With --batch, the media and questions come from the file. Leave out the others.")
+    if arguments.batch and not arguments.out:
+        raise ValueError("--batch needs a file for the answers. Add --out answers.jsonl.")
+    if not arguments.batch and (arguments.out or arguments.batch_size):
+        raise ValueError("--out and --batch-size are for --batch. Add that, or leave them out.")
+    with pixel_limit(arguments), joined_team() as team:
+        if arguments.batch:
+            return answer_batch(arguments, team)
+        images = _settle_question(words, arguments)
+        if arguments.chat and team.size > 1:
+            raise ValueError("A chat cannot be shared among processes. Run it without the launcher.")
+        if arguments.chat:
+            return _chat(images, arguments)
+        if team.leads:
+            _report(answer(images, arguments, arguments.audio, arguments.video).result, arguments)
+    return 0
+
+
+def _report(result: dict[str, Any], arguments: Namespace) -> None:
     if arguments.json:
-        print(json.dumps(result))
+        print(json.dumps(result), flush=True)
     say(
         "{tokens_kept} of {visual_tokens} visual tokens kept to the last layer, {keep:.0%} on average; "
         "the tower ran on {tower_keep:.0%} of the patches; "
@@ -31,17 +80,50 @@ def run(arguments: Namespace) -> None:
         say("{audio_tokens} audio tokens, {audio_keep:.0%} kept on average".format(**result))
 
 
-def _settle_question(arguments: Namespace) -> list[str]:
-    """The images. With a clip, which can be the question, the last word is an image if it names a file."""
-    words = [*(arguments.images or ()), *(() if arguments.question is None else [arguments.question])]
-    if not arguments.audio and len(words) < 2:
+def _chat(images: list[str], arguments: Namespace) -> int:
+    """A question that is refused does not end the chat."""
+    asking, status = Asking.from_flags(arguments), 0
+    media = asking.answerer.read(Sources(images, arguments.audio, arguments.video))
+    asking.answerer.inputs([Dialogue(media, [arguments.question or "?"])])  # media that no question could fit with
+    chat = Chat(asking.load_model(), asking.answerer, media)
+    for question in filter(None, chain([arguments.question], _typed_lines())):
+        if question == FORGET:
+            chat.forget()
+            continue
+        start, clock = perf_counter(), asking.clock()
+        try:
+            reply = chat.ask(question, streamer=clock)
+        except ValueError as error:
+            if arguments.json:
+                print(json.dumps({"error": str(error)}), flush=True)
+            say(f"refused: {error}" + f" {FORGET} forgets the earlier questions." * ("--max-prompt" in str(error)))
+            status = SOME_FAILED
+        else:
+            _report(asking.result(chat.model, reply, clock.times[0] - start), arguments)
+    return status
+
+
+def _typed_lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from (line.lstrip("\ufeff").strip() for line in sys.stdin)
+        return
+    say(f"Type a question. {FORGET} forgets the earlier ones, and Ctrl-D ends the chat.")
+    while print("> ", end="", file=sys.stderr, flush=True) or (line := sys.stdin.readline()):
+        yield line.strip()
+
+
+def _settle_question(words: list[str], arguments: Namespace) -> list[str]:
+    """The images. Where the question may be left out, the last word is an image if it names one."""
+    may_lack = arguments.audio or arguments.chat
+    if not may_lack and len(words) < (1 if arguments.video else 2):
         raise ValueError("The following arguments are required: QUESTION, after one or more images.")
-    is_spoken = arguments.audio and (not words or _names_an_image(words[-1]))
-    arguments.question = "" if is_spoken else words.pop()
+    arguments.question = "" if may_lack and (not words or _names_an_image(words[-1])) else words.pop()
+    if not (words or arguments.audio or arguments.video):
+        raise ValueError("A chat needs something to be about. Give an image, --video or --audio.")
     return words
 
 
 def _names_an_image(word: str) -> bool:
     """Also a mistyped name, which must not pass for a question."""
-    looks_so = " " not in word and word.lower().endswith(tuple(Image.registered_extensions()))
-    return looks_so or os.path.isfile(word)  # noqa: PTH113 - Path raises on long text
+    looks_so = word.lower().endswith(tuple(Image.registered_extensions())) or word.startswith(("http://", "https://"))
+    return (looks_so and " " not in word) or os.path.isfile(word)  # noqa: PTH113 - Path raises on long text

@@ -6,22 +6,26 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import torch
 from PIL.Image import Image
 from transformers import TextStreamer
 
+from ..answering.answerer import Answerer, Reply, Sources
 from ..conversions.loading import load, load_config, load_processor
 from ..evaluation.timing import TokenClock
-from ..hardware import pick_device, pick_dtype
+from ..hardware import dtype_name, pick_dtype
 from ..models.pruning.report import RowReport
 from ..models.pruning.settings import PruningSettings
-from ..processors.chat_inputs import chat_inputs
-from ..processors.image_reading import read_image
+from ..processes import Team
+from ..processors.chat_inputs import Dialogue
+from ..processors.video_reading import FRAMES
+from .limit_flags import chosen_limits
 from .options import DEFAULT_MODEL, add_hardware_flags, add_pruning_flags, chosen_settings, positive_integer
 
 
 class Answered(NamedTuple):
     result: dict[str, Any]  # what `--json` prints
-    images: list[Image]
+    images: Sequence[Image]
     model: Any
     processor: Any
     inputs: Any
@@ -54,53 +58,55 @@ class AnswerPrinter(TextStreamer):
         super().on_finalized_text(text, stream_end)
 
 
-def answer(paths: Sequence[str], arguments: Namespace, clip_paths: Sequence[str] = ()) -> Answered:
+class Asking(NamedTuple):
+    """What the flags ask for, checked. No weights are read until `load_model`."""
+
+    arguments: Namespace
+    answerer: Answerer
+    settings: PruningSettings
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def from_flags(cls, arguments: Namespace, team: Team | None = None) -> "Asking":
+        device, config = (team or Team()).device(arguments.device), load_config(arguments.model)
+        settings, frames = chosen_settings(config, arguments), getattr(arguments, "frames", FRAMES)
+        options = arguments.max_new_tokens, chosen_limits(arguments), frames, arguments.allow_urls
+        answerer = Answerer(config, load_processor(arguments.model), *options)
+        return cls(arguments, answerer, settings, device, pick_dtype(device, config.dtype, arguments.dtype))
+
+    def load_model(self) -> Any:
+        return load(self.arguments.model, self.settings, dtype=self.dtype, device_map=self.device)
+
+    def clock(self) -> TokenClock:
+        """Without `--json`, it prints the answer as it comes."""
+        return TokenClock(None if self.arguments.json else AnswerPrinter(self.answerer.processor.tokenizer))
+
+    def result(self, model: Any, reply: Reply, time_to_first_token: float) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {
+            **reply.to_dict(),
+            "model": self.arguments.model,
+            "device": str(model.device),
+            "dtype": dtype_name(model.dtype),
+            "pruning": self.settings.to_dict(),
+            "time_to_first_token": time_to_first_token,
+        }
+
+
+def answer(
+    paths: Sequence[str], arguments: Namespace, clip_paths: Sequence[str] = (), video_paths: Sequence[str] = ()
+) -> Answered:
     """Without `--json`, the answer is printed as it comes."""
     if os.path.isfile(arguments.question):  # noqa: PTH113 - Path.is_file raises on text too long for a file name
         raise ValueError(f"The last argument, {arguments.question}, is a file. Add a question after the images.")
-    images = [read_image(path, allow_urls=arguments.allow_urls) for path in paths]
-    device = pick_device(arguments.device)
-    config = load_config(arguments.model)
-    settings = chosen_settings(config, arguments)
-    if clip_paths and not config.hears:
-        raise ValueError(
-            f"{arguments.model} takes no audio. Leave out --audio, or give a converted Megrez-O as --model."
-        )
-    processor = load_processor(arguments.model)
+    asking = Asking.from_flags(arguments)
+    media = asking.answerer.read(Sources(paths, clip_paths, video_paths))
     start = perf_counter()
-    inputs = chat_inputs(processor, [(images, arguments.question)], clip_paths, allow_urls=arguments.allow_urls)
+    inputs = asking.answerer.inputs([Dialogue(media, [arguments.question])])
     preparing = perf_counter() - start
-    prompt_length, context = inputs["input_ids"].shape[1], config.text_config.max_position_embeddings
-    if prompt_length >= context:
-        raise ValueError(
-            f"The prompt has {prompt_length} tokens, and the model reads {context}. Give fewer images, clips or words."
-        )
-
-    model = load(arguments.model, settings, dtype=pick_dtype(device, config.dtype, arguments.dtype), device_map=device)
-    clock = TokenClock(None if arguments.json else AnswerPrinter(processor.tokenizer))
+    model, clock = asking.load_model(), asking.clock()
     start = perf_counter()
-    outputs = model.generate(
-        **inputs.to(model.device, model.dtype),
-        max_new_tokens=arguments.max_new_tokens,
-        do_sample=False,
-        num_beams=1,
-        streamer=clock,
-        output_pruning=True,
-    )
-    report = outputs.pruning[0]
-    result = {
-        "answer": processor.decode(outputs.sequences[0, prompt_length:], skip_special_tokens=True).strip(),
-        "model": arguments.model,
-        "device": str(model.device),
-        "dtype": str(model.dtype).removeprefix("torch."),
-        "pruning": settings.to_dict(),
-        "visual_tokens": len(report.visual),
-        "tokens_kept": report.tokens_per_layer[-1],
-        "keep": report.keep,
-        "tower_keep": report.tower_keep,
-        "new_tokens": len(clock.times),
-        "time_to_first_token": preparing + clock.times[0] - start,
-    }
-    if report.audio is not None:
-        result |= {"audio_tokens": len(report.audio.visual), "audio_keep": report.audio.keep}
-    return Answered(result, images, model, processor, inputs, settings, report)
+    (reply,) = asking.answerer.replies(model, inputs.to(model.device, model.dtype), streamer=clock)
+    result = asking.result(model, reply, preparing + clock.times[0] - start)
+    return Answered(result, media.images, model, asking.answerer.processor, inputs, asking.settings, reply.report)

@@ -11,7 +11,9 @@ from ..evaluation.questions import spread_sample
 from ..evaluation.score_plot import plot_scores, require_plottable
 from ..evaluation.scoreboard import scoreboard
 from ..hardware import describe
+from ..processes import Team, joined_team
 from .examining import add_examining_flags, chosen_questions, make_examiner
+from .limit_flags import pixel_limit
 from .options import listed_settings, whole_number
 from .tables import markdown_table, share_cell, speedup_cell
 
@@ -31,7 +33,12 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    questions = chosen_questions(arguments)
+    with pixel_limit(arguments), joined_team() as team:
+        _evaluate(arguments, team)
+
+
+def _evaluate(arguments: Namespace, team: Team) -> None:
+    questions = team.from_leader(lambda: chosen_questions(arguments))
     if arguments.plot and not arguments.timed:
         raise ValueError("The plot shows time, and --timed 0 measures none. Raise it, or leave out --plot.")
     if arguments.plot:
@@ -41,11 +48,13 @@ def run(arguments: Namespace) -> None:
         config.pruning_settings(values) for values in (own_or_auto(config), *(BASELINES if config.tiled else ()))
     ]
     named = named_settings(config, settings)
-    examiner = make_examiner(arguments, config, questions)
+    examiner = make_examiner(arguments, config, questions, team)
     contenders = [examiner.stock, *(examiner.contender(name, one) for name, one in named.items())]
     replies = examiner.replies(contenders, questions)
     timed = spread_sample(questions, arguments.timed)
     results = scoreboard(questions, replies, timed, examiner.times(contenders, timed))
+    if not team.leads:
+        return
     report = {
         **examiner.setup,
         "hardware": describe(examiner.model.device),

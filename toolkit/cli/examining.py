@@ -1,20 +1,20 @@
 """What `eval` and `tune` share: their flags, and getting ready to put questions to a model."""
 
-import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
+from ..answering.answerer import Answerer
+from ..checkpoints import identity
 from ..conversions.loading import load, load_processor
 from ..evaluation.examiner import Examiner
 from ..evaluation.questions import Question, by_image, read_questions, spread_sample
 from ..evaluation.work_folder import WorkFolder
-from ..hardware import pick_device, pick_dtype
-from ..processors.chat_inputs import check_question
-from .options import DEFAULT_MODEL, add_hardware_flags, add_pruning_flags, positive_integer, say
+from ..hardware import dtype_name, pick_dtype
+from ..processes import Team
+from .limit_flags import add_limit_flags, chosen_limits
+from .options import DEFAULT_MODEL, add_hardware_flags, add_pruning_flags, positive_integer, progress_bar, say
 
 
 def add_examining_flags(parser: ArgumentParser) -> None:
@@ -32,6 +32,7 @@ def add_examining_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of the table")
     add_hardware_flags(parser)
     add_pruning_flags(parser, several=True, methods=True)
+    add_limit_flags(parser, "image_pixels", "prompt_tokens")
 
 
 def chosen_questions(arguments: Namespace) -> list[Question]:
@@ -42,18 +43,22 @@ def chosen_questions(arguments: Namespace) -> list[Question]:
     return questions
 
 
-def make_examiner(arguments: Namespace, config: Any, questions: Sequence[Question]) -> Examiner:
-    device, processor = pick_device(arguments.device), load_processor(arguments.model)
+def make_examiner(arguments: Namespace, config: Any, questions: Sequence[Question], team: Team) -> Examiner:
+    device, processor, limits = team.device(arguments.device), load_processor(arguments.model), chosen_limits(arguments)
+    answerer, dtype = Answerer(config, processor, limits=limits), pick_dtype(device, config.dtype, arguments.dtype)
     for question in questions:
         try:
-            check_question(processor, question.prompt)
+            answerer.check_question(question.prompt)
         except ValueError as error:
             raise ValueError(f"{question.where}: {error}") from error
+    if team.size > 1:
+        team.require_alike({"model": identity(arguments.model), "dtype": dtype_name(dtype)})
     work = WorkFolder(arguments.work)
-    say(f"{len(questions)} questions about {len(by_image(questions))} images; work is kept in {work.path}")
-    model = load(arguments.model, dtype=pick_dtype(device, config.dtype, arguments.dtype), device_map=device)
-    return Examiner(arguments.model, model, processor, work, arguments.max_new_tokens, _progress)
+    if team.leads:
+        say(f"{len(questions)} questions about {len(by_image(questions))} images; work is kept in {work.path}")
+    model = load(arguments.model, dtype=dtype, device_map=device)
 
+    def progress(title: str, total: int) -> Any:
+        return progress_bar(title, "question", total=total, disable=not (total and team.leads))
 
-def _progress(items: Sequence[Any], title: str) -> Any:
-    return tqdm(items, title, unit="question", mininterval=0.1 if sys.stderr.isatty() else 30, disable=not items)
+    return Examiner(arguments.model, model, processor, work, arguments.max_new_tokens, progress, team, limits)

@@ -1,23 +1,31 @@
 """Index images, folders and PDFs for search, with a vector for each band of a page."""
 
 import json
-import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
+from ..checkpoints import fingerprint
 from ..conversions.loading import load, load_processor, load_retriever_config
-from ..hardware import pick_device, pick_dtype
+from ..hardware import pick_dtype
+from ..processes import Team, joined_team
 from ..retrieval.index_store import INDEX_FORMAT, MANIFEST, read_manifest, write_manifest
-from ..retrieval.indexing import Indexer, fingerprint, locked, require_same_model
+from ..retrieval.indexing import Indexer, locked, require_same_model
+from ..retrieval.page_encoding import NewPage, PageEncoder, ShareDone, Skipped, shares
 from ..retrieval.page_files import find_files
-from .options import add_hardware_flags, add_pruning_flags, chosen_settings, positive_integer
+from .limit_flags import add_limit_flags, pixel_limit
+from .options import (
+    SOME_FAILED,
+    add_hardware_flags,
+    add_pruning_flags,
+    chosen_settings,
+    note,
+    positive_integer,
+    progress_bar,
+)
 
-SOME_SKIPPED = 1
 ENCODING = ("chunks", "min_pixels", "max_pixels")
 
 
@@ -32,46 +40,77 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_hardware_flags(parser)
     add_pruning_flags(parser)
+    add_limit_flags(parser, "image_pixels")
 
 
-def load_retriever(source: str, arguments: Namespace) -> Any:
-    device = pick_device(arguments.device)
+def load_retriever(source: str, arguments: Namespace, team: Team | None = None) -> Any:
+    device = (team or Team()).device(arguments.device)
     return load(
         source, dtype=pick_dtype(device, load_retriever_config(source).dtype, arguments.dtype), device_map=device
     )
 
 
 def run(arguments: Namespace) -> int:
-    skipped: list[str] = []
+    with pixel_limit(arguments), joined_team() as team:
+        team.device(arguments.device)
+        if not team.leads:
+            team.help_with(_encoder(arguments, team, None).findings)
+            return 0
+        result = _update(arguments, team)
+    summary = "{index}: {encoded} pages encoded, {unchanged} unchanged, {removed} removed".format(**result)
+    print(json.dumps(result) if arguments.json else f"{summary}; {len(result['skipped'])} skipped")
+    return SOME_FAILED if result["skipped"] else 0
 
-    def skip(error: Exception) -> None:
-        skipped.append(" ".join(str(error).split()))
-        tqdm.write(f"skipped: {skipped[-1]}", sys.stderr)
 
-    files, folder = find_files(arguments.pages, skip), arguments.out
+def _encoder(arguments: Namespace, team: Team, indexer: Any) -> PageEncoder:
+    """Only the leader has an `indexer`, and tells the others what the index holds."""
+    folder, manifest, pages = team.from_leader(lambda: (indexer.folder, indexer.manifest, indexer.pages))
+    if not team.leads:  # on another machine, the same path may hold another model
+        require_same_model(folder, manifest, manifest["model"])
+    return PageEncoder(folder, manifest, pages, cache(lambda: load_retriever(manifest["model"], arguments, team)))
+
+
+def _update(arguments: Namespace, team: Team) -> dict[str, Any]:
+    skipped: set[Skipped] = set()
+    folder = arguments.out
+    files = find_files(arguments.pages, lambda error: _skip(Skipped(Path(), 0, str(error)), skipped))
     stored = _stored_manifest(folder)
     if not files and stored is None:
         raise ValueError(f"There is no image or PDF in {', '.join(map(str, arguments.pages))}. Check the folder.")
-    pick_device(arguments.device)
     manifest = _manifest(arguments, stored)
     with locked(folder):
         if _stored_manifest(folder) != stored:
             raise ValueError(f"Another process has just changed the index {folder}. Run the command again.")
         if manifest != stored:
             write_manifest(folder, manifest)
-        indexer = Indexer(folder, manifest, cache(lambda: load_retriever(manifest["model"], arguments)))
-        with tqdm(files, "indexing", unit="file", mininterval=0.1 if sys.stderr.isatty() else 30) as bar:
-
-            def show_pages() -> None:
-                bar.set_postfix(pages=indexer.counts.total(), refresh=sys.stderr.isatty())
-
-            for file in bar:
-                indexer.add(file, show_pages, skip)
+        indexer, parts = Indexer(folder, manifest), shares(files, team.size)
+        with progress_bar("indexing", "file" if len(parts) == len(files) else "part", total=len(parts)) as bar:
+            for found in team.stream(parts, _encoder(arguments, team, indexer).findings):
+                _take(found, indexer, skipped, bar)
         indexer.finish(arguments.pages)
-    result = {"index": str(folder), **indexer.counts, "skipped": skipped}
-    summary = "{index}: {encoded} pages encoded, {unchanged} unchanged, {removed} removed".format(**result)
-    print(json.dumps(result) if arguments.json else f"{summary}; {len(skipped)} skipped")
-    return SOME_SKIPPED if skipped else 0
+    return {
+        "index": str(folder),
+        **indexer.counts,
+        "skipped": [" ".join(one.reason.split()) for one in sorted(skipped)],
+    }
+
+
+def _take(found: NewPage | Skipped | ShareDone, indexer: Indexer, skipped: set[Skipped], bar: Any) -> None:
+    if isinstance(found, NewPage):
+        indexer.add(found)
+    elif isinstance(found, Skipped):
+        _skip(found, skipped)
+    else:
+        indexer.counts["unchanged"] += found.unchanged
+    bar.set_postfix(pages=indexer.counts.total(), refresh=False)
+    bar.update(isinstance(found, ShareDone))
+
+
+def _skip(found: Skipped, skipped: set[Skipped]) -> None:
+    """Each process that has a share of a damaged file finds it so."""
+    if found not in skipped:
+        note(f"skipped: {' '.join(found.reason.split())}")
+    skipped.add(found)
 
 
 def _stored_manifest(folder: Path) -> dict[str, Any] | None:

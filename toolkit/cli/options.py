@@ -6,6 +6,8 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from dataclasses import replace
 from typing import Any
 
+from tqdm import tqdm
+
 from ..conversions.loading import own_or_auto
 from ..hardware import DTYPES
 from ..models.pruning.methods import METHODS, read_settings
@@ -15,6 +17,7 @@ from ..pruning_files import read_pruning
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BUDGETS = ("keep", "retained_tokens")
 WITHOUT_BUDGET = ("none", "downscale")
+SOME_FAILED = 1  # the exit status when some of many inputs were left out, and the rest is done
 
 
 def positive_integer(text: str) -> int:
@@ -113,3 +116,13 @@ def _changed(
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def note(message: str) -> None:
+    """As `say`, above a progress bar."""
+    tqdm.write(message, sys.stderr)
+
+
+def progress_bar(title: str, unit: str, **options: Any) -> Any:
+    """Into a log file, it writes seldom."""
+    return tqdm(desc=title, unit=unit, miniters=0, mininterval=0.1 if sys.stderr.isatty() else 30, **options)

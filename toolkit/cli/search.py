@@ -1,17 +1,21 @@
 """Find the pages of an index, and the band of each, that fit a query best."""
 
 import json
+import warnings
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
 
 from PIL import ImageDraw
 
-from ..conversions.loading import load_retriever_config
-from ..files import require_writable, staged_file
+from ..conversions.loading import load_processor, load_retriever_config
+from ..files import digest_of, require_writable, staged_file
+from ..processors.control_tokens import require_valid_text
 from ..retrieval.indexing import require_same_model
-from ..retrieval.page_files import digest_of, open_pages
+from ..retrieval.page_files import open_pages
 from ..retrieval.page_index import Hit, PageIndex, file_of
 from .index import load_retriever
+from .limit_flags import add_limit_flags, chosen_limits, pixel_limit
 from .options import add_hardware_flags, positive_integer, say
 from .show import FORMATS
 from .tables import markdown_table
@@ -34,6 +38,7 @@ def add_flags(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of the table")
     add_hardware_flags(parser)
+    add_limit_flags(parser, "image_pixels", "prompt_tokens")
 
 
 def run(arguments: Namespace) -> None:
@@ -42,11 +47,11 @@ def run(arguments: Namespace) -> None:
     index = PageIndex.open(arguments.index)
     source = arguments.model or index.manifest["model"]
     try:
-        load_retriever_config(source)
+        context = load_retriever_config(source).text_config.max_position_embeddings
     except FileNotFoundError as error:
         raise FileNotFoundError(f"{error} If the index's model has moved, name it with --model.") from error
     require_same_model(arguments.index, index.manifest, source)
-    hits = index.search(load_retriever(source, arguments).encode_queries(arguments.query), arguments.top)
+    hits = index.search(_query_vector(source, context, arguments), arguments.top)
     rows = [{name: value for name, value in hit._asdict().items() if name != "file_digest"} for hit in hits]
     if arguments.json:
         print(json.dumps({"query": arguments.query, "hits": rows}, default=str))
@@ -57,8 +62,21 @@ def run(arguments: Namespace) -> None:
         targets = [out] if out.suffix.lower() in FORMATS else [out / f"hit-{rank + 1}.png" for rank in range(len(hits))]
         if indexed := {target.resolve() for target in targets} & {file_of(index.folder, page) for page in index.pages}:
             raise ValueError(f"Drawing would replace the indexed page {indexed.pop()}. Give another place to --draw.")
-        for hit, target in zip(hits, targets, strict=False):
-            _draw(hit, target)
+        with pixel_limit(arguments):
+            for hit, target in zip(hits, targets, strict=False):
+                _draw(hit, target)
+
+
+def _query_vector(source: str, context: int, arguments: Namespace) -> Any:
+    limits, query = chosen_limits(arguments), arguments.query
+    limits.check_characters(query, context)
+    require_valid_text(query, "query")
+    processor = load_processor(source)
+    with warnings.catch_warnings(action="ignore"):  # encoding it warns of a cut
+        limits.check_tokens(processor.prepare_queries(query)["input_ids"].shape[1], context, "The query")
+    model = load_retriever(source, arguments)
+    model.processor = processor
+    return model.encode_queries(query)
 
 
 def _draw(hit: Hit, target: Path) -> None:

@@ -8,6 +8,7 @@ from ..conversions.loading import load_config
 from ..evaluation.drawing import draw, panels
 from ..files import require_writable, staged_file
 from .asking import add_asking_flags, answer
+from .limit_flags import add_limit_flags, pixel_limit
 from .options import say
 
 FORMATS = (".png", ".jpg", ".jpeg", ".webp")
@@ -17,6 +18,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("image", metavar="IMAGE", help="an image file")
     add_asking_flags(parser)
     parser.add_argument("--out", type=Path, metavar="FILE", help="default: IMAGE-pruning.png in the current folder")
+    add_limit_flags(parser, "image_pixels", "prompt_tokens")
 
 
 def run(arguments: Namespace) -> None:
@@ -31,7 +33,8 @@ def run(arguments: Namespace) -> None:
             "Each of this model's tokens sums up a whole slice, so it has no place in the picture. "
             "For the numbers, use ask --json."
         )
-    done = answer([arguments.image], arguments)
+    with pixel_limit(arguments):
+        done = answer([arguments.image], arguments)
     stages = panels(done.model, done.inputs, done.settings, done.report)
     height, width = stages[0].view.tiles.shape[2:]
     aspect = done.images[0].width / done.images[0].height if done.model.config.tiled else width / height

@@ -10,8 +10,10 @@ from ..evaluation import tuning
 from ..evaluation.naming import named_settings
 from ..files import require_writable
 from ..hardware import describe
+from ..processes import Team, joined_team
 from ..pruning_files import read_pruning, write_pruning
 from .examining import add_examining_flags, chosen_questions, make_examiner
+from .limit_flags import pixel_limit
 from .options import listed_settings, positive_integer
 from .tables import markdown_table, share_cell, speedup_cell
 
@@ -38,16 +40,23 @@ def add_flags(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
+    with pixel_limit(arguments), joined_team() as team:
+        _tune(arguments, team)
+
+
+def _tune(arguments: Namespace, team: Team) -> None:
     if not 0 < arguments.quality <= 1:
         raise ValueError(f"--quality must be a share above 0 and at most 1, such as 0.98; got {arguments.quality}.")
-    questions = chosen_questions(arguments)
+    questions = team.from_leader(lambda: chosen_questions(arguments))
     tuning.split_questions(questions)
     _require_replaceable(arguments.out)
     config = load_config(arguments.model)
     named = named_settings(config, listed_settings(config, arguments) or tuning.usual_candidates(config))
-    examiner = make_examiner(arguments, config, questions)
+    examiner = make_examiner(arguments, config, questions, team)
     candidates = [examiner.contender(name, one) for name, one in named.items()]
     tuned = tuning.tune(examiner, candidates, questions, arguments.quality, arguments.timed)
+    if not team.leads:
+        return
     found = {
         **examiner.setup,
         "hardware": describe(examiner.model.device),

@@ -3,41 +3,54 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cache, partial
-from hashlib import sha256
 from importlib.metadata import version
-from pathlib import Path
+from itertools import chain
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils import cached_file
 
-from ..hardware import describe, synchronize
+from ..answering.answerer import Answerer
+from ..checkpoints import revision
+from ..hardware import describe, dtype_name, synchronize
 from ..models.common.image_output import PER_TOKEN, LeanImageOutput
 from ..models.pruning.settings import NoPruning, PruningSettings
-from ..processors.chat_inputs import chat_inputs
+from ..processes import Team
+from ..processors.chat_inputs import Dialogue, Media
 from ..processors.image_reading import read_image
-from .questions import Question
+from ..processors.input_limits import DEFAULT_LIMITS, Limits
+from .questions import Question, by_image
 from .timing import Contender, stock_twin
 from .work_folder import WorkFolder
 
 Reply = dict[str, Any]  # text, cache_bytes, keep and tower_keep
-Progress = Callable[[Sequence[Any], str], Any]  # wraps a sequence, under a title
+Progress = Callable[[str, int], Any]  # makes a bar with a title and a total
 
 
 class Examiner:
+    """With a `team`, all its processes make the same calls. They share the replies, and the leader does the timing."""
+
     def __init__(
-        self, source: str, model: Any, processor: Any, work: WorkFolder, new_tokens: int, progress: Progress
+        self,
+        source: str,
+        model: Any,
+        processor: Any,
+        work: WorkFolder,
+        new_tokens: int,
+        progress: Progress,
+        team: Team | None = None,
+        limits: Limits = DEFAULT_LIMITS,
     ) -> None:
         self.model, self.processor, self.work, self.progress = model, processor, work, progress
+        self.team, self.answerer = team or Team(), Answerer(model.config, processor, limits=limits)
         self.stock = Contender("stock", stock_twin(model))
         self.greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new_tokens}
         self.setup = {
             "model": source,
-            "revision": _revision(source),
+            "revision": revision(source),
             "device": model.device.type,
-            "dtype": str(model.dtype).removeprefix("torch."),
+            "dtype": dtype_name(model.dtype),
             "versions": {name: version(name) for name in ("leanvlm", "torch", "transformers")},
         }
 
@@ -46,16 +59,30 @@ class Examiner:
 
     def replies(self, contenders: Sequence[Contender], questions: Sequence[Question]) -> dict[str, list[Reply]]:
         """Each contender's replies. The tower runs once per image for all settings that use it alike."""
-        replies: dict[str, list[Reply]] = {one.name: [] for one in contenders}
-        for question in self.progress(questions, "answering"):
-            inputs = cache(partial(self._inputs, question))
-            for one in contenders:
-                key = self._key(question, one.settings)
-                replies[one.name].append(self.work.value("replies", key, partial(self._reply, one, question, inputs)))
-        return replies
+
+        def about_image(own: list[Question]) -> list[dict[str, Reply]]:
+            return [self._replies_to(question, contenders) for question in own]
+
+        groups = by_image(questions)
+        with self.progress("answering", len(questions)) as bar:
+            results = self.team.map(groups, about_image, lambda own: bar.update(len(own)))
+        found = dict(zip(chain(*groups), chain(*results), strict=True))
+        return {one.name: [found[question][one.name] for question in questions] for one in contenders}
+
+    def _replies_to(self, question: Question, contenders: Sequence[Contender]) -> dict[str, Reply]:
+        inputs = cache(partial(self._inputs, question))
+        return {
+            one.name: self.work.value(
+                "replies", self._key(question, one.settings), partial(self._reply, one, question, inputs)
+            )
+            for one in contenders
+        }
 
     def times(self, contenders: Sequence[Contender], questions: Sequence[Question]) -> dict[str, list[float]]:
         """Seconds from the image file to the finished reply. For each question, all contenders run in turn."""
+        return self.team.from_leader(partial(self._times, contenders, questions))
+
+    def _times(self, contenders: Sequence[Contender], questions: Sequence[Question]) -> dict[str, list[float]]:
         warm_up = cache(lambda: [self._time(one, questions[0]) for one in _unlike(contenders)])
 
         def measure(turn: int, question: Question) -> dict[str, float]:
@@ -64,16 +91,21 @@ class Examiner:
             return {one.name: self._time(one, question) for one in (*contenders[first:], *contenders[:first])}
 
         rounds = []
-        for turn, question in enumerate(self.progress(questions, "timing")):
-            key = describe(self.model.device), {one.name: self._key(question, one.settings) for one in contenders}
-            rounds.append(self.work.value("times", key, partial(measure, turn, question)))
+        with self.progress("timing", len(questions)) as bar:
+            for turn, question in enumerate(questions):
+                key = describe(self.model.device), {one.name: self._key(question, one.settings) for one in contenders}
+                rounds.append(self.work.value("times", key, partial(measure, turn, question)))
+                bar.update()
         return {one.name: [seconds[one.name] for seconds in rounds] for one in contenders}
 
     def _key(self, question: Question, settings: PruningSettings | None) -> Any:
         return self.setup, self.greedy, question.image_digest, question.prompt, settings and settings.to_dict()
 
     def _inputs(self, question: Question) -> Any:
-        inputs = chat_inputs(self.processor, [([read_image(question.image)], question.prompt)])
+        try:
+            inputs = self.answerer.inputs([Dialogue(Media([read_image(question.image)]), [question.prompt])])
+        except ValueError as error:
+            raise ValueError(f"{question.where}: {error}") from error
         return inputs.to(self.model.device, self.model.dtype)
 
     def _text(self, sequences: Tensor, inputs: Any) -> str:
@@ -130,13 +162,3 @@ class Examiner:
 def _unlike(contenders: Sequence[Contender]) -> list[Contender]:
     """One contender for each way of running the tower, which is enough to warm up."""
     return list({bool(one.settings and one.settings.changes_tower): one for one in contenders}.values())
-
-
-def _revision(source: str) -> str:
-    """What changes when the checkpoint does: a folder's file sizes and times, or the Hub's commit."""
-    if not Path(source).is_dir():
-        return Path(cached_file(source, "config.json")).parent.name
-    files = [file for file in sorted(Path(source).iterdir()) if file.is_file()]
-    return sha256(
-        repr([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]).encode()
-    ).hexdigest()

@@ -3,13 +3,12 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from hashlib import sha256
 from pathlib import Path
 from random import Random
 from typing import Any
 
-from ..files import read_text
+from ..json_lines import file_named, numbered_lines, parse_object, refuse_slips
 from ..processors.image_reading import read_image
 from .metrics import METRICS, yes_or_no
 
@@ -43,8 +42,7 @@ def read_questions(paths: Sequence[Path]) -> list[Question]:
         raise ValueError("A file of questions is given twice. Give each once.")
     questions, digests = [], dict[Path, str]()
     for path, group in zip(paths, _group_names(paths), strict=True):
-        lines = [(number, line) for number, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
-        if not lines:
+        if not (lines := numbered_lines(path)):
             raise ValueError(f'{path} has no questions. Write one per line: {{"image": "a.png", "question": "..."}}')
         for number, line in lines:
             try:
@@ -61,16 +59,8 @@ def _group_names(paths: Sequence[Path]) -> list[str]:
 
 
 def _fields(line: str) -> dict[str, Any]:
-    try:
-        fields = json.loads(line.lstrip("\ufeff"), parse_float=str, parse_int=str)  # so that 30.90 keeps its zero
-    except (json.JSONDecodeError, RecursionError) as error:
-        cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "nested too deep"
-        raise ValueError(f"not valid JSON ({cause}). Each line must hold one whole object.") from error
-    if not isinstance(fields, dict):
-        raise ValueError('not an object. Write {"image": "a.png", "question": "..."}.')
-    for name in fields.keys() - FIELDS:  # other fields are the user's own, but a slip must not lose the answers
-        if meant := get_close_matches(name.lower(), [field for field in FIELDS if field not in fields], 1, 0.85):
-            raise ValueError(f"unknown field {name!r}. Did you mean {meant[0]!r}?")
+    fields = parse_object(line, parse_float=str, parse_int=str)  # so that 30.90 keeps its zero
+    refuse_slips(fields, FIELDS)
     for name in ("image", "question", *fields.keys() & {"prompt"}):
         if not isinstance(fields.get(name), str) or not fields[name].strip():
             raise ValueError(f"{name!r} is missing or empty. Give it as text.")
@@ -81,9 +71,7 @@ def _question(fields: dict[str, Any], path: Path, number: int, group: str, diges
     metric = DEFAULT_METRIC if fields.get("metric") is None else fields["metric"]
     if not isinstance(metric, str) or metric not in METRICS:
         raise ValueError(f"unknown metric {metric!r}. Valid: {', '.join(METRICS)}.")
-    image = path.parent / fields["image"]
-    if not image.is_file() and (portable := path.parent / fields["image"].replace("\\", "/")).is_file():
-        image = portable
+    image = file_named(fields["image"], path)
     if image not in digests:
         read_image(fields["image"] if "://" in fields["image"] else image)
         digests[image] = sha256(image.read_bytes()).hexdigest()

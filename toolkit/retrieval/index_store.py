@@ -5,7 +5,6 @@ the index is valid after each rename, whenever its writer is killed.
 """
 
 import json
-import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..files import read_text, staged_file
+from ..files import read_text, write_durably
 
 INDEX_FORMAT = 1
 MANIFEST = "manifest.json"
@@ -58,7 +57,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    _durably(folder / MANIFEST, lambda path: path.write_text(json.dumps(manifest, indent=2), encoding="utf-8"))
+    write_durably(folder / MANIFEST, lambda path: path.write_text(json.dumps(manifest, indent=2), encoding="utf-8"))
 
 
 def read_parts(folder: Path) -> list[Part]:
@@ -90,19 +89,22 @@ def write_part(folder: Path, part: Part, whole: bool = False) -> None:
     number = int(earlier[-1].stem.removeprefix("pages-")) + 1 if earlier else 1
     notes = {"pages": json.dumps(part.pages, separators=(",", ":")), "whole": "yes" * whole}
     tensors = {"vectors": part.vectors.contiguous(), "norms": part.norms.contiguous()}
-    _durably(folder / f"pages-{number:09}.safetensors", lambda path: save_file(tensors, path, notes))
+    write_durably(folder / f"pages-{number:09}.safetensors", lambda path: save_file(tensors, path, notes))
     for file in earlier if whole else ():
         file.unlink()
 
 
 def joined(parts: list[Part], wanted: Callable[[Page], bool] = lambda _: True) -> Part:
-    """The latest entry for each page, without those past the end of their file's latest version."""
+    """The latest entry for each page, without those past the end of their file's latest version.
+
+    They are in the order of their paths, so that an index does not depend on which page was finished first.
+    """
     pages = [page for part in parts for page in part.pages]
     latest = {(page.path, page.page): place for place, page in enumerate(pages)}
     totals = {page.path: page.pages for page in pages}
-    places = sorted(
-        place for (path, number), place in latest.items() if number <= totals[path] and wanted(pages[place])
-    )
+    places = [
+        place for (path, number), place in sorted(latest.items()) if number <= totals[path] and wanted(pages[place])
+    ]
     if len(parts) == 1 and len(places) == len(pages):
         return parts[0]
     if not parts:
@@ -113,11 +115,4 @@ def joined(parts: list[Part], wanted: Callable[[Page], bool] = lambda _: True) -
 
 def _rows(tensors: Iterable[Tensor], places: list[int]) -> Tensor:
     everything = torch.cat([tensor for tensor in tensors if len(tensor)] or [*tensors][:1])
-    return everything if len(places) == len(everything) else everything[places]
-
-
-def _durably(path: Path, write: Callable[[Path], Any]) -> None:
-    with staged_file(path) as partial:
-        write(partial)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
+    return everything if places == [*range(len(everything))] else everything[places]

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from hashlib import file_digest
 from math import sqrt
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -47,13 +46,6 @@ def find_files(places: Sequence[Path], on_error: Callable[[OSError], None]) -> l
             shown = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
             files += [file for file in shown if file.suffix.lower() in SUFFIXES]
     return [*dict.fromkeys(file.parent.resolve() / file.name for file in files)]
-
-
-def digest_of(path: Path) -> str:
-    if not path.is_file():
-        raise ValueError(f"{path} is not a file, or is a broken link.")
-    with path.open("rb") as file:
-        return file_digest(file, "sha256").hexdigest()[:32]
 
 
 @contextmanager

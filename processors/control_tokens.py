@@ -1,0 +1,46 @@
+"""Finding, in text that a person typed, the tokens that would steer the model."""
+
+import re
+from typing import Any
+
+TAG = re.compile(r"<.+>|\[.+\]")
+
+
+def control_tokens(processor: Any) -> dict[str, str]:
+    """Each one's spelling, and what it is. Checkpoints do not mark all as special, so an added tag counts too."""
+    added = processor.tokenizer.added_tokens_decoder.values()
+    tokens = [token.content for token in added if token.special or TAG.fullmatch(token.content)]
+    marks = {
+        str(mark): f"the model's own mark for {article} {kind}"
+        for article, kind in (("an", "image"), ("a", "video"), ("an", "audio"))
+        if (mark := getattr(processor, f"{kind}_token", None))
+    }
+    return marks | {
+        token: "one of the model's special tokens" for token in tokens if token.strip() and token not in marks
+    }
+
+
+def require_valid_text(text: str, name: str) -> None:
+    """Bytes of another encoding reach Python as lone surrogates, on which tokenizers crash."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"Character {error.start + 1} of the {name} is not valid text. Write it in UTF-8.") from error
+
+
+def require_plain_text(processor: Any, question: str) -> None:
+    require_valid_text(question, "question")
+    tokenizer = processor.tokenizer
+    # A tokenizer that normalises text can make a special token of another spelling, such as <IMAGE>.
+    made = set(tokenizer.tokenize(question)) - {tokenizer.unk_token}
+    for token, meaning in control_tokens(processor).items():
+        if token in question or token in made:
+            raise ValueError(f"The question contains {token}, {meaning}. Remove it.")
+
+
+def without_control_tokens(processor: Any, answer: str) -> str:
+    """A model can spell one out of ordinary pieces. Read again in a later turn, it would be the token itself."""
+    tokens = control_tokens(processor)
+    while found := next((token for token in tokens if token in answer), None):
+        answer = answer.replace(found, " ")
+    return answer

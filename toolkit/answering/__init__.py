@@ -1,0 +1,1 @@
+"""Answering requests: one, a chat, or a file of them."""

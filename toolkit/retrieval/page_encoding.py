@@ -1,0 +1,108 @@
+"""Finding and encoding the pages that an index lacks. It writes nothing, so several processes can do it."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL.Image import Image
+
+from ..files import digest_of
+from ..models.chunked.band_scoring import to_int8
+from .index_store import Page
+from .page_files import open_pages
+
+WITH_MANY_PAGES = (".pdf", ".tif", ".tiff")
+
+
+class Share(NamedTuple):
+    """Every `step`th page of a file, from `first` on."""
+
+    file: Path
+    first: int = 1
+    step: int = 1
+
+
+class NewPage(NamedTuple):
+    page: Page
+    vectors: np.ndarray | None  # (bands, size), int8. None if the index has a page with the same pixels
+
+
+class Skipped(NamedTuple):
+    file: Path
+    page: int  # 0 for the whole file
+    reason: str
+
+
+class ShareDone(NamedTuple):
+    unchanged: int  # pages that were not even read
+
+
+Finding = NewPage | Skipped | ShareDone
+
+
+def shares(files: Sequence[Path], processes: int) -> list[Share]:
+    """A long document is not left to one process."""
+    steps = (processes if file.suffix.lower() in WITH_MANY_PAGES else 1 for file in files)
+    return [Share(file, first, step) for file, step in zip(files, steps, strict=True) for first in range(1, step + 1)]
+
+
+class PageEncoder:
+    """`indexed` are the pages that the index has. `load_model` is called at the first page that needs it."""
+
+    def __init__(
+        self, folder: Path, manifest: dict[str, Any], indexed: Sequence[Page], load_model: Callable[[], Any]
+    ) -> None:
+        self.folder, self.manifest, self.load_model = folder, manifest, load_model
+        self.known_pixels = {page.digest for page in indexed}
+        self.by_file: dict[str, list[Page]] = defaultdict(list)
+        for page in indexed:
+            self.by_file[page.path].append(page)
+
+    def findings(self, share: Share) -> Iterator[Finding]:
+        """What cannot be read is `Skipped`. Trouble with the model is raised."""
+        for found in self._read(share):
+            yield found if isinstance(found, Skipped | ShareDone) else self._encoded(share.file, *found)
+
+    def _read(self, share: Share) -> Iterator[tuple[Page, Image] | Skipped | ShareDone]:
+        file, done = share.file, {}
+        try:
+            path, digest = _relative(file, self.folder), digest_of(file)
+            done = {page.page: page for page in self.by_file.get(path, ()) if page.file_digest == digest}
+            if not done or len(done) < next(iter(done.values())).pages:
+                with open_pages(file) as pages:
+                    for number in (one for one in range(share.first, pages.total + 1, share.step) if one not in done):
+                        try:
+                            image = pages.read(number)
+                        except ValueError as error:
+                            yield Skipped(file, number, f"page {number}: {error}" if pages.total > 1 else str(error))
+                            continue
+                        pixels = sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:32]
+                        yield Page(path, number, pages.total, digest, pixels, [*image.size], 0), image
+        except (ValueError, OSError) as error:
+            yield Skipped(file, 0, str(error))
+        yield ShareDone(len(done) if share.first == 1 else 0)
+
+    @torch.no_grad()
+    def _encoded(self, file: Path, page: Page, image: Image) -> NewPage | Skipped:
+        if page.digest in self.known_pixels:
+            return NewPage(page, None)
+        model = self.load_model()
+        try:
+            inputs = model.prepare_images(image, **self.manifest["encoding"])
+        except ValueError as error:
+            return Skipped(file, page.page, f"{file}, page {page.page}: {str(error).partition(': ')[2]}")
+        rows = int(inputs["image_grid_thw"][0, 1]) // model.config.vision_config.spatial_merge_size
+        embeddings = model(**inputs, pruning=self.manifest["pruning"]).embeddings.cpu()
+        if not embeddings.isfinite().all():
+            raise ValueError(f"The model's output is not finite in {model.dtype}. Give another --dtype.")
+        self.known_pixels.add(page.digest)
+        return NewPage(page._replace(rows=rows), to_int8(embeddings)[0].numpy())
+
+
+def _relative(file: Path, folder: Path) -> str:
+    return Path(os.path.relpath(file, folder) if file.drive == folder.drive else file).as_posix()
