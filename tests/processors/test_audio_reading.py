@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from leanvlm import load_audio, read_audio
+from leanvlm.processors.input_limits import Limits
 from tests.sounds import babble, encode, tone, wav
 
 WAVS = ["pcm_u8", "pcm_s16le", "pcm_s24le", "pcm_s32le", "pcm_f32le", "pcm_f64le"]
@@ -161,3 +162,15 @@ def test_a_spoilt_header_gives_sound_or_a_value_error(changes):
         assert np.isfinite(read_audio(content)).all()
     except ValueError as error:
         assert str(error).startswith("The audio clip given as 1644 bytes")
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac", "piped flac", "array"])
+def test_a_clip_over_the_limit_is_refused(tmp_path, kind):
+    source = {"wav": wav(tone(3)), "array": tone(3)}.get(kind)
+    if source is None:
+        source = bytearray(encode(tmp_path / "a.flac", "flac", tone(3), 16000).read_bytes())
+    if kind == "piped flac":
+        source[22:26] = bytes(4)  # its number of samples
+    with pytest.raises(ValueError, match=r"longer than 2 seconds.*Limits\.audio_seconds"):
+        read_audio(source, max_seconds=None if kind == "piped flac" else 1, limits=Limits(audio_seconds=2))
+    assert len(read_audio(source, limits=Limits(audio_seconds=3))) == 48000

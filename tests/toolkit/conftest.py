@@ -1,6 +1,9 @@
 import pytest
 
+import leanvlm
 from leanvlm.cli.main import main
+from tests.qwen_toys import save_published
+from tests.toys import LlavaToy
 
 
 @pytest.fixture
@@ -16,3 +19,22 @@ def cli(capfd):
         return status, *capfd.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def llava(tmp_path_factory):
+    """A checkpoint for tests that do not depend on the family."""
+    return LlavaToy().save(tmp_path_factory.mktemp("llava"))
+
+
+@pytest.fixture(scope="session")
+def retriever(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("retriever")
+    return leanvlm.convert(save_published(folder / "source"), folder / "model")
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty current folder."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -1,0 +1,95 @@
+import sys
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from PIL import Image
+from transformers.video_utils import VideoMetadata
+
+from leanvlm.processors.input_limits import Limits
+from leanvlm.processors.video_reading import read_video
+from tests.processors.films import film, numbers, still
+from tests.sounds import encode, tone
+
+
+@pytest.mark.parametrize(
+    ("suffix", "codec"),
+    [
+        ("mp4", "libx264"),
+        ("mov", "mpeg4"),
+        ("mkv", "libx264"),
+        ("webm", "libvpx-vp9"),
+        ("avi", "mpeg4"),
+        ("avi", "libx264"),
+        ("ts", "libx264"),
+        ("flv", "libx264"),
+        ("gif", "gif"),
+    ],
+)
+@pytest.mark.parametrize("count", [3, 16])
+def test_frames_are_evenly_spaced_and_know_their_times(tmp_path, suffix, codec, count):
+    frames, metadata = read_video(film(tmp_path / f"größe 1.{suffix}", codec=codec), count)
+    expected = [*range(0, 61, 60 // (count - 1))]
+    assert (numbers(frames), frames.shape, frames.dtype) == (expected, (count, 32, 64, 3), np.uint8)
+    assert frames[0, -4, 4] == pytest.approx([255, 0, 0], abs=12)
+    known = VideoMetadata(**metadata)
+    assert known.timestamps == pytest.approx([number / 10 for number in expected], abs=0.02)
+    assert (known.total_num_frames, known.duration) == (61, pytest.approx(6.1, abs=0.02))
+
+
+def test_short_videos_and_single_frames(tmp_path):
+    path = film(tmp_path / "a.mp4", 5)
+    assert [numbers(read_video(path.read_bytes(), count).frames) for count in (16, 1)] == [[0, 1, 2, 3, 4], [2]]
+    assert numbers(read_video(film(tmp_path / "b.mp4", 1)).frames) == [0]
+
+
+def test_a_rate_whose_times_are_rounded(tmp_path):
+    path = film(tmp_path / "a.mkv", rate=Fraction(30000, 1001))
+    assert numbers(read_video(path, 31).frames) == [*range(0, 61, 2)]
+
+
+def test_a_varying_rate_is_sampled_by_time(tmp_path):
+    frames, metadata = read_video(film(tmp_path / "a.mkv", starts=[*range(40), *range(40, 161, 10)]), 5)
+    assert numbers(frames) == [0, 40, 44, 48, 52]
+    assert VideoMetadata(**metadata).timestamps == pytest.approx([0, 4, 8, 12, 16], abs=0.2)
+
+
+def test_a_trimmed_video_starts_where_a_player_does(tmp_path):
+    assert numbers(read_video(film(tmp_path / "a.mp4", starts=range(-5, 21)), 3).frames) == [5, 15, 25]
+
+
+def test_a_phone_held_upright(tmp_path):
+    (frame,), metadata = read_video(film(tmp_path / "a.mp4", 1, rotation=-90))
+    expected = np.asarray(Image.fromarray(still(0)).rotate(-90, expand=True))
+    assert np.abs(frame.astype(int) - expected).mean() < 8
+    assert (metadata["width"], metadata["height"]) == (32, 64)
+
+
+def test_limits(tmp_path, monkeypatch):
+    path = film(tmp_path / "a.mp4")
+    with pytest.raises(ValueError, match=r"longer than 6 seconds.*--max-video-seconds"):
+        read_video(path, limits=Limits(video_seconds=6))
+    for pixels, count in ((64 * 32 - 1, 1), (64 * 32, 17)):
+        monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", pixels)
+        with pytest.raises(ValueError, match="--max-image-pixels"):
+            read_video(path, count)
+    assert len(read_video(path, 16, limits=Limits(video_seconds=7)).frames) == 16
+
+
+def test_what_cannot_be_read_is_named(tmp_path, monkeypatch):
+    (tmp_path / "empty.mp4").touch()
+    (tmp_path / "list.m3u8").write_text("#EXTM3U\n#EXT-X-TARGETDURATION:7\n#EXTINF:7,\na.ts\n#EXT-X-ENDLIST\n")
+    film(tmp_path / "a.ts")
+    encode(tmp_path / "sound.m4a", "aac", tone(), 16000)
+    for name, options in (("cut.mp4", {}), ("early.mp4", {"movflags": "faststart"}), ("cut.mkv", {})):
+        whole = film(tmp_path / name, 200, **options).read_bytes()
+        (tmp_path / name).write_bytes(whole[: 2 * len(whole) // 3])
+    reasons = {"absent.mp4": "no video file", "empty.mp4": "not a video", "list.m3u8": "not a video"}
+    reasons |= {"sound.m4a": "no pictures"} | dict.fromkeys(("cut.mp4", "early.mp4", "cut.mkv"), "cut off")
+    for name, reason in reasons.items():
+        with pytest.raises(ValueError, match=reason) as refusal:
+            read_video(tmp_path / name)
+        assert name in str(refusal.value)
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(ValueError, match="pip install av"):
+        read_video(tmp_path / "a.ts")

@@ -1,0 +1,44 @@
+"""Files of requests for toy models, and their answers."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+SIZES = [(30, 20), (90, 90), (20, 64)]
+
+
+def picture(seed):
+    width, height = SIZES[seed % len(SIZES)]
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def requests(count):
+    """No two ask the same. Every third has two images. The images are saved in the current folder."""
+    for seed in range(4):
+        picture(seed).save(f"{seed}.png")
+    return [
+        {
+            "id": f"r{number}",
+            "images": [f"{number % 4}.png", "3.png"][: 1 + (number % 3 == 2)],
+            "question": " ".join(f"w{20 + number + word}" for word in range(1 + 5 * number % 7)),
+        }
+        for number in range(count)
+    ]
+
+
+def write_lines(records, name="requests.jsonl"):
+    Path(name).write_text("".join(f"{one if isinstance(one, str) else json.dumps(one)}\n" for one in records))
+
+
+def read_lines(name="answers.jsonl"):
+    return [json.loads(line) for line in Path(name).read_text().splitlines()]
+
+
+def model_flags(model):
+    return "--model", model, "--max-new-tokens", 4, "--dtype", "float32"
+
+
+def batch_command(model, *flags, out="answers.jsonl"):
+    return "ask", "--batch", "requests.jsonl", "--out", out, *model_flags(model), "--json", *flags
