@@ -50,9 +50,8 @@ def main() -> None:
         samples = watch(write_requests(Path(folder)), sys.argv[1:])
     print(describe(pick_device()))
     for start, own in zip(range(0, REQUESTS, STRETCH), samples, strict=True):
-        print(
-            f"Requests {start + 1} to {start + STRETCH}: median {median(own) / 1e6:.0f} MB, peak {max(own) / 1e6:.0f} MB"
-        )
+        figures = f"median {median(own) / 1e6:.0f} MB, peak {max(own) / 1e6:.0f} MB"
+        print(f"Requests {start + 1} to {start + STRETCH}: {figures}")
 
 
 if __name__ == "__main__":

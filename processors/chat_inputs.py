@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import cycle
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from PIL.Image import Image
 
@@ -53,9 +54,10 @@ def dialogue_inputs(processor: Any, dialogues: Sequence[Dialogue], **clip_option
 
 
 def _messages(dialogue: Dialogue) -> list[dict[str, Any]]:
+    """An accent that is stored apart from its letter, as macOS may do, would give other tokens."""
     media, turns = dialogue
     sources = {"image": media.images, "video": [video.frames for video in media.videos], "audio": media.clips}
-    contents: list[list[Any]] = [[{"type": "text", "text": text}] for text in turns]
+    contents: list[list[Any]] = [[{"type": "text", "text": normalize("NFC", text)}] for text in turns]
     contents[0][:0] = [{"type": kind, kind: source} for kind, own in sources.items() for source in own]
     return [{"role": role, "content": content} for role, content in zip(cycle(("user", "assistant")), contents)]
 

@@ -106,6 +106,13 @@ def test_every_special_token_of_every_family_is_refused_by_name(checkpoint):
     check_question(processor, "Is 2 < 3 > 1 in <b>HTML</b>, [sic], an image?\n\nw20")
 
 
+def test_an_accent_gives_the_same_tokens_however_it_is_stored():
+    words = tokenizer()
+    words.add_tokens(["café"])
+    ids = chat_inputs(LlavaToy().processor(words), [([picture(0)], "cafe\u0301")])["input_ids"]
+    assert ids[0, -2] == words.convert_tokens_to_ids("café")
+
+
 def test_tokens_that_are_not_marked_special_or_that_normalising_makes():
     words = tokenizer()
     words.backend_tokenizer.normalizer = normalizers.Lowercase()
