@@ -5,10 +5,15 @@ from hypothesis import settings
 import leanvlm
 from leanvlm.models.families import FAMILIES
 from tests.plain_megrezo import original_weights, save_original
-from tests.toys import TOYS
+from tests.toy_families import TOYS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
 
 
 @pytest.fixture(scope="session", params=[family.name for family in FAMILIES])
@@ -46,6 +51,13 @@ def converted_megrez(original_megrez, tmp_path_factory):
 
 @pytest.fixture(params=["left", "right"])
 def side(request):
+    return request.param
+
+
+@pytest.fixture(params=[False, True])
+def renumber(request, toy):
+    if request.param and toy.has_axes:
+        pytest.skip("positions on three axes cannot be renumbered")
     return request.param
 
 
