@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Team:
-    """All processes must make the same calls, in the same order. `Team()` is one process alone."""
+    """All processes must make the same calls, in the same order."""
 
     rank: int = 0
     size: int = 1
@@ -102,6 +102,9 @@ class Team:
         return self.from_leader(lambda: [results[place] for place in range(len(items))])
 
 
+ALONE = Team()
+
+
 @dataclass(frozen=True)
 class _Queue:
     store: Any
@@ -149,7 +152,7 @@ def joined_team() -> Iterator[Team]:
     """The processes of this launch. Without a launcher, this one alone."""
     place = get_cpu_distributed_information() if "MASTER_ADDR" in os.environ else None
     if place is None or place.world_size < 2:
-        yield Team()
+        yield ALONE
         return
     with _talking():
         store, *_ = next(distributed.rendezvous("env://", place.rank, place.world_size, timeout=JOINING))

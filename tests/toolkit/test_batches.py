@@ -7,13 +7,13 @@ from unicodedata import normalize
 
 import pytest
 import torch
-from transformers import AutoProcessor
 
 import leanvlm
 from leanvlm.answering.answer_file import opened_answers
 from leanvlm.answering.answerer import Answerer
 from leanvlm.answering.batching import like_sized
 from leanvlm.answering.request_file import read_requests
+from leanvlm.conversions.loading import load_processor
 from leanvlm.processors.chat_inputs import chat_inputs
 from tests.sounds import babble, wav
 from tests.toolkit.requesting import batch_command, model_flags, picture, read_lines, requests, write_lines
@@ -58,7 +58,7 @@ def plain_tokens(model, processor, request):
 def test_each_answer_is_that_of_a_plain_call(cli, checkpoint, rows):
     write_lines(asked := requests(5))
     assert cli(*batch_command(checkpoint, "--keep", 0.5))[0] == 0
-    model, processor = leanvlm.load(checkpoint, {"keep": 0.5}), AutoProcessor.from_pretrained(checkpoint)
+    model, processor = leanvlm.load(checkpoint, {"keep": 0.5}), load_processor(checkpoint)
     expected = [processor.decode(plain_tokens(model, processor, one), skip_special_tokens=True) for one in asked]
     assert [(one["id"], one["answer"]) for one in read_lines()] == [
         (f"r{number}", text.strip()) for number, text in enumerate(expected)
@@ -68,7 +68,7 @@ def test_each_answer_is_that_of_a_plain_call(cli, checkpoint, rows):
 
 def test_a_row_that_ends_early_has_no_padding_in_its_answer(batch, llava):
     write_lines(asked := requests(5))
-    model, processor = leanvlm.load(llava, {"method": "auto"}), AutoProcessor.from_pretrained(llava)
+    model, processor = leanvlm.load(llava, {"method": "auto"}), load_processor(llava)
     model.generation_config.update(eos_token_id=[plain_tokens(model, processor, asked[0])[1]], pad_token_id=20)
     model.generation_config.save_pretrained(shutil.copytree(llava, "ending"))
     batch("--model", "ending")

@@ -5,11 +5,11 @@ from io import StringIO
 from pathlib import Path
 
 import pytest
-from transformers import AutoProcessor
 
 import leanvlm
 from leanvlm.answering.answerer import Answerer
 from leanvlm.answering.chat import Chat
+from leanvlm.conversions.loading import load_processor
 from leanvlm.processors.chat_inputs import Media
 from tests.sounds import babble, wav
 from tests.toolkit.requesting import model_flags, picture
@@ -53,7 +53,7 @@ def talk(model, processor, monkeypatch):
 
 def test_the_tower_runs_once_and_each_question_prunes_anew(checkpoint, monkeypatch):
     model = leanvlm.load(checkpoint, {"method": "fastv"})
-    first, second = talk(model, AutoProcessor.from_pretrained(checkpoint), monkeypatch)
+    first, second = talk(model, load_processor(checkpoint), monkeypatch)
     assert first != second
 
 
@@ -68,7 +68,7 @@ def test_what_the_tower_saved_serves_every_question(pruning, monkeypatch):
 
 def test_the_command(cli, llava, monkeypatch):
     picture(1).save("a.png")
-    model, processor = leanvlm.load(llava, {"method": "auto"}), AutoProcessor.from_pretrained(llava)
+    model, processor = leanvlm.load(llava, {"method": "auto"}), load_processor(llava)
     first, afresh = (plain_call(model, processor, [question])[0] for question in QUESTIONS)
     second = plain_call(model, processor, [QUESTIONS[0], first, QUESTIONS[1]])[0]
     assert second != afresh
@@ -91,7 +91,7 @@ def test_a_chat_about_a_clip(cli, converted_megrez, monkeypatch):
 
 
 def test_a_token_that_an_answer_spells_out_is_not_read_as_one(llava, monkeypatch):
-    model, processor = leanvlm.load(llava), AutoProcessor.from_pretrained(llava)
+    model, processor = leanvlm.load(llava), load_processor(llava)
     monkeypatch.setattr(processor, "decode", lambda *_, **__: "w30 <image> w31")
     chat = Chat(model, Answerer(model.config, processor, 1), Media([picture(1)]))
     assert [len(chat.ask(question).report.visual) for question in QUESTIONS] == [36, 36]

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 from tokenizers import AddedToken, normalizers
-from transformers import AutoProcessor
 
 from leanvlm.answering import answerer
+from leanvlm.conversions.loading import load_processor
 from leanvlm.processors.chat_inputs import chat_inputs, check_question
 from leanvlm.processors.input_limits import Limits
 from tests.sounds import babble, wav
@@ -98,7 +98,7 @@ def test_a_limit_is_a_positive_number(value):
 
 
 def test_every_special_token_of_every_family_is_refused_by_name(checkpoint):
-    processor = AutoProcessor.from_pretrained(checkpoint)
+    processor = load_processor(checkpoint)
     for token in (processor.image_token, *processor.tokenizer.all_special_tokens):
         with pytest.raises(ValueError, match="The question contains") as refusal:
             chat_inputs(processor, [([picture(0)], f"w20{token}w21")])

@@ -14,7 +14,7 @@ import leanvlm
 from leanvlm.retrieval import indexing, page_index
 from leanvlm.retrieval.index_store import part_files
 from leanvlm.retrieval.page_files import open_pages
-from tests.qwen_toys import page, save_published
+from tests.qwen_toys import page
 
 SMALL = ["--chunks", 3, "--min-pixels", 64, "--max-pixels", 64 * 96]
 OPTIONS = {"chunks": 3, "min_pixels": 64, "max_pixels": 64 * 96}
@@ -27,9 +27,8 @@ trailer <</Root 1 0 R/ID[(a)(a)]/Encrypt <</Filter/Standard/V 1/R 2/P -4/O(KEY)/
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("retriever")
-    return leanvlm.convert(save_published(folder / "source"), folder / "model")
+def model(retriever):
+    return retriever
 
 
 @pytest.fixture

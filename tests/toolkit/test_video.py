@@ -37,7 +37,7 @@ def watched(monkeypatch, llava, here):
 
     processor = Watching.from_pretrained(llava, chat_template=TEMPLATE)
     monkeypatch.setattr("leanvlm.cli.asking.load_processor", lambda _: processor)
-    monkeypatch.setattr(leanvlm.LeanLlavaConfig, "watches", True, raising=False)
+    monkeypatch.setattr(leanvlm.LeanLlavaConfig, "watches", True)
     film("a.mp4")
     film("b.mkv", 21, rate=5)
     return seen

@@ -63,7 +63,7 @@ class Answerer:
         self.limits.check_count(sum(map(len, sources)))
         if sources.clips and not self.config.hears:
             raise ValueError("This model takes no audio. Leave it out, or give a converted Megrez-O as --model.")
-        if sources.videos and not getattr(self.config, "watches", False):
+        if sources.videos and not self.config.watches:
             raise ValueError("This model takes no video. Give some of its frames as images, or another --model.")
         return Media(
             [read_image(image, allow_urls=self.allow_urls) for image in sources.images],

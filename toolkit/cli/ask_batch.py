@@ -43,7 +43,7 @@ def _setup(asking: Asking) -> dict[str, Any]:
         "pruning": short_digest(asking.settings.to_dict()),
         "dtype": dtype_name(asking.dtype),
         "max_new_tokens": answerer.max_new_tokens,
-        **({"frames": answerer.frames} if getattr(answerer.config, "watches", False) else {}),
+        **({"frames": answerer.frames} if answerer.config.watches else {}),
     }
 
 

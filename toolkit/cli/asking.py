@@ -16,7 +16,7 @@ from ..evaluation.timing import TokenClock
 from ..hardware import dtype_name, pick_dtype
 from ..models.pruning.report import RowReport
 from ..models.pruning.settings import PruningSettings
-from ..processes import Team
+from ..processes import ALONE, Team
 from ..processors.chat_inputs import Dialogue
 from ..processors.video_reading import FRAMES
 from .limit_flags import chosen_limits
@@ -68,8 +68,8 @@ class Asking(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def from_flags(cls, arguments: Namespace, team: Team | None = None) -> "Asking":
-        device, config = (team or Team()).device(arguments.device), load_config(arguments.model)
+    def from_flags(cls, arguments: Namespace, team: Team = ALONE) -> "Asking":
+        device, config = team.device(arguments.device), load_config(arguments.model)
         settings, frames = chosen_settings(config, arguments), getattr(arguments, "frames", FRAMES)
         options = arguments.max_new_tokens, chosen_limits(arguments), frames, arguments.allow_urls
         answerer = Answerer(config, load_processor(arguments.model), *options)

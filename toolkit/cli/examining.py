@@ -12,7 +12,7 @@ from ..evaluation.examiner import Examiner
 from ..evaluation.questions import Question, by_image, read_questions, spread_sample
 from ..evaluation.work_folder import WorkFolder
 from ..hardware import dtype_name, pick_dtype
-from ..processes import Team
+from ..processes import ALONE, Team
 from .limit_flags import add_limit_flags, chosen_limits
 from .options import DEFAULT_MODEL, add_hardware_flags, add_pruning_flags, positive_integer, progress_bar, say
 
@@ -43,7 +43,7 @@ def chosen_questions(arguments: Namespace) -> list[Question]:
     return questions
 
 
-def make_examiner(arguments: Namespace, config: Any, questions: Sequence[Question], team: Team) -> Examiner:
+def make_examiner(arguments: Namespace, config: Any, questions: Sequence[Question], team: Team = ALONE) -> Examiner:
     device, processor, limits = team.device(arguments.device), load_processor(arguments.model), chosen_limits(arguments)
     answerer, dtype = Answerer(config, processor, limits=limits), pick_dtype(device, config.dtype, arguments.dtype)
     for question in questions:

@@ -10,7 +10,7 @@ from typing import Any
 from ..checkpoints import fingerprint
 from ..conversions.loading import load, load_processor, load_retriever_config
 from ..hardware import pick_dtype
-from ..processes import Team, joined_team
+from ..processes import ALONE, Team, joined_team
 from ..retrieval.index_store import INDEX_FORMAT, MANIFEST, read_manifest, write_manifest
 from ..retrieval.indexing import Indexer, locked, require_same_model
 from ..retrieval.page_encoding import NewPage, PageEncoder, ShareDone, Skipped, shares
@@ -43,8 +43,8 @@ def add_flags(parser: ArgumentParser) -> None:
     add_limit_flags(parser, "image_pixels")
 
 
-def load_retriever(source: str, arguments: Namespace, team: Team | None = None) -> Any:
-    device = (team or Team()).device(arguments.device)
+def load_retriever(source: str, arguments: Namespace, team: Team = ALONE) -> Any:
+    device = team.device(arguments.device)
     return load(
         source, dtype=pick_dtype(device, load_retriever_config(source).dtype, arguments.dtype), device_map=device
     )

@@ -16,7 +16,7 @@ from ..checkpoints import revision
 from ..hardware import describe, dtype_name, synchronize
 from ..models.common.image_output import PER_TOKEN, LeanImageOutput
 from ..models.pruning.settings import NoPruning, PruningSettings
-from ..processes import Team
+from ..processes import ALONE, Team
 from ..processors.chat_inputs import Dialogue, Media
 from ..processors.image_reading import read_image
 from ..processors.input_limits import DEFAULT_LIMITS, Limits
@@ -39,11 +39,11 @@ class Examiner:
         work: WorkFolder,
         new_tokens: int,
         progress: Progress,
-        team: Team | None = None,
+        team: Team = ALONE,
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
         self.model, self.processor, self.work, self.progress = model, processor, work, progress
-        self.team, self.answerer = team or Team(), Answerer(model.config, processor, limits=limits)
+        self.team, self.answerer = team, Answerer(model.config, processor, limits=limits)
         self.stock = Contender("stock", stock_twin(model))
         self.greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new_tokens}
         self.setup = {
