@@ -1,19 +1,30 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+OLDEST_TRANSFORMERS ?= 5.24.0
 VENV ?= .venv
 WORKERS ?= 2
 BIN := $(VENV)/bin
+OLDEST := $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
 # A strict editable install links file by file, so it is repeated whenever a source folder gains or loses one.
 SOURCE_FOLDERS := $(shell find models processors generation conversions toolkit -type d -not -name __pycache__)
 
-.PHONY: demo test lint install
+.PHONY: demo test test-oldest lint install
 
 demo: install
 	$(BIN)/leanvlm ask toolkit/sample.png "What color is the roof of the house?"
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
+	$(PYTEST)
+	$(MAKE) test-oldest TESTS='tests/models/test_against_truth.py tests/models/test_families.py'
+
+# The quick tests on the oldest supported transformers, which goes before the installed one.
+test-oldest: install $(OLDEST)
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) --ignore tests/integration $(TESTS)
+
+$(OLDEST): | $(VENV)/.torch
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ transformers==$(OLDEST_TRANSFORMERS)
 
 lint: install
 	$(BIN)/ruff check .

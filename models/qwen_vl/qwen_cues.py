@@ -20,7 +20,8 @@ def page_cues(tower: Any, before_last: Tensor, grid: Tensor) -> Tensor:
     queries, keys, _ = (
         block.attn.qkv(block.norm1(before_last)).float().unflatten(1, (3, block.attn.num_heads, -1)).unbind(1)
     )
-    rotation = tower.rotary_emb(queries, get_vision_position_ids(grid, merge).to(queries.device))
+    rotary = tower.rotary_emb if hasattr(tower, "rotary_emb") else tower.rotary_pos_emb  # before transformers 5.26
+    rotation = rotary(queries, get_vision_position_ids(grid, merge).to(queries.device))
     queries, turned = (part.transpose(0, 1) for part in apply_rotary_pos_emb_vision(queries, keys, *rotation))
     received = torch.zeros(len(keys), device=keys.device)
     for part in (queries * keys.shape[-1] ** -0.5).split(QUERIES_AT_ONCE, dim=1):

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from torch.nn.functional import avg_pool2d
 from transformers import StaticCache
 
@@ -24,12 +26,18 @@ def qwen(request):
     return TOYS[request.param]()
 
 
+def skip_older_video_positions(toy):
+    if toy.family == "qwen2_5_vl" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("the stock model lets the text after a long video overlap its frames' positions")
+
+
 def rows_with_video(toy):
     both = text(2, 1) + toy.video(1) + text(2, 2) + toy.image(3) + text(1, 3) + toy.video(2) + text(6, 4)
     return [text(3) + toy.video(0) + text(5, 5), toy.prompt(), both, text(4)]
 
 
 def test_unpruned_video_equals_stock(watcher, side):
+    skip_older_video_positions(watcher)
     inputs = watcher.inputs(*rows_with_video(watcher), side=side)
     model, stock = watcher.lean({"method": "none"}), watcher.stock()
     assert torch.equal(model(**inputs).logits, stock(**inputs).logits)
@@ -37,6 +45,7 @@ def test_unpruned_video_equals_stock(watcher, side):
 
 
 def test_pruned_video_equals_the_plain_version_in_any_batch(watcher, side):
+    skip_older_video_positions(watcher)
     model, rows = watcher.lean({"keep": 0.45}), rows_with_video(watcher)[:3]
     outputs = generate(model, watcher.inputs(*rows, side=side), output_pruning=True)
     for row, sequence, logits, report in zip(

@@ -129,16 +129,16 @@ def profile_request(contender: Contender, inputs: BatchFeature) -> dict[str, Any
         with record_function(PREFILL_LABEL):
             outputs = _generate(contender, encoded, 1, use_cache=True, **options)
             synchronize(model.device)
-    events = _trace_events(profiler)
+    events = trace_events(profiler)
     return {
         "keep": 1.0 if contender.settings is None else outputs.pruning[0].keep,
         "cache_bytes": sum(layer.keys.nbytes + layer.values.nbytes for layer in outputs.cache.layers),
-        "peak_bytes": _peak_bytes(events, model.device),
+        "peak_bytes": peak_bytes(events, model.device),
         "pruning_share": _duration(events, PROFILER_LABEL) / _duration(events, PREFILL_LABEL),
     }
 
 
-def _trace_events(profiler: profile) -> list[dict[str, Any]]:
+def trace_events(profiler: profile) -> list[dict[str, Any]]:
     with TemporaryDirectory() as folder:
         trace = Path(folder) / "trace.json"
         profiler.export_chrome_trace(str(trace))
@@ -153,7 +153,7 @@ def _duration(events: list[dict[str, Any]], label: str) -> float:
     )
 
 
-def _peak_bytes(events: list[dict[str, Any]], device: torch.device) -> int | None:
+def peak_bytes(events: list[dict[str, Any]], device: torch.device) -> int | None:
     """The most tensor memory held at once, beyond the weights and inputs. None if the device reports none."""
     changes = sorted((event for event in events if event.get("name") == "[memory]"), key=lambda event: event["ts"])
     sizes = [

@@ -1,0 +1,54 @@
+"""The real SmolVLM2-256M-Video-Instruct, downloaded from the Hub on first use."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText
+
+import leanvlm
+from leanvlm.cli.main import main
+from leanvlm.processors.chat_inputs import chat_inputs
+from tests.toys import SAMPLE_IMAGE
+
+NAME, QUESTION = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "What color is the roof of the house?"
+
+
+def test_it_equals_the_stock_model_and_answers_when_pruned():
+    model, processor = leanvlm.load(NAME, {"method": "auto"}, dtype=torch.float32), leanvlm.load_processor(NAME)
+    processor.image_processor.size = {"longest_edge": 1024}  # five tiles, to be quick
+    inputs = chat_inputs(processor, [([Image.open(SAMPLE_IMAGE).convert("RGB")], QUESTION)])
+    stock = AutoModelForImageTextToText.from_pretrained(NAME, dtype=torch.float32)
+    assert torch.equal(model(**inputs, pruning={"method": "none"}).logits, stock(**inputs).logits)
+    outputs = model.generate(**inputs, max_new_tokens=12, output_pruning=True)
+    assert "red" in processor.decode(outputs.sequences[0, inputs["input_ids"].shape[1] :]).lower()
+    assert outputs.pruning[0].tower_keep < 0.7
+
+
+@pytest.mark.skipif(not (find_spec("torchvision") and find_spec("num2words")), reason="needs the extra for video")
+def test_it_watches_a_video(tmp_path, capfd):
+    Image.open(SAMPLE_IMAGE).convert("RGB").save(
+        tmp_path / "a.gif",
+        save_all=True,
+        append_images=[Image.open(SAMPLE_IMAGE).convert("RGB").rotate(turn) for turn in (2, 4, 6)],
+        duration=1000,
+    )
+    assert (
+        main(
+            [
+                "ask",
+                "--video",
+                str(tmp_path / "a.gif"),
+                QUESTION,
+                "--model",
+                NAME,
+                "--frames",
+                "3",
+                "--max-new-tokens",
+                "16",
+            ]
+        )
+        == 0
+    )
+    assert "red" in capfd.readouterr().out.lower()

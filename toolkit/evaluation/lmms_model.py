@@ -1,0 +1,83 @@
+"""Our models as lmms-eval calls them. Its own `huggingface` model would load them without their heads."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+from accelerate import PartialState
+from lmms_eval.api.model import lmms
+from PIL.Image import Image
+
+from ..answering.answerer import Answerer, Sources
+from ..conversions.loading import load, load_config, load_processor, own_or_auto
+from ..hardware import pick_device, pick_dtype
+from ..processors.chat_inputs import Dialogue
+from ..pruning_files import read_pruning
+
+DECODING = ("max_new_tokens", "num_beams", "do_sample", "temperature", "top_p", "top_k")
+
+
+class LeanVLM(lmms):
+    """For tasks that generate.
+
+    Args:
+        pretrained: A Hub id or a folder, stock or converted.
+        pruning: A settings file, such as `leanvlm tune` writes.
+        **fields: Settings, such as `method=fastv,keep=0.5`. With neither, a converted model's own, or else `auto`.
+    """
+
+    def __init__(
+        self,
+        pretrained: str,
+        pruning: str | None = None,
+        batch_size: int | str = 1,
+        device: str | None = None,
+        dtype: str = "auto",
+        max_batch_size: int | None = None,
+        **fields: Any,
+    ) -> None:
+        super().__init__()
+        if pruning is not None and fields:
+            raise ValueError(f"Give either the file {pruning} or the settings {', '.join(fields)}, not both.")
+        config, processes = load_config(pretrained), PartialState()
+        settings = fields or own_or_auto(config) if pruning is None else read_pruning(pruning)
+        self.device = processes.device if processes.num_processes > 1 else pick_device(device or "auto")
+        self.model = load(
+            pretrained, settings, dtype=pick_dtype(self.device, config.dtype, dtype), device_map=self.device
+        )
+        self.answerer, self.batch_size = Answerer(config, load_processor(pretrained)), int(batch_size)
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        return [
+            answer for batch in self._batches([request.args for request in requests]) for answer in self._answers(batch)
+        ]
+
+    def _batches(self, requests: Sequence[Any]) -> Iterator[Sequence[Any]]:
+        """Neighbours that decode alike."""
+        for _, alike in groupby(requests, lambda request: request[1]):
+            run = [*alike]
+            yield from (run[start : start + self.batch_size] for start in range(0, len(run), self.batch_size))
+
+    def _answers(self, batch: Sequence[Any]) -> list[str]:
+        asked = batch[0][1]
+        options = {"max_new_tokens": self.answerer.max_new_tokens, "do_sample": bool(asked.get("temperature"))}
+        options |= {name: asked[name] for name in DECODING if asked.get(name)}
+        inputs = self.answerer.inputs([self._dialogue(*request) for request in batch])
+        rows = self.model.generate(**inputs.to(self.device, self.model.dtype), **options)
+        texts = self.answerer.processor.batch_decode(rows[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        until = asked.get("until") or []
+        for stop in filter(None, [until] if isinstance(until, str) else until):
+            texts = [text.strip().partition(stop)[0] for text in texts]
+        return [text.strip() for text in texts]
+
+    def _dialogue(self, question: str, _: Any, to_visuals: Any, index: int, task: str, split: str) -> Dialogue:
+        """A task gives images as pictures and videos as paths, and may mark the images' places, which come first."""
+        visuals = to_visuals(self.task_dict[task][split][index]) or []
+        images = [one for one in visuals if isinstance(one, Image)]
+        sources = Sources(images, videos=[one for one in visuals if not isinstance(one, Image)])
+        return Dialogue(self.answerer.read(sources), [question.replace("<image>", "").strip()])
+
+    def loglikelihood(self, requests: Sequence[Any]) -> Any:
+        raise NotImplementedError("leanvlm answers only tasks whose output_type is generate_until.")
+
+    generate_until_multi_round = loglikelihood
