@@ -1,1 +1,1 @@
-"""The place for decoding strategies that work with any model."""
+"""Prompt arrays: a language of Boolean prompts, the merging of distributions, and decoding from the result."""

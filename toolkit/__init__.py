@@ -12,6 +12,12 @@ from transformers import (
 from .conversions.assembly import assemble
 from .conversions.loading import load, load_processor
 from .conversions.repository import convert
+from .generation.custom_loop import merged_decoding
+from .generation.expansion import PromptArray, expand
+from .generation.generator import PromptArrayGenerator
+from .generation.image_operands import PrunedImage
+from .generation.lexing import escape
+from .generation.prompt_error import PromptError
 from .models.chunked.configuration_chunked import ChunkedImageConfig
 from .models.chunked.modeling_chunked import ChunkedImageModel
 from .models.families import FAMILIES
@@ -110,6 +116,10 @@ __all__ = [
     "MegrezOProcessor",
     "NoPruning",
     "PageIndex",
+    "PromptArray",
+    "PromptArrayGenerator",
+    "PromptError",
+    "PrunedImage",
     "PruningSettings",
     "PyramidDrop",
     "RandomChoice",
@@ -125,10 +135,13 @@ __all__ = [
     "VisionZip",
     "assemble",
     "convert",
+    "escape",
+    "expand",
     "load",
     "load_audio",
     "load_image",
     "load_processor",
+    "merged_decoding",
     "read_audio",
     "read_image",
     "read_pruning",

@@ -1,0 +1,209 @@
+"""Images as operands, on every family. The truth is each variant alone: the processor's output, without a cache."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.nn.functional import pad
+
+from leanvlm import PromptArrayGenerator, PrunedImage, expand, merged_decoding
+from leanvlm.generation.variant_reader import VariantReader
+from leanvlm.models.pruning.methods import METHODS
+from tests.generation.plain_arrays import plain_greedy, recorded, text_model, word_tokenizer
+from tests.toys import IMAGE, PAD, TOYS, assert_close, tokenizer
+
+NONE, SPARSE = {"method": "none"}, {"method": "sparsevlm", "keep": 0.5}
+INTRO = "w12 w13 w14 w15 w16 w17 w18 w19 w20 w21 w22 "
+A, B = (
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (24, 24 + 16 * seed, 3), np.uint8)) for seed in (0, 1)
+)
+IMAGES = {"a": A, "b": B}
+
+
+@cache
+def generator_of(toy):
+    return PromptArrayGenerator(toy.lean(NONE), toy.processor(tokenizer(toy.image_token)))
+
+
+def processed(generator, variant, images):
+    shown = [images[piece.name] for piece in variant if not isinstance(piece, str)]
+    parts = [{"type": "text", "text": piece} if isinstance(piece, str) else {"type": "image"} for piece in variant]
+    text = generator.processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+    return generator.processor(text=[text], images=[shown] if shown else None, return_tensors="pt")
+
+
+def alone(generator, variant, pruning, images=IMAGES):
+    """From an answer to the logits before and after each of its tokens."""
+    inputs = processed(generator, variant, images)
+    ids = inputs["input_ids"].long()
+    per_token = [name for name, value in inputs.items() if getattr(value, "shape", None) == ids.shape]
+
+    def logits(answer):
+        longer = {name: pad(inputs[name], (0, len(answer))) for name in per_token if "type" in name}
+        longer["input_ids"] = torch.cat([ids, torch.tensor([answer], dtype=torch.long)], 1)
+        longer["prompt_mask"] = pad(torch.ones_like(ids, dtype=torch.bool), (0, len(answer)))
+        media = {name: value for name, value in inputs.items() if name not in per_token}
+        return generator.model(**longer, **media, pruning=pruning, use_cache=False).logits[0, ids.shape[1] - 1 :]
+
+    return logits
+
+
+def assert_variants_are_as_alone(generator, prompt, pruning, use_cache=True):
+    array, answers = expand(prompt, IMAGES), torch.tensor([[30, 31], [IMAGE, 32]])
+    rows = generator.rows(array, True, {name: IMAGES[name] for name in IMAGES if f":{name}>" in prompt}, pruning)
+    reader = VariantReader(generator.model, rows, 2, PAD, use_cache)
+    actual = torch.stack([reader.start(), *(reader.step(tokens) for tokens in answers.T)], 2)
+    for variant, own in zip(array.variants, actual, strict=True):
+        truth = alone(generator, variant, pruning)
+        assert_close(own, torch.stack([truth(answer) for answer in answers.tolist()]))
+
+
+@pytest.mark.parametrize("pruning", [NONE, SPARSE, {"method": "visionzip"}], ids=lambda one: one["method"])
+def test_variants_with_any_number_of_images(toy, pruning):
+    prompt = INTRO + "{<image:a>~<image:b> w23 <image:a>|} w24 {w25|w26 w27 w28}"
+    assert_variants_are_as_alone(generator_of(toy), prompt, pruning)
+
+
+def test_without_a_cache(toy):
+    assert_variants_are_as_alone(generator_of(toy), "{<image:a>~} w24 w25", SPARSE, use_cache=False)
+
+
+@pytest.mark.parametrize(
+    "pruning",
+    [
+        *({"method": method} for method in METHODS),
+        {"method": "fastv", "renumber_positions": True},
+        {"method": "divprune", "renumber_positions": True},
+        {"method": "random", "skip_in_tower": True},
+        {"method": "auto", "keep": 0.5},
+    ],
+    ids=lambda one: "-".join(map(str, one.values())),
+)
+def test_sharing_changes_no_methods_outputs(pruning):
+    prompt = INTRO + "{<image:a> <image:b>|<image:b>} w24 w25 {w26|w27 w28 w29}"
+    assert_variants_are_as_alone(generator_of(TOYS["idefics3"]()), prompt, pruning)
+
+
+def test_variants_differ_in_their_budget(toy):
+    generator, prompt = generator_of(toy), "{<image:a>~<image:weak>&} w24 w25"
+    variants = zip(expand(prompt, ["a", "weak"]).variants, (NONE, SPARSE, NONE), strict=True)
+    truths = [alone(generator, variant, pruning, {"a": A, "weak": A}) for variant, pruning in variants]
+    expected = plain_greedy(
+        [lambda answer, one=one: one(answer)[-1] for one in truths], lambda a, b, c: (a >> b) & c, 3
+    )
+    images = {"a": A, "weak": PrunedImage(A, SPARSE)}
+    assert generator(prompt, True, images=images, max_length=3, output_token_ids=True).tolist() == [expected]
+
+
+@pytest.mark.parametrize("pruning", [NONE, SPARSE], ids=["none", "sparsevlm"])
+def test_no_operators_equals_generate(toy, pruning):
+    generator, prompt = generator_of(toy), "<image:a> w24 w25"
+    inputs = processed(generator, expand(prompt, IMAGES).variants[0], IMAGES)
+    expected = generator.model.generate(**inputs, pruning=pruning, max_new_tokens=4)[:, -4:]
+    actual = generator(prompt, True, images={"a": A}, pruning=pruning, max_length=4, output_token_ids=True)
+    assert torch.equal(actual, expected)
+
+
+def test_custom_generate_takes_images_and_pruning(toy):
+    model, samples = generator_of(toy).model, [toy.prompt(1, 5, seed=1), toy.prompt(0, 3, seed=2)]
+    own = [model(**toy.inputs(sample), pruning=SPARSE).logits[0, -1].log_softmax(-1) for sample in samples]
+    output = model.generate(
+        **toy.inputs(*samples),
+        custom_generate=merged_decoding,
+        prompt_array=expand("A~B"),
+        pruning=SPARSE,
+        max_new_tokens=2,
+        output_pruning=True,
+        output_logits=True,
+    )
+    assert_close(output.logits[0][0], (2 * own[0] - own[1]).log_softmax(-1))
+    assert output.pruning[0].keep < 0.6
+
+
+def test_plain_text_places_images_and_a_tokenizer_serves_for_text(toy):
+    generator = generator_of(toy)
+    (row,) = generator.rows(expand("w12 <image:a> w13", IMAGES), images={"a": A})
+    assert (row.ids[0], row.ids[-1]) == (12, 13)
+    assert row.ids.count(IMAGE) == len(torch.cat([part.flatten(0, -2) for part in row.encoded.pooler_output])) > 0
+    expected = generator.model.generate(torch.tensor([[12, 13]]), max_new_tokens=3)[:, 2:]
+    actual = PromptArrayGenerator(generator.model, generator.tokenizer)("w12 w13", max_length=3, output_token_ids=True)
+    assert torch.equal(actual, expected)
+
+
+def test_thinking_sees_the_image_and_does_not_guide_the_pruning(toy):
+    generator, prompt = generator_of(toy), "<image:a> w24 w25"
+    variant = expand(prompt, IMAGES).variants[0]
+    thought = generator.model.generate(**processed(generator, variant, IMAGES), pruning=SPARSE, max_new_tokens=3)
+    said, truth = [*thought[0, -3:].tolist(), 40, 41], alone(generator, variant, SPARSE)
+    expected = plain_greedy([lambda answer: truth(said + answer)[-1]], lambda a: a, 2)
+    options = {"images": {"a": A}, "pruning": SPARSE, "chat_mode_answer_marker": "w40 w41", "output_token_ids": True}
+    assert generator(prompt, True, True, 3, max_length=2, **options).tolist() == [expected]
+
+
+@pytest.fixture
+def llava():
+    return generator_of(TOYS["llava"]())
+
+
+def test_the_tower_runs_once_for_each_distinct_image(llava):
+    images = {"a": A, "b": B, "copy": PrunedImage(np.array(A), {"method": "visionzip"})}
+    with recorded(llava.model.model.vision_tower, "pixel_values") as calls:
+        llava("{<image:a>|<image:b> <image:a>|<image:copy>} {w24|w25}", True, True, 2, images=images, max_length=2)
+    assert [len(pixels) for pixels in calls] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("operands", "pruning", "shapes"),
+    [
+        ("<image:a>", NONE, [(1, 49), (2, 2)]),
+        ("<image:a>", {"method": "divprune"}, [(1, 49), (2, 2)]),
+        ("<image:a>", SPARSE, [(1, 11), (2, 40)]),
+        ("{<image:a>~<image:b>}", NONE, [(1, 11), (2, 38), (4, 2)]),
+    ],
+)
+def test_what_is_read_once(llava, operands, pruning, shapes):
+    images = {name: image for name, image in IMAGES.items() if f":{name}>" in operands}
+    with recorded(llava.model) as calls:
+        llava(f"{INTRO}{operands} w24 {{w25|w26}}", True, images=images, pruning=pruning, max_length=1)
+    assert [tuple(ids.shape) for ids in calls] == shapes
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("<image:c>", {"images": IMAGES}, "No image is named 'c'"),
+        ("<image:a>", {"images": [A]}, "must map names"),
+        ("w12", {"images": {"a b": A}}, "cannot name an image"),
+        ("<image:a>", {"images": {"a": "missing.png"}}, "missing.png"),
+        ("<image> w12", {}, "the model's own mark"),
+        ("<image:a><image:b>", {"images": {"a": A, "b": PrunedImage(B, SPARSE)}}, "same settings"),
+        ("w12", {"pruning": {"method": "nothing"}}, "pruning method"),
+        ("<image:a>" + " w12" * 2020, {"images": {"a": A}}, "2056 tokens, and the model reads 2048"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_input_is_refused_before_the_tower_runs(llava, prompt, options, message):
+    with recorded(llava.model.model.vision_tower) as calls, pytest.raises((ValueError, OSError), match=message):
+        llava(prompt, **options)
+    assert not calls
+
+
+def test_images_need_one_of_our_models_and_its_processor(llava):
+    with pytest.raises(ValueError, match="in place of the tokenizer"):
+        PromptArrayGenerator(llava.model, llava.tokenizer)("<image:a>", images={"a": A})
+    with pytest.raises(ValueError, match=r"leanvlm\.load"):
+        PromptArrayGenerator(text_model(), word_tokenizer())("<image:a>", images={"a": A})
+    with pytest.warns(UserWarning, match="no <image:a>"):
+        llava("w12", images={"a": A}, max_length=1)
+
+
+def test_a_stock_vision_language_model_continues_text(stock_toy):
+    model = replace(stock_toy, depth=2).stock()
+    guided = model.generate(
+        torch.tensor([[12, 13, 14]]), guidance_scale=2, negative_prompt_ids=torch.tensor([[15]]), max_new_tokens=3
+    )
+    actual = PromptArrayGenerator(model, tokenizer())("w12 w13 w14~w15", max_length=3, output_token_ids=True)
+    assert torch.equal(actual, guided[:, 3:])
