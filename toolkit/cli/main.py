@@ -13,7 +13,7 @@ from typing import NoReturn
 import torch
 from transformers.utils import logging
 
-from . import ask, bench, convert, evaluate, index, search, show, tune
+from . import ask, bench, convert, evaluate, index, mix, search, show, tune
 from .options import say
 
 COMMANDS = {
@@ -23,6 +23,7 @@ COMMANDS = {
     "eval": evaluate,
     "tune": tune,
     "show": show,
+    "mix": mix,
     "index": index,
     "search": search,
 }

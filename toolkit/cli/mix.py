@@ -1,0 +1,147 @@
+"""Continue a prompt with Boolean operators over texts and images, such as "a {red|grey} fox{~ at night}"."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from typing import Any
+
+import torch
+from transformers import TextStreamer
+
+from ..generation.distributions import OVERLAP_FACTOR, Merger
+from ..generation.expansion import MAX_DEPTH, MAX_VARIANTS, PromptArray, expand
+from ..generation.generator import PromptArrayGenerator
+from ..generation.image_operands import check_names
+from ..generation.model_facts import DEFAULT_NEW_TOKENS
+from ..generation.prompt_error import PromptError
+from ..generation.sampling import logits_processors
+from .mix_loading import bindings, load_for_mixing
+from .options import DEFAULT_MODEL, add_hardware_flags, add_pruning_flags, positive_integer, say, whole_number
+
+MISTAKE = 2
+SAMPLING = ("temperature", "top_k", "top_p")
+
+
+def add_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("prompt", metavar="PROMPT", help="in single quotes; the operators are | ^ & / ~, and {} groups")
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help="any causal model, or one of ours (default: %(default)s)"
+    )
+    parser.add_argument("--image", action="append", metavar="NAME=FILE", help="binds <image:NAME>; may be repeated")
+    parser.add_argument("--image-pruning", action="append", metavar="NAME=FILE", help="as --pruning, for one image")
+    parser.add_argument("--allow-urls", action="store_true", help="fetch images that are http or https addresses")
+    parser.add_argument("--chat", action="store_true", help="make each variant a user's turn")
+    parser.add_argument("--think", action="store_true", help="with --chat, let each variant reason alone first")
+    parser.add_argument("--max-thought-tokens", type=whole_number, default=2000, metavar="N", help="default: 2000")
+    parser.add_argument("--answer-marker", metavar="TEXT", help="what ends a thought (default: </think>, or gpt-oss's)")
+    parser.add_argument("--explain", action="store_true", help="print the variants and the formula, and load no model")
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming")
+    _add_merging_flags(parser.add_argument_group("merging"))
+    _add_sampling_flags(parser.add_argument_group("sampling", "Greedy, unless one of the first four is given."))
+    add_hardware_flags(parser)
+    add_pruning_flags(parser)
+
+
+def _add_merging_flags(group: Any) -> None:
+    default = "default: %(default)s"
+    group.add_argument("--overlap-factor", type=float, default=OVERLAP_FACTOR, metavar="F", help=f"of |; {default}")
+    group.add_argument("--plausibility", type=float, metavar="SHARE", help="the cut-off of ~ and /, such as 0.1")
+    group.add_argument("--max-variants", type=positive_integer, default=MAX_VARIANTS, metavar="N", help=default)
+    group.add_argument("--max-depth", type=whole_number, default=MAX_DEPTH, metavar="N", help=f"of groups; {default}")
+
+
+def _add_sampling_flags(group: Any) -> None:
+    group.add_argument("--sample", action="store_true", help="draw each token from the merged distribution")
+    group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
+    group.add_argument("--top-k", type=whole_number, metavar="K")
+    group.add_argument("--top-p", type=float, metavar="P")
+    group.add_argument("--seed", type=whole_number, metavar="N", help="makes sampling repeatable")
+    group.add_argument("--repetition-penalty", type=float, metavar="R")
+    group.add_argument("--bad-word", action="append", metavar="WORD", help="never write this; may be repeated")
+    group.add_argument("--sequences", type=positive_integer, default=1, metavar="N", help="continuations (default: 1)")
+    group.add_argument(
+        "--max-new-tokens", type=positive_integer, metavar="N", help=f"default: the model's, or {DEFAULT_NEW_TOKENS}"
+    )
+
+
+def run(arguments: Namespace) -> int:
+    files = bindings("--image", arguments.image)
+    check_names(files)
+    try:  # without --image, a placeholder is a mistake, unless the prompt is only explained
+        names = files or (None if arguments.explain else ())
+        array = expand(arguments.prompt, names, max_variants=arguments.max_variants, max_depth=arguments.max_depth)
+    except PromptError as error:
+        say(f"leanvlm mix: error: {_in_flags(error)}")  # on several lines, for the caret
+        return MISTAKE
+    if arguments.explain:
+        print(json.dumps(_explained(array)) if arguments.json else array)
+    else:
+        _continue(array, files, arguments)
+    return 0
+
+
+def _in_flags(error: PromptError) -> str:
+    remedy = error.remedy.replace("max_variants", "--max-variants").replace("max_depth", "--max-depth")
+    return str(error).removesuffix(error.remedy) + remedy.replace("Bind it", "Bind it with --image NAME=FILE")
+
+
+def _explained(array: PromptArray) -> dict[str, Any]:
+    return {"variants": array.texts, "formula": array.formula}
+
+
+def _continue(array: PromptArray, files: dict[str, str], arguments: Namespace) -> None:
+    options = _checked_options(arguments)
+    model, processor, images = load_for_mixing(files, arguments)
+    generator = PromptArrayGenerator(model, processor)
+    streams = not arguments.json and arguments.sequences == 1
+    if arguments.seed is not None:
+        torch.manual_seed(arguments.seed)
+    printer = ContinuationPrinter(generator.tokenizer, generator.special.eos) if streams else None
+    texts = generator(arguments.prompt, images=images, streamer=printer, **options)
+    if arguments.json:
+        print(json.dumps({"texts": texts, **_explained(array), "model": arguments.model}))
+    elif not streams:
+        print(*(f"{number}: {text!r}" for number, text in enumerate(texts)), sep="\n")
+
+
+def _checked_options(arguments: Namespace) -> dict[str, Any]:
+    """The generator's arguments. What can be checked without a model is checked before one is loaded."""
+    if arguments.think and not arguments.chat:
+        raise ValueError("--think needs --chat. Give both, or neither.")
+    if arguments.seed is not None and arguments.seed >= 2**64:
+        raise ValueError(f"--seed must be below 2**64; got {arguments.seed}.")
+    sampling = {name: getattr(arguments, name) for name in SAMPLING}
+    do_sample = arguments.temperature != 0 and (arguments.sample or any(one is not None for one in sampling.values()))
+    sampling |= {"do_sample": do_sample, "repetition_penalty": arguments.repetition_penalty}
+    merging = {"overlap_factor": arguments.overlap_factor, "plausibility": arguments.plausibility}
+    logits_processors(**sampling, banned=None)
+    Merger((), **merging)
+    return {
+        **sampling,
+        **merging,
+        "chat_mode": arguments.chat,
+        "chat_mode_think_first": arguments.think,
+        "chat_mode_max_thought_length": arguments.max_thought_tokens,
+        "chat_mode_answer_marker": arguments.answer_marker,
+        "num_return_sequences": arguments.sequences,
+        "max_length": arguments.max_new_tokens,
+        "bad_words": arguments.bad_word,
+        "max_variants": arguments.max_variants,
+        "max_depth": arguments.max_depth,
+    }
+
+
+class ContinuationPrinter(TextStreamer):
+    """Prints what the generator returns: no EOS, even if that is an ordinary token, and nothing for a refused call."""
+
+    def __init__(self, tokenizer: Any, ends: tuple[int, ...]) -> None:
+        super().__init__(tokenizer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        self.ends, self.started = ends, False
+
+    def put(self, value: torch.Tensor) -> None:
+        self.started = self.started or value.numel() > 0
+        if value.numel() and int(value) not in self.ends:
+            super().put(value)
+
+    def end(self) -> None:
+        if self.started:
+            super().end()
