@@ -34,9 +34,11 @@ class ImageEncoder:
     @property
     def framed_mark(self) -> str:
         """What stands for an image in plain text. Some models leave its frame to the chat template."""
-        frame = (getattr(self.model.config, f"vision_{side}_token_id", None) for side in ("start", "end"))
-        start, end = ("" if token is None else self.processor.tokenizer.convert_ids_to_tokens(token) for token in frame)
-        return start + self.processor.image_token + end
+        return self._frame("start") + self.processor.image_token + self._frame("end")
+
+    def _frame(self, side: str) -> str:
+        token = getattr(self.model.config, f"vision_{side}_token_id", None)
+        return "" if token is None else self.processor.tokenizer.convert_ids_to_tokens(token) or ""
 
     def tokenize(self, text: str, pictures: Pictures) -> dict[str, list[int]]:
         """`input_ids`, and whatever else the processor gives for each token."""

@@ -60,9 +60,11 @@ class RowMaker:
     encoder: ImageEncoder
 
     def row(self, variant: Variant) -> Row:
-        mark = getattr(self.processor, "image_token", None)
-        if mark and any(mark in piece for piece in variant if isinstance(piece, str)):
-            raise ValueError(f"The prompt contains {mark}, the model's own mark for an image. Write <image:NAME>.")
+        for kind in ("image", "video", "audio"):
+            mark = getattr(self.processor, f"{kind}_token", None)
+            if mark and any(mark in piece for piece in variant if isinstance(piece, str)):
+                remedy = "Write <image:NAME> instead." if kind == "image" else "Remove it."
+                raise ValueError(f"The prompt contains {mark}, the model's own mark for {kind} input. {remedy}")
         text = self._chat(variant) if self.chat_mode else self._plain(variant)
         if names := [piece.name for piece in variant if isinstance(piece, Placeholder)]:
             return self._with_bos(self._image_row(text, names))

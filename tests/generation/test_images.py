@@ -1,6 +1,5 @@
 """Images as operands, on every family. The truth is each variant alone: the processor's output, without a cache."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -9,11 +8,12 @@ import torch
 from PIL import Image
 from torch.nn.functional import pad
 
-from leanvlm import PromptArrayGenerator, PrunedImage, expand, merged_decoding
+from leanvlm import PromptArrayGenerator, PrunedImage, expand, load, load_processor, merged_decoding
 from leanvlm.generation.variant_reader import VariantReader
 from leanvlm.models.pruning.methods import METHODS
-from tests.generation.plain_arrays import plain_greedy, recorded, text_model, word_tokenizer
-from tests.toys import IMAGE, PAD, TOYS, assert_close, tokenizer
+from tests.generation.plain_arrays import alone, plain_greedy, recorded, text_model, word_tokenizer
+from tests.toy_families import TOYS
+from tests.toys import IMAGE, PAD, assert_close, tokenizer
 
 NONE, SPARSE = {"method": "none"}, {"method": "sparsevlm", "keep": 0.5}
 INTRO = "w12 w13 w14 w15 w16 w17 w18 w19 w20 w21 w22 "
@@ -21,6 +21,11 @@ A, B = (
     Image.fromarray(np.random.default_rng(seed).integers(0, 256, (24, 24 + 16 * seed, 3), np.uint8)) for seed in (0, 1)
 )
 IMAGES = {"a": A, "b": B}
+
+
+@pytest.fixture(scope="module")
+def generator(checkpoint):
+    return PromptArrayGenerator(load(checkpoint, NONE), load_processor(checkpoint))
 
 
 @cache
@@ -35,7 +40,7 @@ def processed(generator, variant, images):
     return generator.processor(text=[text], images=[shown] if shown else None, return_tensors="pt")
 
 
-def alone(generator, variant, pruning, images=IMAGES):
+def with_images(generator, variant, pruning, images=IMAGES):
     """From an answer to the logits before and after each of its tokens."""
     inputs = processed(generator, variant, images)
     ids = inputs["input_ids"].long()
@@ -57,18 +62,18 @@ def assert_variants_are_as_alone(generator, prompt, pruning, use_cache=True):
     reader = VariantReader(generator.model, rows, 2, PAD, use_cache)
     actual = torch.stack([reader.start(), *(reader.step(tokens) for tokens in answers.T)], 2)
     for variant, own in zip(array.variants, actual, strict=True):
-        truth = alone(generator, variant, pruning)
+        truth = with_images(generator, variant, pruning)
         assert_close(own, torch.stack([truth(answer) for answer in answers.tolist()]))
 
 
 @pytest.mark.parametrize("pruning", [NONE, SPARSE, {"method": "visionzip"}], ids=lambda one: one["method"])
-def test_variants_with_any_number_of_images(toy, pruning):
+def test_variants_with_any_number_of_images(generator, pruning):
     prompt = INTRO + "{<image:a>~<image:b> w23 <image:a>|} w24 {w25|w26 w27 w28}"
-    assert_variants_are_as_alone(generator_of(toy), prompt, pruning)
+    assert_variants_are_as_alone(generator, prompt, pruning)
 
 
-def test_without_a_cache(toy):
-    assert_variants_are_as_alone(generator_of(toy), "{<image:a>~} w24 w25", SPARSE, use_cache=False)
+def test_without_a_cache(generator):
+    assert_variants_are_as_alone(generator, "{<image:a>~} w24 w25", SPARSE, use_cache=False)
 
 
 @pytest.mark.parametrize(
@@ -87,10 +92,10 @@ def test_sharing_changes_no_methods_outputs(pruning):
     assert_variants_are_as_alone(generator_of(TOYS["idefics3"]()), prompt, pruning)
 
 
-def test_variants_differ_in_their_budget(toy):
-    generator, prompt = generator_of(toy), "{<image:a>~<image:weak>&} w24 w25"
+def test_variants_differ_in_their_budget(generator):
+    prompt = "{<image:a>~<image:weak>&} w24 w25"
     variants = zip(expand(prompt, ["a", "weak"]).variants, (NONE, SPARSE, NONE), strict=True)
-    truths = [alone(generator, variant, pruning, {"a": A, "weak": A}) for variant, pruning in variants]
+    truths = [with_images(generator, variant, pruning, {"a": A, "weak": A}) for variant, pruning in variants]
     expected = plain_greedy(
         [lambda answer, one=one: one(answer)[-1] for one in truths], lambda a, b, c: (a >> b) & c, 3
     )
@@ -99,16 +104,16 @@ def test_variants_differ_in_their_budget(toy):
 
 
 @pytest.mark.parametrize("pruning", [NONE, SPARSE], ids=["none", "sparsevlm"])
-def test_no_operators_equals_generate(toy, pruning):
-    generator, prompt = generator_of(toy), "<image:a> w24 w25"
+def test_no_operators_equals_generate(generator, pruning):
+    prompt = "<image:a> w24 w25"
     inputs = processed(generator, expand(prompt, IMAGES).variants[0], IMAGES)
     expected = generator.model.generate(**inputs, pruning=pruning, max_new_tokens=4)[:, -4:]
     actual = generator(prompt, True, images={"a": A}, pruning=pruning, max_length=4, output_token_ids=True)
     assert torch.equal(actual, expected)
 
 
-def test_custom_generate_takes_images_and_pruning(toy):
-    model, samples = generator_of(toy).model, [toy.prompt(1, 5, seed=1), toy.prompt(0, 3, seed=2)]
+def test_custom_generate_takes_images_and_pruning(generator, toy):
+    model, samples = generator.model, [toy.prompt(1, 5, seed=1), toy.prompt(0, 3, seed=2)]
     own = [model(**toy.inputs(sample), pruning=SPARSE).logits[0, -1].log_softmax(-1) for sample in samples]
     output = model.generate(
         **toy.inputs(*samples),
@@ -123,8 +128,7 @@ def test_custom_generate_takes_images_and_pruning(toy):
     assert output.pruning[0].keep < 0.6
 
 
-def test_plain_text_places_images_and_a_tokenizer_serves_for_text(toy):
-    generator = generator_of(toy)
+def test_plain_text_places_images_and_a_tokenizer_serves_for_text(generator):
     (row,) = generator.rows(expand("w12 <image:a> w13", IMAGES), images={"a": A})
     assert (row.ids[0], row.ids[-1]) == (12, 13)
     assert row.ids.count(IMAGE) == len(torch.cat([part.flatten(0, -2) for part in row.encoded.pooler_output])) > 0
@@ -133,11 +137,11 @@ def test_plain_text_places_images_and_a_tokenizer_serves_for_text(toy):
     assert torch.equal(actual, expected)
 
 
-def test_thinking_sees_the_image_and_does_not_guide_the_pruning(toy):
-    generator, prompt = generator_of(toy), "<image:a> w24 w25"
+def test_thinking_sees_the_image_and_does_not_guide_the_pruning(generator):
+    prompt = "<image:a> w24 w25"
     variant = expand(prompt, IMAGES).variants[0]
     thought = generator.model.generate(**processed(generator, variant, IMAGES), pruning=SPARSE, max_new_tokens=3)
-    said, truth = [*thought[0, -3:].tolist(), 40, 41], alone(generator, variant, SPARSE)
+    said, truth = [*thought[0, -3:].tolist(), 40, 41], with_images(generator, variant, SPARSE)
     expected = plain_greedy([lambda answer: truth(said + answer)[-1]], lambda a: a, 2)
     options = {"images": {"a": A}, "pruning": SPARSE, "chat_mode_answer_marker": "w40 w41", "output_token_ids": True}
     assert generator(prompt, True, True, 3, max_length=2, **options).tolist() == [expected]
@@ -201,9 +205,14 @@ def test_images_need_one_of_our_models_and_its_processor(llava):
 
 
 def test_a_stock_vision_language_model_continues_text(stock_toy):
-    model = replace(stock_toy, depth=2).stock()
-    guided = model.generate(
-        torch.tensor([[12, 13, 14]]), guidance_scale=2, negative_prompt_ids=torch.tensor([[15]]), max_new_tokens=3
-    )
+    model = stock_toy.stock()
+    expected = plain_greedy([alone(model, ids) for ids in ([12, 13, 14], [15])], lambda a, b: a >> b, 3)
     actual = PromptArrayGenerator(model, tokenizer())("w12 w13 w14~w15", max_length=3, output_token_ids=True)
-    assert torch.equal(actual, guided[:, 3:])
+    assert actual.tolist() == [expected]
+
+
+def test_plain_text_gets_the_frame_that_the_config_names(llava, monkeypatch):
+    monkeypatch.setattr(llava.model.config, "vision_start_token_id", 20, raising=False)
+    monkeypatch.setattr(llava.model.config, "vision_end_token_id", 21, raising=False)
+    (row,) = llava.rows(expand("<image:a>", IMAGES), images={"a": A})
+    assert row.ids == (20, *[IMAGE] * 36, 21)

@@ -21,7 +21,7 @@ def causal(tmp_path_factory):
 
 @pytest.fixture
 def mix(cli, causal):
-    return lambda *flags: cli("mix", "--model", causal, "--dtype", "float32", "--max-new-tokens", 6, *flags)
+    return lambda *flags: cli("mix", "--model", causal, "--max-new-tokens", 6, *flags)
 
 
 def expected(**options):
@@ -51,7 +51,7 @@ def test_eos_is_not_streamed(cli, tmp_path):
     first = expected(output_token_ids=True)[0, 0].item()
     new_text_model(eos_token_id=first).save_pretrained(tmp_path)
     word_tokenizer().save_pretrained(tmp_path)
-    assert cli("mix", PROMPT, "--model", tmp_path, "--dtype", "float32")[:2] == (0, "\n")
+    assert cli("mix", PROMPT, "--model", tmp_path)[:2] == (0, "\n")
 
 
 def test_the_flags_reach_the_generator(mix):

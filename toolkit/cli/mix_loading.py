@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from ..conversions.loading import RETRIEVERS, load, load_config, load_exactly, load_processor, read_config, valid_config
@@ -51,7 +52,7 @@ def load_for_mixing(files: dict[str, str], arguments: Namespace) -> tuple[Any, A
     return load(arguments.model, settings, dtype=dtype, device_map=device), processor, images
 
 
-def _load_causal(arguments: Namespace, device: Any) -> tuple[Any, Any]:
+def _load_causal(arguments: Namespace, device: torch.device) -> tuple[Any, Any]:
     with valid_config():
         config = AutoConfig.from_pretrained(arguments.model, trust_remote_code=False)
     if type(config) not in AutoModelForCausalLM._model_mapping or config.is_encoder_decoder:
@@ -59,7 +60,9 @@ def _load_causal(arguments: Namespace, device: Any) -> tuple[Any, Any]:
     tokenizer = AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
     if not tokenizer.vocab_size:
         raise ValueError(f"{arguments.model} has no tokenizer. Save one beside the weights.")
-    options = {"dtype": pick_dtype(device, config.dtype, arguments.dtype), "device_map": device}
+    # Merging takes differences of logits, and those of models trained in float32 can be too large for half precision.
+    name = "float32" if arguments.dtype == "auto" and config.dtype in (None, torch.float32) else arguments.dtype
+    options = {"dtype": pick_dtype(device, config.dtype, name), "device_map": device}
     model, _ = load_exactly(
         AutoModelForCausalLM, arguments.model, may_hold_more=True, trust_remote_code=False, **options
     )
