@@ -13,6 +13,12 @@ from .conversions.assembly import assemble
 from .conversions.loading import load, load_processor
 from .conversions.publishing import push
 from .conversions.repository import convert
+from .generation.custom_loop import merged_decoding
+from .generation.expansion import PromptArray, expand
+from .generation.generator import PromptArrayGenerator
+from .generation.image_operands import PrunedImage
+from .generation.lexing import escape
+from .generation.prompt_error import PromptError
 from .models.chunked.configuration_chunked import ChunkedImageConfig
 from .models.chunked.modeling_chunked import ChunkedImageModel
 from .models.families import FAMILIES
@@ -111,6 +117,10 @@ __all__ = [
     "MegrezOProcessor",
     "NoPruning",
     "PageIndex",
+    "PromptArray",
+    "PromptArrayGenerator",
+    "PromptError",
+    "PrunedImage",
     "PruningSettings",
     "PyramidDrop",
     "RandomChoice",
@@ -126,10 +136,13 @@ __all__ = [
     "VisionZip",
     "assemble",
     "convert",
+    "escape",
+    "expand",
     "load",
     "load_audio",
     "load_image",
     "load_processor",
+    "merged_decoding",
     "push",
     "read_audio",
     "read_image",
