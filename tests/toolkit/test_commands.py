@@ -2,8 +2,8 @@ import json
 
 import pytest
 from PIL import Image
-from transformers import AutoProcessor
 
+from leanvlm.conversions.loading import load_processor
 from tests.toys import SAMPLE_IMAGE
 
 QUESTION = "w20 w21 w22"
@@ -21,9 +21,11 @@ def ask(cli, checkpoint):
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_ask_without_pruning_gives_the_stock_answer(ask, toy, checkpoint, count):
-    processor, images = AutoProcessor.from_pretrained(checkpoint), [Image.open(SAMPLE_IMAGE).convert("RGB")] * count
-    tag = toy.image_token + ("\n" if toy.family == "megrezo" else " ")
-    inputs = processor(text=f"w10 {tag * count}{QUESTION} w11", images=images, return_tensors="pt")
+    processor, images = load_processor(checkpoint), [Image.open(SAMPLE_IMAGE).convert("RGB")] * count
+    content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": QUESTION}]
+    inputs = processor.apply_chat_template(
+        [{"role": "user", "content": content}], tokenize=True, return_dict=True, return_tensors="pt"
+    )
     expected = processor.decode(toy.stock().generate(**inputs, max_new_tokens=6)[0, -6:], skip_special_tokens=True)
     status, out, err = ask("--method", "none", images=[SAMPLE_IMAGE] * count)
     assert (status, out) == (0, expected + "\n")
@@ -84,7 +86,7 @@ def test_flags_change_a_converted_models_settings(cli, ask, checkpoint, tmp_path
         ([], {"question": SAMPLE_IMAGE}, "Add a question"),
         ([], {"question": " "}, "question is empty"),
         ([], {"question": "w20 <|image_pad|> (<image>./</image>)"}, "mark for an image"),
-        ([], {"question": "w20 " * 3000}, "the model reads 2048"),
+        ([], {"question": "w20 " * 2**18}, "the model reads"),
         (["--keep", "33"], {}, "keep must be a share"),
         (["--keep", "0.01"], {}, "out of reach"),
         (["--keep", "half"], {}, "--keep"),

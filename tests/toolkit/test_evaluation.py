@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import AutoProcessor
 
 import leanvlm
+from leanvlm.conversions.loading import load_processor
 from leanvlm.evaluation import drawing, examiner, score_plot, tuning
 from leanvlm.evaluation.questions import Question
-from leanvlm.evaluation.timing import Contender
+from leanvlm.evaluation.timing import Contender, stock_twin
 from leanvlm.processors.chat_inputs import chat_inputs
 from tests.toys import SAMPLE_IMAGE, Idefics3Toy, SmallVLMToy, tokenizer
 
@@ -24,7 +24,7 @@ def picture(seed):
 
 
 def reply(model, checkpoint, image, prompt, **options):
-    processor = AutoProcessor.from_pretrained(checkpoint)
+    processor = load_processor(checkpoint)
     outputs = model.generate(**chat_inputs(processor, [([image], prompt)]), max_new_tokens=3, **options)
     return processor.decode(outputs[0, -3:], skip_special_tokens=True).strip()
 
@@ -79,7 +79,7 @@ def test_eval_gives_the_replies_of_plain_calls(command, toy, checkpoint, tmp_pat
         same = [ours == theirs for ours, theirs in zip(expected, stock, strict=True)]
         assert (results[name]["agreement"], results[name]["share"]["value"]) == (sum(same) / 4, sum(same[::2]) / 2)
     assert (results["stock"]["score"], results["none"]["agreement"]) == (0.5, 1)
-    ids = chat_inputs(AutoProcessor.from_pretrained(checkpoint), [([picture(0)], PROMPTS[0])])["input_ids"]
+    ids = chat_inputs(load_processor(checkpoint), [([picture(0)], PROMPTS[0])])["input_ids"]
     assert results["stock"]["cache_bytes"] == (ids.shape[1] + 0.5) * toy.depth * 2 * 16 * 4
     assert results["visionzip 0.2"]["cache_bytes"] < 0.6 * results["stock"]["cache_bytes"]
     assert all(result["seconds"] > 0 for result in results.values())
@@ -102,14 +102,19 @@ def test_replies_share_the_tower_and_resume(command, calls, tmp_path):
 
 def test_timings_share_nothing(command, calls, toy, monkeypatch):
     command("eval", "--method", "fastv", "--timed", 0)
-    tower, runs = type(toy.lean().get_encoder("image").encoder.layers[0]), []
-    real = tower.forward
-    monkeypatch.setattr(tower, "forward", lambda *args, **kwargs: runs.append(1) or real(*args, **kwargs))
+    model, runs = toy.lean(), []
+    towers = [
+        next(part for part in one.get_encoder("image").modules() if isinstance(part, torch.nn.ModuleList))
+        for one in (model, stock_twin(model))
+    ]
+    for kind in {type(layers[0]) for layers in towers}:
+        monkeypatch.setattr(
+            kind, "forward", lambda *args, real=kind.forward, **kwargs: runs.append(1) or real(*args, **kwargs)
+        )
     table = command("eval", "--method", "fastv", "--timed", 2)[1]
-    assert (
-        len(runs) == 2 * calls.count("_time") == 2 * (1 + 2 * 2)
-    )  # two layers; a warm-up, and 2 settings x 2 questions
-    assert (command("eval", "--method", "fastv", "--timed", 2)[1], len(runs)) == (table, 10)
+    depth = len(towers[0])
+    assert len(runs) == depth * calls.count("_time") == depth * (1 + 2 * 2)  # a warm-up, and 2 settings x 2 questions
+    assert (command("eval", "--method", "fastv", "--timed", 2)[1], len(runs)) == (table, 5 * depth)
 
 
 @pytest.mark.parametrize(
@@ -237,7 +242,7 @@ def test_show_draws_a_panel_for_each_stage(cli, checkpoint, toy, tmp_path, monke
     out = cli("show", SAMPLE_IMAGE, "w20", "--model", checkpoint, "--method", method, "--max-new-tokens", 1, "--json")[
         1
     ]
-    stages = {"auto": 1 if toy.family == "idefics3" else 3, "sparsevlm": 3, "visionzip": 1, "none": 0}[method]
+    stages = {"auto": 1 if toy.lean().config.tiled else 3, "sparsevlm": 3, "visionzip": 1, "none": 0}[method]
     assert len(json.loads(out)["stages"]) == 1 + stages
     colours = np.asarray(Image.open("sample-pruning.png"))
     assert (colours == drawing.LINE).all(-1).any()

@@ -129,15 +129,12 @@ class Examiner:
             partial(self._encode, inputs, pixels, settings),
         )
         images = LeanImageOutput(**{name: [tensor.to(self.model.device)] for name, tensor in stored.items()})
+        if contender.settings is None and "places" in stored:  # a stock class with such positions cannot read these
+            inputs = make_inputs()
+        else:
+            inputs |= {"mm_encoder_outputs": {"image": images}}
         options = {"output_pruning": True} if contender.settings else {"return_dict_in_generate": True}
-        outputs = contender.model.generate(
-            **inputs,
-            mm_encoder_outputs={"image": images},
-            use_cache=True,
-            **contender.options,
-            **self.greedy,
-            **options,
-        )
+        outputs = contender.model.generate(**inputs, use_cache=True, **contender.options, **self.greedy, **options)
         report = outputs.pruning[0] if contender.settings else None
         answered = outputs.sequences.shape[1] - inputs["input_ids"].shape[1] - 1  # cached tokens beyond the prompt
         parts = [part[:, :, answered:] for layer in outputs.cache.layers for part in (layer.keys, layer.values)]
