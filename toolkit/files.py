@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from hashlib import file_digest
@@ -57,11 +58,13 @@ def staged_file(path: Path) -> Iterator[Path]:
 
 
 def write_durably(path: Path, write: Callable[[Path], Any]) -> None:
-    """Whole or not at all, also if the power fails."""
+    """Whole or not at all, also if the power fails. A file that is replaced keeps its permissions."""
     with staged_file(path) as partial:
         write(partial)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
 
 
 @contextmanager

@@ -146,12 +146,14 @@ def test_mended_and_added_requests_are_answered_and_no_others(batch, rows):
     assert read_lines() == read_lines("clean.jsonl")
 
 
-def test_a_finished_batch_loads_no_model(batch, monkeypatch):
+def test_a_finished_batch_loads_no_model_and_its_file_stays_as_it_is(batch, monkeypatch):
     write_lines(requests(2))
     batch()
     before = Path("answers.jsonl").read_bytes()
+    Path("answers.jsonl").chmod(0o600)
     monkeypatch.setattr("leanvlm.cli.asking.load", None)
     assert (batch()["earlier"], Path("answers.jsonl").read_bytes()) == (2, before)
+    assert Path("answers.jsonl").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_file_that_is_torn_at_any_byte_resumes():

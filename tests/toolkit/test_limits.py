@@ -71,6 +71,10 @@ def test_far_too_many_images_are_refused_before_all_are_processed(cli, llava, mo
     assert ("first 16 images alone, the prompt has 579 tokens" in said, counts) == (True, [8, 16])
 
 
+def test_a_bad_image_is_refused_before_the_model_is_looked_for(cli):
+    assert "no image file absent.png" in cli("ask", "absent.png", "w20", "--model", "./absent")[2]
+
+
 def test_the_length_of_a_clip(cli, converted_megrez):
     Path("a.wav").write_bytes(wav(babble(2)))
     arguments = "ask", "--audio", "a.wav", *model_flags(converted_megrez), "--max-audio-seconds"

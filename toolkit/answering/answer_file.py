@@ -29,7 +29,7 @@ class AnswerFile:
 
     def __init__(self, path: Path, requests: Sequence[Request], setup: Mapping[str, Any]) -> None:
         self.path, self.requests, self.setup = path, requests, setup
-        self.answered = {number for number, _ in self._tidy(keep_errors=False)}
+        self.answered = self._tidy(keep_errors=False)
 
     def append(self, outcomes: Mapping[int, Mapping[str, Any]]) -> None:
         """For each request's number, the fields of its reply, or an `error`."""
@@ -49,14 +49,12 @@ class AnswerFile:
     def _made_from(self, request: Request) -> dict[str, Any]:
         return {"request": request.digest, **self.setup}
 
-    def _tidy(self, keep_errors: bool) -> list[tuple[int, str]]:
-        """Write the lines anew, in order. Nothing is written unless all of them hold."""
-        lines = sorted(
-            {record["number"]: line for record, line in self._read() if keep_errors or "answer" in record}.items()
-        )
-        text = "".join(f"{line}\n" for _, line in lines)
+    def _tidy(self, keep_errors: bool) -> set[int]:
+        """Write the lines anew, in order, and give their numbers. Nothing is written unless all of them hold."""
+        lines = {record["number"]: line for record, line in self._read() if keep_errors or "answer" in record}
+        text = "".join(f"{lines[number]}\n" for number in sorted(lines))
         write_durably(self.path, lambda partial: partial.write_bytes(text.encode()))
-        return lines
+        return set(lines)
 
     def _read(self) -> Iterator[tuple[dict[str, Any], str]]:
         lines = numbered_lines(self.path) if self.path.exists() else []
@@ -83,7 +81,7 @@ class AnswerFile:
             return f"this answers request {number}, and there are now {len(self.requests)} requests. {START_ANEW}"
         wanted, found = self._made_from(self.requests[number - 1]), record["made_from"]
         if changed := [name for name in self.setup if found.get(name) != wanted[name]]:
-            return f"this was answered with other settings: {', '.join(changed)}. Keep to those. Or: {START_ANEW}"
+            return f"this was answered with other settings: {', '.join(changed)}. Keep to those, or give another --out."
         if found.get("request") != wanted["request"]:
             return (
                 f"request {number}, or a file that it names, has changed or moved since it was answered. "

@@ -18,6 +18,7 @@ from ..models.pruning.report import RowReport
 from ..models.pruning.settings import PruningSettings
 from ..processes import ALONE, Team
 from ..processors.chat_inputs import Dialogue
+from ..processors.image_reading import read_image
 from ..processors.video_reading import FRAMES
 from .limit_flags import chosen_limits
 from .options import DEFAULT_MODEL, add_hardware_flags, add_pruning_flags, chosen_settings, positive_integer
@@ -100,8 +101,10 @@ def answer(
     """Without `--json`, the answer is printed as it comes."""
     if os.path.isfile(arguments.question):  # noqa: PTH113 - Path.is_file raises on text too long for a file name
         raise ValueError(f"The last argument, {arguments.question}, is a file. Add a question after the images.")
+    chosen_limits(arguments).check_count(len(paths) + len(clip_paths) + len(video_paths))
+    images = [read_image(path, allow_urls=arguments.allow_urls) for path in paths]  # before anything is downloaded
     asking = Asking.from_flags(arguments)
-    media = asking.answerer.read(Sources(paths, clip_paths, video_paths))
+    media = asking.answerer.read(Sources(images, clip_paths, video_paths))
     start = perf_counter()
     inputs = asking.answerer.inputs([Dialogue(media, [arguments.question])])
     preparing = perf_counter() - start
