@@ -68,7 +68,7 @@ def test_far_too_many_images_are_refused_before_all_are_processed(cli, llava, mo
     monkeypatch.setattr(answerer, "dialogue_inputs", counting)
     monkeypatch.setattr("leanvlm.cli.asking.load", None)
     said = cli("ask", *["0.png"] * 64, "w20", "--model", llava, "--max-prompt-tokens", 400)[2]
-    assert ("first 16 images alone, the prompt has 579 tokens" in said, counts) == (True, [8, 16])
+    assert ("first 16 images alone, the prompt has 579 tokens" in said, counts) == (True, [2, 11, 16])
 
 
 def test_a_bad_image_is_refused_before_the_model_is_looked_for(cli):

@@ -10,7 +10,7 @@ from ..processors.image_reading import read_image
 from ..processors.input_limits import DEFAULT_LIMITS, Limits
 from ..processors.video_reading import FRAMES, read_video
 
-FIRST_PROBE = 8  # images. A prompt with more is tried with a part of them first
+FEW_IMAGES = 8  # a prompt with more is tried with a part of them first
 
 
 class Sources(NamedTuple):
@@ -81,12 +81,18 @@ class Answerer:
         """A batch on the CPU. Far too many words or images are refused without processing them all."""
         for media, turns in dialogues:
             self.limits.check_characters("".join(turns), self.context)
-            count = FIRST_PROBE
-            while count < len(media.images):
-                part = Dialogue(media._replace(images=media.images[:count]), turns)
-                self._checked([part], f"With its first {count} images alone, the prompt")
-                count *= 2
+            if len(media.images) > FEW_IMAGES:
+                self._try_first_images(media, turns)
         return self._checked(dialogues, "The prompt")
+
+    def _try_first_images(self, media: Media, turns: Sequence[str]) -> None:
+        """Each try has as many as would just pass the limit, judged by the one before."""
+        count = 2
+        while count < len(media.images):
+            part = Dialogue(media._replace(images=media.images[:count]), turns)
+            tokens = self._checked([part], f"With its first {count} images alone, the prompt")["input_ids"].shape[1]
+            too_many = count * self.limits.most_tokens(self.context) // tokens + 1
+            count = min(max(too_many, count + count // 2), 8 * count)
 
     def _checked(self, dialogues: Sequence[Dialogue], what: str) -> Any:
         inputs = dialogue_inputs(self.processor, dialogues, allow_urls=self.allow_urls, limits=self.limits)
