@@ -1,35 +1,123 @@
-"""The Python examples of these pages run as they are written, on toy models."""
+"""The manual's examples run as they are written. Folders named like the Hub's models hold toy ones.
+
+The pages on batches and prompt arrays have tests of their own.
+"""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 import torch
 
 import leanvlm
-from leanvlm.cli.main import main
+from leanvlm.cli.main import build_parser, main
 from tests.conversions.test_assembly import save_llama, save_tower
 from tests.qwen_toys import page, save_published
 from tests.sounds import babble, wav
+from tests.toys import Idefics3Toy
 
-DOCS = Path(__file__).parent.parent / "docs"
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-@pytest.fixture
-def run(tmp_path, monkeypatch):
+def blocks(name, language):
+    return "".join(re.findall(rf"```{language}\n(.*?)```", PAGES[name].read_text(), re.DOTALL))
+
+
+def commands(name):
+    lines = [shlex.split(line, comments=True) for line in blocks(name, "sh").replace("\\\n", " ").splitlines()]
+    return [words[1:] for words in lines if words[:1] == ["leanvlm"]]
+
+
+def run(name):
+    names = {"__name__": __name__}
+    exec(blocks(name, "python"), names)
+    return names
+
+
+@pytest.fixture(autouse=True)
+def _a_users_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page(64, 48).save("photo.jpg")
 
-    def run_page(name):
-        names = {}
-        exec("".join(re.findall(r"```python\n(.*?)```", (DOCS / name).read_text(), re.DOTALL)), names)
-        return names
 
-    return run_page
+@pytest.fixture
+def smolvlm():
+    folder = Idefics3Toy().save(Path(SMOLVLM))
+    (folder / "generation_config.json").write_text('{"eos_token_id": 2, "pad_token_id": 0}')
+    return folder
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere_and_commands_parse(name):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[name].read_text()):
+        path = PAGES[name].parent / (target or name)
+        assert path.is_file(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], target
+    for words in commands(name):
+        assert build_parser().parse_args(words).command == words[0]
+
+
+def test_every_page_with_python_is_run():
+    here = {f"{name.removeprefix('test_')}.md".replace("readme", "README") for name in globals()}
+    assert {name for name in PAGES if blocks(name, "python")} - here == {"batches.md", "prompt-arrays.md"}
+
+
+def test_readme(smolvlm, capfd):
+    assert [*map(main, commands("README.md"))] == [0, 0]
+    assert leanvlm.load("smolvlm-lean").config.pruning == run("README.md")["model"].config.pruning
+    assert "generated_text" in capfd.readouterr().out
+
+
+def test_usage(smolvlm):
+    assert len(run("usage.md")["output"].pruning[0].visual)
+
+
+def test_tower(smolvlm):
+    assert run("tower.md")["model"].config.pruning["tower"]
+
+
+def test_architecture(smolvlm):
+    names, toy = run("architecture.md"), Idefics3Toy()
+    inputs = toy.inputs(toy.prompt())
+    (report,) = (
+        names["model"].generate(**inputs, pruning=names["Largest"](), max_new_tokens=1, output_pruning=True).pruning
+    )
+    sizes = toy.stock()(**inputs, output_hidden_states=True).hidden_states[2][0, report.visual].norm(dim=1)
+    assert torch.equal(report.stages[0].kept, report.visual[sizes.topk(18).indices].sort().values)
+
+
+def test_devices(smolvlm):
+    layers = run("devices.md")["model"].get_decoder().layers
+    assert [layer.mlp.up_proj.weight.is_meta for layer in layers] == [False] * 3 + [True] * 5
 
 
 @torch.enable_grad()
-def test_smallvlm(run):
+def test_ecosystem(smolvlm):
+    learnt = [weight for name, weight in run("ecosystem.md")["model"].named_parameters() if "lora_B" in name]
+    assert learnt and all(weight.any() for weight in learnt)
+
+
+def test_the_commands_on_images(smolvlm):
+    """Those that name another model, or time one, are only parsed."""
+    for seed, name in enumerate(("chart.png", "receipt.jpg")):
+        page(64, 48, seed).save(name)
+    line = '{"image": "%s", "question": "w20", "answers": ["yes"], "metric": "yesno"}\n'
+    for name in ("questions", "receipts", "charts"):
+        Path(f"{name}.jsonl").write_text("".join(line % image for image in ("photo.jpg", "chart.png", "receipt.jpg")))
+    listed = [words for name in ("commands.md", "evaluating.md") for words in commands(name)]
+    chosen = [words for words in listed if not {"--model", "bench"} & {*words}] + commands("converting.md")[:1]
+    assert {words[0] for words in chosen} == {"ask", "show", "eval", "tune", "convert"}
+    for words in chosen:
+        assert main(words + ["--max-new-tokens", "2"] * (words[0] != "convert")) == 0, words
+
+
+@torch.enable_grad()
+def test_smallvlm():
     save_tower("tower")
     save_llama("llama")
     untrained = leanvlm.load(leanvlm.assemble("tower", "llama", "untrained"))
@@ -37,7 +125,7 @@ def test_smallvlm(run):
     assert not torch.equal(leanvlm.load("trained").lm_head.weight, untrained.lm_head.weight)
 
 
-def test_megrezo(run, converted_megrez, capfd):
+def test_megrezo(converted_megrez, capfd):
     Path("megrez").symlink_to(converted_megrez)
     Path("question.wav").write_bytes(wav(babble(1)))
     model = run("megrezo.md")["model"]
@@ -45,7 +133,7 @@ def test_megrezo(run, converted_megrez, capfd):
     assert capfd.readouterr().out == model.chat(messages, max_new_tokens=32) + "\n"
 
 
-def test_retrieval(run):
+def test_retrieval():
     leanvlm.convert(save_published(Path("source")), "retriever")
     Path("scans").mkdir()
     for number in (1, 2):
