@@ -106,7 +106,7 @@ def test_the_commands_on_images(smolvlm):
     """Those that name another model, or time one, are only parsed."""
     for seed, name in enumerate(("chart.png", "receipt.jpg")):
         page(64, 48, seed).save(name)
-    line = '{"image": "%s", "question": "w20", "answers": ["yes"], "metric": "yesno"}\n'
+    line = '{"image": "%s", "question": "w20"}\n'
     for name in ("questions", "receipts", "charts"):
         Path(f"{name}.jsonl").write_text("".join(line % image for image in ("photo.jpg", "chart.png", "receipt.jpg")))
     listed = [words for name in ("commands.md", "evaluating.md") for words in commands(name)]

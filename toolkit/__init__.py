@@ -9,6 +9,8 @@ from transformers import (
     AutoProcessor,
 )
 
+from .answering.answerer import Answerer, Sources
+from .answering.chat import Chat
 from .conversions.assembly import assemble
 from .conversions.loading import load, load_processor
 from .conversions.publishing import push
@@ -63,18 +65,22 @@ from .processors.conversations import ConvContent, Conversation
 from .processors.image_chunks import ImageEncodingConfig, ImageInputMapper
 from .processors.image_processing_megrezo import MegrezOImageProcessor
 from .processors.image_reading import read_image
+from .processors.input_limits import Limits
 from .processors.megrezo_batches import AudioBatchFeature, ImageBatchFeature
 from .processors.processing_chunked import ChunkedImageProcessor
 from .processors.processing_megrezo import MegrezOProcessor, load_audio, load_image
 from .processors.processing_smallvlm import SmallVLMProcessor
 from .processors.smallvlm_collator import SmallVLMCollator
+from .processors.video_reading import read_video
 from .pruning_files import read_pruning
 from .retrieval.page_index import PageIndex
 
 __all__ = [
     "DART",
+    "Answerer",
     "AudioBatchFeature",
     "Auto",
+    "Chat",
     "ChunkedImageConfig",
     "ChunkedImageModel",
     "ChunkedImageProcessor",
@@ -109,6 +115,7 @@ __all__ = [
     "LeanSmolVLMConfig",
     "LeanSmolVLMForConditionalGeneration",
     "LeanSmolVLMModel",
+    "Limits",
     "MegrezO",
     "MegrezOAudioConfig",
     "MegrezOConfig",
@@ -130,6 +137,7 @@ __all__ = [
     "SmallVLMForConditionalGeneration",
     "SmallVLMModel",
     "SmallVLMProcessor",
+    "Sources",
     "SparseVLM",
     "StageReport",
     "TowerSettings",
@@ -147,6 +155,7 @@ __all__ = [
     "read_audio",
     "read_image",
     "read_pruning",
+    "read_video",
 ]
 
 for _family in FAMILIES:

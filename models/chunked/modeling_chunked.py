@@ -19,10 +19,10 @@ from ..common.own_processor import OwnProcessorMixin
 from ..pruning.methods import Pruning
 from ..pruning.rows import own_precision
 from ..pruning.settings import PruningSettings
-from ..qwen_vl.qwen_cues import page_cues
 from .band_pruning import find_blank, shorten_page
 from .band_scoring import score_pages, to_int8
 from .configuration_chunked import ChunkedImageConfig
+from .qwen_cues import page_cues
 
 
 @dataclass

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..chunked.qwen_cues import page_cues
 from ..common.image_output import LeanImageOutput
 from ..common.modeling_pruned import PrunedBackbone
 from ..llama.position_axes import has_axes, token_places
 from ..pruning.settings import PruningSettings
-from .qwen_cues import page_cues
 
 
 class QwenVLBackbone(PrunedBackbone):

@@ -14,9 +14,10 @@ from ..evaluation.naming import named_settings
 from ..evaluation.shapes import SHAPES, random_model
 from ..evaluation.timing import Contender, stock_twin
 from ..evaluation.workloads import chat_workload, synthetic_workload, visual_tokens
-from ..hardware import describe, pick_device, pick_dtype
+from ..hardware import describe, dtype_name, pick_device, pick_dtype
 from ..processors.image_reading import read_image
 from .bench_table import format_report
+from .limit_flags import add_limit_flags, pixel_limit
 from .options import (
     DEFAULT_MODEL,
     add_hardware_flags,
@@ -42,9 +43,15 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of the table")
     add_hardware_flags(parser)
     add_pruning_flags(parser, several=True)
+    add_limit_flags(parser, "image_pixels")
 
 
 def run(arguments: Namespace) -> None:
+    with pixel_limit(arguments):
+        _measure(arguments)
+
+
+def _measure(arguments: Namespace) -> None:
     if arguments.shape and arguments.question:
         raise ValueError("A shape has no tokenizer, so it cannot read --question. Leave it out, or give --model.")
     image = read_image(arguments.image or str(files("leanvlm") / "sample.png"))
@@ -69,7 +76,7 @@ def run(arguments: Namespace) -> None:
         "new_tokens": arguments.new_tokens,
         "pruning": {name: one.to_dict() for name, one in settings.items()},
         "hardware": describe(device),
-        "dtype": str(dtype).removeprefix("torch."),
+        "dtype": dtype_name(dtype),
         "versions": {name: version(name) for name in ("leanvlm", "torch", "transformers")},
     }
     journal = Journal(arguments.journal, setup)

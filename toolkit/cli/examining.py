@@ -58,7 +58,7 @@ def make_examiner(arguments: Namespace, config: Any, questions: Sequence[Questio
         say(f"{len(questions)} questions about {len(by_image(questions))} images; work is kept in {work.path}")
     model = load(arguments.model, dtype=dtype, device_map=device)
 
-    def progress(title: str, total: int) -> Any:
-        return progress_bar(title, "question", total=total, disable=not (total and team.leads))
+    def progress(items: Sequence[Any], title: str) -> Any:
+        return progress_bar(title, "question", iterable=items, disable=not (items and team.leads))
 
     return Examiner(arguments.model, model, processor, work, arguments.max_new_tokens, progress, team, limits)

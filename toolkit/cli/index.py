@@ -12,8 +12,8 @@ from ..conversions.loading import load, load_processor, load_retriever_config
 from ..hardware import pick_dtype
 from ..processes import ALONE, Team, joined_team
 from ..retrieval.index_store import INDEX_FORMAT, MANIFEST, read_manifest, write_manifest
-from ..retrieval.indexing import Indexer, locked, require_same_model
-from ..retrieval.page_encoding import NewPage, PageEncoder, ShareDone, Skipped, shares
+from ..retrieval.indexing import IndexWriter, locked, require_same_model
+from ..retrieval.page_encoding import Finding, PageEncoder, ShareDone, Skipped, shares
 from ..retrieval.page_files import find_files
 from .limit_flags import add_limit_flags, pixel_limit
 from .options import (
@@ -62,9 +62,9 @@ def run(arguments: Namespace) -> int:
     return SOME_FAILED if result["skipped"] else 0
 
 
-def _encoder(arguments: Namespace, team: Team, indexer: Any) -> PageEncoder:
-    """Only the leader has an `indexer`, and tells the others what the index holds."""
-    folder, manifest, pages = team.from_leader(lambda: (indexer.folder, indexer.manifest, indexer.pages))
+def _encoder(arguments: Namespace, team: Team, writer: Any) -> PageEncoder:
+    """Only the leader has a `writer`, and tells the others what the index holds."""
+    folder, manifest, pages = team.from_leader(lambda: (writer.folder, writer.manifest, writer.pages))
     if not team.leads:  # on another machine, the same path may hold another model
         require_same_model(folder, manifest, manifest["model"])
     return PageEncoder(folder, manifest, pages, cache(lambda: load_retriever(manifest["model"], arguments, team)))
@@ -83,26 +83,23 @@ def _update(arguments: Namespace, team: Team) -> dict[str, Any]:
             raise ValueError(f"Another process has just changed the index {folder}. Run the command again.")
         if manifest != stored:
             write_manifest(folder, manifest)
-        indexer, parts = Indexer(folder, manifest), shares(files, team.size)
+        writer, parts = IndexWriter(folder, manifest), shares(files, team.size)
         with progress_bar("indexing", "file" if len(parts) == len(files) else "part", total=len(parts)) as bar:
-            for found in team.stream(parts, _encoder(arguments, team, indexer).findings):
-                _take(found, indexer, skipped, bar)
-        indexer.finish(arguments.pages)
+            for found in team.stream(parts, _encoder(arguments, team, writer).findings):
+                _take(found, writer, skipped, bar)
+        writer.finish(arguments.pages)
     return {
         "index": str(folder),
-        **indexer.counts,
+        **writer.counts,
         "skipped": [" ".join(one.reason.split()) for one in sorted(skipped)],
     }
 
 
-def _take(found: NewPage | Skipped | ShareDone, indexer: Indexer, skipped: set[Skipped], bar: Any) -> None:
-    if isinstance(found, NewPage):
-        indexer.add(found)
-    elif isinstance(found, Skipped):
+def _take(found: Finding, writer: IndexWriter, skipped: set[Skipped], bar: Any) -> None:
+    writer.take(found)
+    if isinstance(found, Skipped):
         _skip(found, skipped)
-    else:
-        indexer.counts["unchanged"] += found.unchanged
-    bar.set_postfix(pages=indexer.counts.total(), refresh=False)
+    bar.set_postfix(pages=writer.counts.total(), refresh=False)
     bar.update(isinstance(found, ShareDone))
 
 

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from importlib.metadata import version
 from typing import NoReturn
 
-import torch
 from transformers.utils import logging
 
+from ..answering.batching import is_out_of_memory
 from . import ask, bench, convert, evaluate, index, mix, search, show, tune
 from .options import say
 
@@ -70,8 +70,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _command_line_manners():
             return COMMANDS[arguments.command].run(arguments) or 0
-    except (ValueError, OSError, torch.OutOfMemoryError) as error:
-        say(f"leanvlm {arguments.command}: error: {' '.join(str(error).split())}")
+    except (ValueError, OSError, RuntimeError, MemoryError) as error:
+        if not isinstance(error, ValueError | OSError) and not is_out_of_memory(error):
+            raise
+        cause = f"Memory ran out. Give less input, prune more, or take a smaller model. {error}"
+        say(
+            f"leanvlm {arguments.command}: error: {' '.join((cause if is_out_of_memory(error) else str(error)).split())}"
+        )
         return MISTAKE
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -25,7 +25,7 @@ from .timing import Contender, stock_twin
 from .work_folder import WorkFolder
 
 Reply = dict[str, Any]  # text, cache_bytes, keep and tower_keep
-Progress = Callable[[str, int], Any]  # makes a bar with a title and a total
+Progress = Callable[[Sequence[Any], str], Any]  # wraps a sequence, under a title
 
 
 class Examiner:
@@ -63,9 +63,9 @@ class Examiner:
         def about_image(own: list[Question]) -> list[dict[str, Reply]]:
             return [self._replies_to(question, contenders) for question in own]
 
-        groups = by_image(questions)
-        with self.progress("answering", len(questions)) as bar:
-            results = self.team.map(groups, about_image, lambda own: bar.update(len(own)))
+        groups, steps = by_image(questions), iter(self.progress(questions, "answering"))
+        next(steps, None)  # a step counts as done when the next is taken
+        results = self.team.map(groups, about_image, lambda own: [next(steps, None) for _ in own])
         found = dict(zip(chain(*groups), chain(*results), strict=True))
         return {one.name: [found[question][one.name] for question in questions] for one in contenders}
 
@@ -91,11 +91,9 @@ class Examiner:
             return {one.name: self._time(one, question) for one in (*contenders[first:], *contenders[:first])}
 
         rounds = []
-        with self.progress("timing", len(questions)) as bar:
-            for turn, question in enumerate(questions):
-                key = describe(self.model.device), {one.name: self._key(question, one.settings) for one in contenders}
-                rounds.append(self.work.value("times", key, partial(measure, turn, question)))
-                bar.update()
+        for turn, question in enumerate(self.progress(questions, "timing")):
+            key = describe(self.model.device), {one.name: self._key(question, one.settings) for one in contenders}
+            rounds.append(self.work.value("times", key, partial(measure, turn, question)))
         return {one.name: [seconds[one.name] for seconds in rounds] for one in contenders}
 
     def _key(self, question: Question, settings: PruningSettings | None) -> Any:

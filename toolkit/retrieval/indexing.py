@@ -1,7 +1,7 @@
 """Bringing an index up to date with files of pages. Each page is stored as soon as it is encoded."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from ..checkpoints import fingerprint
 from ..conversions.loading import Source
 from ..files import only_writer
 from .index_store import MANIFEST, Page, Part, joined, part_files, read_parts, write_part
-from .page_encoding import NewPage
+from .page_encoding import Finding, NewPage, PageEncoder, Share, ShareDone, Skipped
 from .page_index import file_of
 
 LOCK = ".lock"
@@ -40,7 +40,7 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-class Indexer:
+class IndexWriter:
     """Stores what a `PageEncoder` finds. `counts` tells what became of the pages."""
 
     def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
@@ -55,7 +55,13 @@ class Indexer:
         self.pages = stored.pages
         self.by_pixels |= {page.digest: (page.rows, stored, place) for place, page in enumerate(stored.pages)}
 
-    def add(self, found: NewPage) -> None:
+    def take(self, found: Finding) -> None:
+        if isinstance(found, NewPage):
+            self._store(found)
+        elif isinstance(found, ShareDone):
+            self.counts["unchanged"] += found.unchanged
+
+    def _store(self, found: NewPage) -> None:
         page = found.page
         if page.digest in self.by_pixels:
             rows, stored, place = self.by_pixels[page.digest]
@@ -86,6 +92,23 @@ class Indexer:
         self.counts["removed"] += len(current.pages) - len(kept.pages)
         if len(part_files(self.folder)) > 1 or kept is not current:
             write_part(self.folder, kept, whole=True)
+
+
+class Indexer(IndexWriter):
+    """Encodes and stores in one process. `load_model` is called at the first page that needs it."""
+
+    def __init__(self, folder: Path, manifest: dict[str, Any], load_model: Callable[[], Any]) -> None:
+        super().__init__(folder, manifest)
+        self.encoder = PageEncoder(self.folder, manifest, self.pages, load_model)
+
+    def add(self, file: Path, on_page: Callable[[], Any], on_error: Callable[[Exception], None]) -> None:
+        """What cannot be read goes to `on_error`. Trouble with the model or the index itself is raised."""
+        for found in self.encoder.findings(Share(file)):
+            self.take(found)
+            if isinstance(found, NewPage):
+                on_page()
+            elif isinstance(found, Skipped):
+                on_error(ValueError(found.reason))
 
 
 def _is_gone(file: Path) -> bool:

@@ -11,10 +11,9 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from ..files import digest_of
 from ..models.chunked.band_scoring import to_int8
 from .index_store import Page
-from .page_files import open_pages
+from .page_files import digest_of, open_pages
 
 WITH_MANY_PAGES = (".pdf", ".tif", ".tiff")
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from ..files import digest_of as digest_of
 from ..processors.image_reading import read_image
 
 SUFFIXES = {
