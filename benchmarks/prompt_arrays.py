@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from functools import partial
 from importlib.resources import files
+from itertools import product
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -61,10 +62,14 @@ def text_generator(name: str, loading: dict[str, Any]) -> Any:
     return leanvlm.PromptArrayGenerator(model, tokenizer, eos_token_id=[])
 
 
+def story(tokenizer: Any, tokens: int) -> str:
+    return leanvlm.escape(tokenizer.decode(tokenizer.encode(STORY * 30)[:tokens]))
+
+
 def text_pair(name: str, loading: dict[str, Any]) -> Pair:
     generator = text_generator(name, loading)
     tokenizer = generator.tokenizer
-    prompt = leanvlm.escape(tokenizer.decode(tokenizer.encode(STORY * 30)[:PREFIX])) + ENDINGS
+    prompt = story(tokenizer, PREFIX) + ENDINGS
     array = leanvlm.expand(prompt)
     prepare = partial(
         tokenizer, [tokenizer.bos_token + text for text in array.texts], padding=True, return_tensors="pt"
@@ -108,15 +113,15 @@ def compare_outputs(pair: Pair) -> None:
 
 
 def time_merging(name: str, loading: dict[str, Any], steps: int) -> None:
-    """On variants of a few tokens, where the model's step is at its shortest."""
+    """After the long prefix, and without one, where the model's step is at its shortest."""
     generator = text_generator(name, loading)
 
     def finished(call: Callable[[Tensor], Tensor], argument: Tensor) -> None:
         call(argument)
         synchronize(argument.device)
 
-    for formula in FORMULAS:
-        array = leanvlm.expand(formula)
+    for prefix, formula in product((PREFIX, 0), FORMULAS):
+        array = leanvlm.expand(f"{story(generator.tokenizer, prefix)} {{{formula}}}")
         reader = VariantReader(generator.model, generator.rows(array), 1, generator.special.pad, use_cache=True)
         logits = reader.start()
         calls: list[Callable[[], Any]] = [
@@ -124,7 +129,7 @@ def time_merging(name: str, loading: dict[str, Any], steps: int) -> None:
             partial(finished, Merger(array.operations), logits),
         ]
         step, merge = (1000 * median(times) for times in interleaved(calls, steps))
-        print(f"{name}, {formula}: step {step:.1f} ms, merging {merge:.2f} ms: {merge / step:.1%}")
+        print(f"{name}, prefix {prefix}, {formula}: step {step:.1f} ms, merging {merge:.2f} ms: {merge / step:.1%}")
 
 
 @torch.no_grad()
@@ -151,6 +156,6 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=["text", "image", "merging"])
     parser.add_argument("--outputs", action="store_true", help="compare the tokens instead of timing")
     parser.add_argument("--dtype", default="float32", choices=DTYPES)
-    parser.add_argument("--edge", type=int, default=1024, help="the processor's longest edge, in pixels")
+    parser.add_argument("--edge", type=int, default=512, help="the processor's longest edge, in pixels")
     parser.add_argument("--rounds", type=int, default=3)
     run(parser.parse_args())

@@ -43,12 +43,18 @@ class Merger:
 
     def __call__(self, logits: Tensor) -> Tensor:
         """From logits (variants, sequences, vocabulary) to log-probabilities (sequences, vocabulary)."""
-        variants = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
-        slots = list(variants)
+        dtype = torch.promote_types(logits.dtype, torch.float32)
+        first = logits[0].to(dtype).log_softmax(-1)
+        slots = {0: first}
+
+        def take(slot: int) -> Tensor:
+            """Few operands live at once: on a CPU, fresh memory for all costs as much as the arithmetic."""
+            return slots.pop(slot) if slot in slots else logits[slot].to(dtype).log_softmax(-1)
+
         for operation in self.operations:
-            slots[operation.target] = self._apply(operation, slots[operation.target], slots[operation.source])
+            slots[operation.target] = self._apply(operation, take(operation.target), take(operation.source))
         # Should a ban take every token that has any mass, variant 0 ranks the others.
-        return slots[0].maximum(variants[0] + LAST_RESORT)
+        return slots[0].maximum(first + LAST_RESORT)
 
     def _apply(self, operation: Operation, a: Tensor, b: Tensor) -> Tensor:
         of_a, of_b = (1.0, 1.0, *operation.weights)[-2:]
