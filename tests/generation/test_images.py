@@ -5,6 +5,8 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from PIL import Image
 from torch.nn.functional import pad
 
@@ -90,6 +92,19 @@ def test_without_a_cache(generator):
 def test_sharing_changes_no_methods_outputs(pruning):
     prompt = INTRO + "{<image:a> <image:b>|<image:b>} w24 w25 {w26|w27 w28 w29}"
     assert_variants_are_as_alone(generator_of(TOYS["idefics3"]()), prompt, pruning)
+
+
+PIECES = st.lists(st.sampled_from([INTRO, "w30 ", "<image:a> ", "<image:b> "]), max_size=2).map("".join)
+GROUPS = st.lists(PIECES, min_size=1, max_size=2).map("|".join)
+RENUMBERED = {"method": "fastv", "keep": 0.2, "renumber_positions": True}
+
+
+@settings(max_examples=8)
+@given(st.lists(GROUPS, min_size=2, max_size=3), st.sampled_from([NONE, RENUMBERED, {"method": "divprune"}]))
+@example([f"w30 <image:a>|{INTRO * 3}", " w31| w32"], RENUMBERED)
+def test_any_arrangement_of_text_and_images(groups, pruning):
+    prompt = "".join(f"{{{group}}}" for group in groups)
+    assert_variants_are_as_alone(generator_of(TOYS["llava"]()), prompt, pruning)
 
 
 def test_variants_differ_in_their_budget(generator):
