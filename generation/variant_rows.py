@@ -1,5 +1,6 @@
 """From variants to rows of token ids."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -60,16 +61,22 @@ class RowMaker:
     encoder: ImageEncoder
 
     def row(self, variant: Variant) -> Row:
-        for kind in ("image", "video", "audio"):
-            mark = getattr(self.processor, f"{kind}_token", None)
-            if mark and any(mark in piece for piece in variant if isinstance(piece, str)):
-                remedy = "Write <image:NAME> instead." if kind == "image" else "Remove it."
-                raise ValueError(f"The prompt contains {mark}, the model's own mark for {kind} input. {remedy}")
+        for piece in variant:
+            if isinstance(piece, str):
+                self._check_text(piece)
         text = self._chat(variant) if self.chat_mode else self._plain(variant)
         if names := [piece.name for piece in variant if isinstance(piece, Placeholder)]:
             return self._with_bos(self._image_row(text, names))
         ids = self._tokenized(text)
         return self._with_bos(Row(ids, len(ids)))
+
+    def _check_text(self, text: str) -> None:
+        if re.search(r"[\ud800-\udfff]", text):
+            raise ValueError("The prompt has bytes that are not UTF-8 text. Convert it, or remove them.")
+        for kind in ("image", "video", "audio"):
+            if (mark := getattr(self.processor, f"{kind}_token", None)) and mark in text:
+                remedy = "Write <image:NAME> instead." if kind == "image" else "Remove it."
+                raise ValueError(f"The prompt contains {mark}, the model's own mark for {kind} input. {remedy}")
 
     def _tokenized(self, text: str) -> tuple[int, ...]:
         return tuple(tokenizer_of(self.processor)(text, add_special_tokens=False, verbose=False)["input_ids"])

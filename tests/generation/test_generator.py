@@ -191,6 +191,7 @@ def test_an_error_ends_the_stream():
     ("prompt", "options", "message"),
     [
         ("{a|b}" * 7, {}, "128 variants"),
+        ("w6 \udcff", {}, "not UTF-8"),
         ("{{a}}", {"max_depth": 1}, "nested more than 1"),
         (f"w6~{words(0, 64)}", {}, "65 tokens, and the model reads 64"),
         (words(0, 61), {"chat_mode": True, "chat_mode_think_first": True}, "65 tokens"),
@@ -209,7 +210,7 @@ def test_an_error_ends_the_stream():
         (A, {"max_length": -1}, "max_length"),
         (A, {"num_return_sequences": 0}, "num_return_sequences"),
     ],
-    ids=lambda value: str(value)[:20],
+    ids=lambda value: ascii(value)[:20],
 )
 def test_bad_input_is_refused_before_the_model_runs(prompt, options, message):
     with recorded(text_model()) as calls, pytest.raises(ValueError, match=message):
