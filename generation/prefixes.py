@@ -34,10 +34,8 @@ def plan_passes(rows: Sequence[Row], depth: int) -> list[list[int]]:
         alike[row.pictures].append(row)
     branches = {pictures: shared_length(own, through_images) for pictures, own in alike.items()}
     saves = any(is_worth_sharing(branches[pictures] - trunk, len(own)) for pictures, own in alike.items())
-    # A padded pass without images leaves a stock cache, which lacks the true positions that renumbering needs.
-    renumbers = any(row.settings and row.settings.renumber_positions for row in rows)
     passes = [ends]
-    if saves and not renumbers and min(branches.values()) > 0:
+    if saves and min(branches.values()) > 0:
         passes.insert(0, [branches[row.pictures] for row in rows])
         trunk = shared_length([row.cut_at(branches[row.pictures]) for row in rows])
     return [[trunk] * len(rows), *passes] if is_worth_sharing(trunk, len(rows)) else passes

@@ -48,7 +48,7 @@ class PrunedPass:
         self._check_shapes(attention_mask)
         self.attention_mask = None if attention_mask is None else attention_mask.to(self.device, torch.bool)
         self.real = None if self.attention_mask is None else self.attention_mask[:, self.past :]
-        self.first_past = self._first_past()
+        self.first_past = self._first_past(position_ids)
         self.axes: Tensor | None = None  # (3, batch, width), if the tokens have positions on three axes
         self.layout = Layout(self._own_slots(position_ids, places))
         self.later_features = later_features
@@ -68,13 +68,20 @@ class PrunedPass:
                 "used cache, call cache.batch_repeat_interleave(n) first."
             )
 
-    def _first_past(self) -> Slots | None:
+    def _first_past(self, given: Tensor | None) -> Slots | None:
         if self.cache is not None and is_pruned(self.cache):
             return self.cache.layers[0].slots
         if not self.past:
             return None
-        columns = torch.arange(self.past, device=self.device).expand(self.batch, -1)  # the stock model's positions
-        return Slots.unpruned(0, columns, None if self.attention_mask is None else self.attention_mask[:, : self.past])
+        # A stock cache has no record. Its positions are its columns, unless the new ones show that padding was skipped.
+        positions = torch.arange(self.past, device=self.device).expand(self.batch, -1)
+        if self.attention_mask is None:
+            return Slots.unpruned(0, positions, None)
+        real, new = self.attention_mask.tensor_split([self.past], dim=1)
+        if given is not None and not has_axes(given):
+            start = torch.where(new, given.to(self.device), self.past).amin(1, keepdim=True)
+            positions = positions.minimum(start - real.flip(1).cumsum(1).flip(1))
+        return Slots.unpruned(0, positions, real)
 
     def _own_slots(self, given: Tensor | None, places: Tensor | None) -> Slots:
         """With three axes, a slot's position is the furthest reached on any, which is where text goes on from."""

@@ -157,3 +157,17 @@ def test_the_older_cache_keyword(toy):
         model(text(2).ids[None], cache=cache).logits,
     )
     assert cache.get_seq_length(7) < cache.get_seq_length(0)
+
+
+def test_images_after_a_turn_of_padded_text(toy, side, renumber):
+    """The first turn leaves a stock cache, and its padding is longer than all of the second."""
+    model, firsts, second = toy.lean({"renumber_positions": renumber}), [text(3), text(90)], toy.prompt()
+    inputs, cache = toy.inputs(*firsts, side=side), DynamicCache()
+    one = generate(model, inputs, 2, cache=cache)
+    later = follow(toy, torch.nn.functional.pad(inputs["attention_mask"], (0, 2), value=1), second, second)
+    two = generate(model, toy.after(one.sequences, later), 3, cache=cache)
+    for row, first in enumerate(firsts):
+        whole = first + Sample(one.sequences[row, -2:]) + second + Sample(two.sequences[row, -3:-1])
+        turns = [turn_of(model, second, len(first) + 2)]
+        expected = plain_logits(toy.stock("eager"), toy.inputs(whole), turns, renumber_positions=renumber)
+        assert_close(step_logits(two)[row], expected[-3:])
