@@ -5,6 +5,8 @@ from torch import Tensor
 
 from .scoring import ranking
 
+CLUSTERS_AT_ONCE = 32  # keeps the memory of `cluster_means` in step with the number of points
+
 
 def distances(points: Tensor) -> Tensor:
     """Euclidean distances over the square root of the width, (n, n) in float32, exactly symmetric."""
@@ -32,5 +34,8 @@ def density_peaks(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 def cluster_means(points: Tensor, clusters: Tensor, count: int) -> Tensor:
     """The mean of each cluster, (count, hidden). By a matrix product: scattered sums vary between GPU runs."""
-    members = (clusters == torch.arange(count, device=points.device)[:, None]).float()  # (count, n)
-    return (members / members.sum(1, keepdim=True) @ points.float()).to(points.dtype)
+    means, exact = [], points.float()
+    for numbers in torch.arange(count, device=points.device).split(CLUSTERS_AT_ONCE):
+        members = (clusters == numbers[:, None]).float()
+        means.append((members / members.sum(1, keepdim=True) @ exact).to(points.dtype))
+    return torch.cat(means)

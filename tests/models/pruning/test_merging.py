@@ -19,6 +19,14 @@ def test_clusters_equal_the_plain_version(size, seed):
     )
 
 
+@pytest.mark.parametrize("count", [0, 1, 32, 33, 100])
+def test_the_means_of_any_number_of_clusters(count):
+    points = torch.randn(3, count, 8, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(
+        cluster_means(points.flatten(0, 1), torch.arange(count).repeat(3), count), points.mean(0)
+    )
+
+
 def test_equal_points_tie_by_index_and_no_cluster_is_empty():
     centres, clusters = density_peaks(torch.ones(25, 8), 3)
     assert centres.tolist() == [0, 1, 2]
