@@ -37,12 +37,14 @@ RENAMED = {
     r"lm_head\.": "lm_head.",
 }
 UNUSED = re.compile(r"\.(inv_freq|position_ids)$")
-LLAVA_1_5 = {  # a setting -> its default in the authors' code, and the values that are supported
+# Each setting's default in the authors' code, and the values that are supported.
+LLAVA_1_5: dict[str, tuple[Any, list[Any]]] = {
     "mm_projector_type": ("linear", ["mlp2x_gelu"]),
     "mm_patch_merge_type": ("flat", ["flat"]),
     "mm_use_im_start_end": (False, [False]),
     "mm_vision_select_feature": ("patch", ["patch", "cls_patch"]),
     "image_aspect_ratio": (None, ["pad", "square", None]),
+    "model_type": (None, ["llava", "llava_llama"]),
 }
 SYSTEM = (  # the model was trained and scored on this wording
     "A chat between a curious user and an artificial intelligence assistant. "
@@ -64,7 +66,7 @@ def original_config(source: Source, tower: Source | None = None) -> LeanLlavaCon
     values = read_config(source)
     if not is_original_llava(values):
         raise ValueError(f"A tower can be given only for LLaVA-1.5 in its original layout, which {source} is not.")
-    for name, (default, supported) in (LLAVA_1_5 | {"model_type": (None, ["llava", "llava_llama"])}).items():
+    for name, (default, supported) in LLAVA_1_5.items():
         if values.get(name, default) not in supported:
             raise ValueError(
                 f"{source} has {name}={values.get(name, default)!r}. Of the original layouts only LLaVA-1.5's is read, "

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
 from ..models.pruning.methods import Pruning
+from ..processors.control_tokens import tokenizer_of
 from ..processors.image_reading import ImageSource
 from .checks import require_count
 from .decoding import Decoder, streaming
@@ -23,7 +24,7 @@ from .model_facts import SpecialIds, is_lean, new_tokens, room_after, vocabulary
 from .sampling import banned_ids, logits_processors
 from .thinking import Thinker, default_marker
 from .variant_reader import VariantReader
-from .variant_rows import Row, RowMaker, tokenizer_of
+from .variant_rows import Row, RowMaker
 
 Images = Mapping[str, ImageSource | PrunedImage]
 

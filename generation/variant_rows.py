@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..models.pruning.settings import PruningSettings
+from ..processors.control_tokens import require_plain_text, tokenizer_of
 from .expansion import Variant
 from .image_encoder import ImageEncoder
 from .image_operands import Picture
@@ -46,10 +47,6 @@ def common_length(sequences: Sequence[tuple[int, ...]]) -> int:
     return next((index for index, (one, other) in pairs if one != other), len(first))
 
 
-def tokenizer_of(processor: Any) -> Any:
-    return getattr(processor, "tokenizer", processor)
-
-
 @dataclass(frozen=True)
 class RowMaker:
     """Lives for one call. `processor` may be a tokenizer if there are no `operands`."""
@@ -77,6 +74,8 @@ class RowMaker:
             if (mark := getattr(self.processor, f"{kind}_token", None)) and mark in text:
                 remedy = "Write <image:NAME> instead." if kind == "image" else "Remove it."
                 raise ValueError(f"The prompt contains {mark}, the model's own mark for {kind} input. {remedy}")
+        if self.chat_mode:  # otherwise the prompt is all that the model reads, and may spell out a template
+            require_plain_text(self.processor, text, "prompt")
 
     def _tokenized(self, text: str) -> tuple[int, ...]:
         return tuple(tokenizer_of(self.processor)(text, add_special_tokens=False, verbose=False)["input_ids"])

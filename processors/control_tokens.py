@@ -6,9 +6,14 @@ from typing import Any
 TAG = re.compile(r"<.+>|\[.+\]")
 
 
+def tokenizer_of(processor: Any) -> Any:
+    """A text model's tokenizer stands in for a processor."""
+    return getattr(processor, "tokenizer", processor)
+
+
 def control_tokens(processor: Any) -> dict[str, str]:
     """Each one's spelling, and what it is. Checkpoints do not mark all as special, so an added tag counts too."""
-    added = processor.tokenizer.added_tokens_decoder.values()
+    added = tokenizer_of(processor).added_tokens_decoder.values()
     tokens = [token.content for token in added if token.special or TAG.fullmatch(token.content)]
     marks = {
         str(mark): f"the model's own mark for {article} {kind}"
@@ -28,14 +33,14 @@ def require_valid_text(text: str, name: str) -> None:
         raise ValueError(f"Character {error.start + 1} of the {name} is not valid text. Write it in UTF-8.") from error
 
 
-def require_plain_text(processor: Any, question: str) -> None:
-    require_valid_text(question, "question")
-    tokenizer = processor.tokenizer
+def require_plain_text(processor: Any, question: str, name: str = "question") -> None:
+    require_valid_text(question, name)
+    tokenizer = tokenizer_of(processor)
     # A tokenizer that normalises text can make a special token of another spelling, such as <IMAGE>.
     made = set(tokenizer.tokenize(question)) - {tokenizer.unk_token}
     for token, meaning in control_tokens(processor).items():
         if token in question or token in made:
-            raise ValueError(f"The question contains {token}, {meaning}. Remove it.")
+            raise ValueError(f"The {name} contains {token}, {meaning}. Remove it.")
 
 
 def without_control_tokens(processor: Any, answer: str) -> str:

@@ -93,6 +93,8 @@ def test_images_with_their_own_budgets(cli, checkpoint):
         (["<image:a>", "--image", f"a={SAMPLE_IMAGE}"], "neither show images nor prune"),
         (["w6", "--keep", 0.5], "neither show images nor prune"),
         (["w6", "--image-pruning", "a={}"], "is no image"),
+        (["<image:a>", "--image", f"a={SAMPLE_IMAGE}", "--max-image-pixels", 100], "--max-image-pixels"),
+        (["w6 <{s|b}>", "--chat"], "The prompt contains <s>, one of the model's special tokens"),
         (["w6", "--think"], "needs --chat"),
         (["w6", "--top-p", 2], "top_p"),
         (["w6", "--plausibility", 2], "from 0 to 1"),

@@ -14,7 +14,7 @@ from transformers.utils import logging
 
 from ..answering.batching import is_out_of_memory
 from . import ask, bench, convert, evaluate, index, mix, search, show, tune
-from .options import say
+from .options import MISTAKE, say
 
 COMMANDS = {
     "ask": ask,
@@ -27,7 +27,8 @@ COMMANDS = {
     "index": index,
     "search": search,
 }
-MISTAKE, INTERRUPTED = 2, 130
+INTERRUPTED = 130
+OUT_OF_MEMORY = "Memory ran out. Give less input, prune more, or take a smaller model."
 
 
 class OneLineParser(ArgumentParser):
@@ -73,10 +74,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, RuntimeError, MemoryError) as error:
         if not isinstance(error, ValueError | OSError) and not is_out_of_memory(error):
             raise
-        cause = f"Memory ran out. Give less input, prune more, or take a smaller model. {error}"
-        say(
-            f"leanvlm {arguments.command}: error: {' '.join((cause if is_out_of_memory(error) else str(error)).split())}"
-        )
+        message = f"{OUT_OF_MEMORY} {error}" if is_out_of_memory(error) else str(error)
+        say(f"leanvlm {arguments.command}: error: {' '.join(message.split())}")
         return MISTAKE
     except KeyboardInterrupt:
         return INTERRUPTED

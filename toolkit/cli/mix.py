@@ -14,10 +14,10 @@ from ..generation.image_operands import check_names
 from ..generation.model_facts import DEFAULT_NEW_TOKENS
 from ..generation.prompt_error import PromptError
 from ..generation.sampling import logits_processors
+from .limit_flags import add_limit_flags, pixel_limit
 from .mix_loading import bindings, load_for_mixing
-from .options import DEFAULT_MODEL, add_hardware_flags, add_pruning_flags, positive_integer, say, whole_number
+from .options import DEFAULT_MODEL, MISTAKE, add_hardware_flags, add_pruning_flags, positive_integer, say, whole_number
 
-MISTAKE = 2
 SAMPLING = ("temperature", "top_k", "top_p")
 
 
@@ -39,6 +39,7 @@ def add_flags(parser: ArgumentParser) -> None:
     _add_sampling_flags(parser.add_argument_group("sampling", "Greedy, unless one of the first four is given."))
     add_hardware_flags(parser)
     add_pruning_flags(parser)
+    add_limit_flags(parser, "image_pixels")
 
 
 def _add_merging_flags(group: Any) -> None:
@@ -75,7 +76,8 @@ def run(arguments: Namespace) -> int:
     if arguments.explain:
         print(json.dumps(_explained(array)) if arguments.json else array)
     else:
-        _continue(array, files, arguments)
+        with pixel_limit(arguments):
+            _continue(array, files, arguments)
     return 0
 
 

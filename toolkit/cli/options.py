@@ -17,6 +17,7 @@ from ..pruning_files import read_pruning
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 BUDGETS = ("keep", "retained_tokens")
 WITHOUT_BUDGET = ("none", "downscale")
+MISTAKE = 2  # the exit status after bad input
 SOME_FAILED = 1  # the exit status when some of many inputs were left out, and the rest is done
 
 
