@@ -65,7 +65,7 @@ def prune(tokens, turn, scores, k, prune_flag, merge_flag):
         centres, clusters = cluster(torch.stack([token.state for token in pool]), len(pool) // 10 + 1)
         for centre, members in zip(centres, clusters, strict=True):
             mean = torch.stack([pool[member].state for member in members]).mean(0)
-            later = torch.stack([pool[member].later for member in members]).mean(0)
+            later = None if pool[0].later is None else torch.stack([pool[member].later for member in members]).mean(0)
             summaries.append(Token(pool[centre].column, pool[centre].position, mean, turn, True, later))
     kept_columns, result = {token.column for token in kept}, []
     for token in tokens:

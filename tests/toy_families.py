@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
@@ -207,3 +208,8 @@ class Qwen3Toy(Qwen25Toy):
 
 _TOYS = LlavaToy, Idefics3Toy, SmallVLMToy, MegrezOToy, LlavaNextToy, LlavaOnevisionToy, SmolVLMToy, Qwen25Toy, Qwen3Toy
 TOYS = {toy.family: toy for toy in _TOYS}
+
+
+def only_on(*families):
+    """For a test whose subject is the same code in all families."""
+    return pytest.mark.parametrize("toy", families, indirect=True, scope="session")

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 import leanvlm
 from leanvlm.models.families import find_family
 from leanvlm.models.llama.pruning_layer import PruningLayer
-from tests.toy_families import TOYS
+from tests.toy_families import TOYS, only_on
 
 
 @pytest.fixture
@@ -127,7 +127,6 @@ def test_cut_off_weights(folder):
     ("change", "reason"),
     [
         (lambda config: config.update(model_type="gpt2"), r"'gpt2' are not supported.*llava.*idefics3"),
-        (lambda config: config.get("text_config", config).update(model_type="gemma"), "'gemma' (language|are not)"),
         (lambda config: config.get("text_config", config).update(hidden_size="wide"), "config.json is not valid"),
         (lambda config: config.update(leanvlm_format=2, pruning={"new": 1}), "format 2.*Upgrade leanvlm"),
     ],
@@ -135,6 +134,13 @@ def test_cut_off_weights(folder):
 def test_configs_that_cannot_be_used(folder, change, reason):
     edit_config(folder, change)
     with pytest.raises(ValueError, match=reason):
+        leanvlm.load(folder)
+
+
+@only_on(*(name for name in TOYS if "qwen" not in name))  # Qwen-VL's stock configs take only their own
+def test_another_language_model_is_refused(folder):
+    edit_config(folder, lambda config: config.get("text_config", config).update(model_type="gemma"))
+    with pytest.raises(ValueError, match=r"'gemma' (language|are not)"):
         leanvlm.load(folder)
 
 

@@ -9,8 +9,10 @@ from huggingface_hub import ModelCard
 import leanvlm
 from leanvlm.conversions import repository
 from tests.remote import run_without_leanvlm
+from tests.toy_families import only_on
 from tests.toys import assert_close
 
+SAVED_AGAIN = ("llava", "smallvlm", "megrezo", "qwen3_vl")  # the families that differ in how their code is laid out
 LOAD_SAVE_LOAD = """
 from importlib.util import find_spec
 
@@ -40,7 +42,8 @@ def test_repositories_load_without_leanvlm_and_still_do_after_saving(toy, checkp
     leanvlm.convert(checkpoint, tmp_path / "converted", {"keep": 0.4})
     model.save_pretrained(tmp_path / "saved")
     logits, tokens = model(**inputs).logits, model.generate(**inputs, max_new_tokens=4, pruning={"keep": 0.7})
-    for names in (["converted", "saved"], ["converted-again", "saved-again"]):
+    rounds = [["converted", "saved"], ["converted-again", "saved-again"]]
+    for names in rounds if toy.family in SAVED_AGAIN else rounds[:1]:
         run_without_leanvlm(LOAD_SAVE_LOAD, *names, folder=tmp_path)
         assert_close(torch.load(tmp_path / "results.pt"), [(logits, logits, tokens)] * 2)
 
@@ -81,6 +84,7 @@ def test_a_converted_repository_converts_again(checkpoint, tmp_path):
     assert leanvlm.load(leanvlm.convert(first, tmp_path / "second")).config.pruning["keep"] == 0.4
 
 
+@only_on("llava")
 def test_nothing_is_overwritten_without_force(checkpoint, tmp_path):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "notes.txt").write_text("mine")
@@ -93,6 +97,7 @@ def test_nothing_is_overwritten_without_force(checkpoint, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
+@only_on("llava")
 def test_force_never_replaces_the_source_or_the_current_folder(checkpoint, tmp_path, monkeypatch):
     source = shutil.copytree(checkpoint, tmp_path / "models" / "source")
     monkeypatch.chdir(tmp_path)
@@ -103,6 +108,7 @@ def test_force_never_replaces_the_source_or_the_current_folder(checkpoint, tmp_p
 
 @pytest.mark.parametrize("exists", [False, True])
 @pytest.mark.parametrize("moment", ["writing", "renaming"])
+@only_on("llava")
 def test_a_failure_leaves_things_as_they_were(checkpoint, tmp_path, monkeypatch, exists, moment):
     def interrupt(*_):
         raise KeyboardInterrupt

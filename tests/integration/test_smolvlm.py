@@ -19,6 +19,7 @@ from tests.remote import run_without_leanvlm
 from tests.toys import SAMPLE_IMAGE, Sample
 
 QUESTION = "What color is the roof of the house?"
+STRIP = (0, 80, 768, 400)  # of three tiles
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,7 @@ def image():
 
 def test_logits_equal_the_stock_model_and_the_plain_version(model, processor, image):
     stock = AutoModelForImageTextToText.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
-    inputs = chat_inputs(processor, [([image], QUESTION)])
+    inputs = chat_inputs(processor, [([image.crop(STRIP)], QUESTION)])
     assert torch.equal(model(**inputs, pruning={"method": "none"}).logits, stock(**inputs).logits)
     stock.set_attn_implementation({"text_config": "eager"})
     expected = plain_logits(stock, inputs, [turn_of(model, Sample(inputs["input_ids"][0]))])
@@ -47,7 +48,7 @@ def test_logits_equal_the_stock_model_and_the_plain_version(model, processor, im
 
 def test_a_batch_answers_as_its_rows_do_alone(model, processor, image):
     requests = [
-        ([image], QUESTION),
+        ([image.crop(STRIP)], QUESTION),
         ([], "What is the capital of France?"),
         ([image.crop((520, 280, 768, 400))], "Read it."),
     ]

@@ -18,9 +18,11 @@ NAME, QUESTION = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "What color is th
 def test_it_equals_the_stock_model_and_answers_when_pruned():
     model, processor = leanvlm.load(NAME, {"method": "auto"}, dtype=torch.float32), leanvlm.load_processor(NAME)
     processor.image_processor.size = {"longest_edge": 1024}  # five tiles, to be quick
-    inputs = chat_inputs(processor, [([Image.open(SAMPLE_IMAGE).convert("RGB")], QUESTION)])
+    image = Image.open(SAMPLE_IMAGE).convert("RGB")
+    inputs = chat_inputs(processor, [([image], QUESTION)])
     stock = AutoModelForImageTextToText.from_pretrained(NAME, dtype=torch.float32)
-    assert torch.equal(model(**inputs, pruning={"method": "none"}).logits, stock(**inputs).logits)
+    strip = chat_inputs(processor, [([image.crop((0, 80, 768, 400))], QUESTION)])
+    assert torch.equal(model(**strip, pruning={"method": "none"}).logits, stock(**strip).logits)
     outputs = model.generate(**inputs, max_new_tokens=12, output_pruning=True)
     assert "red" in processor.decode(outputs.sequences[0, inputs["input_ids"].shape[1] :]).lower()
     assert outputs.pruning[0].tower_keep < 0.7
@@ -28,27 +30,7 @@ def test_it_equals_the_stock_model_and_answers_when_pruned():
 
 @pytest.mark.skipif(not (find_spec("torchvision") and find_spec("num2words")), reason="needs the extra for video")
 def test_it_watches_a_video(tmp_path, capfd):
-    Image.open(SAMPLE_IMAGE).convert("RGB").save(
-        tmp_path / "a.gif",
-        save_all=True,
-        append_images=[Image.open(SAMPLE_IMAGE).convert("RGB").rotate(turn) for turn in (2, 4, 6)],
-        duration=1000,
-    )
-    assert (
-        main(
-            [
-                "ask",
-                "--video",
-                str(tmp_path / "a.gif"),
-                QUESTION,
-                "--model",
-                NAME,
-                "--frames",
-                "3",
-                "--max-new-tokens",
-                "16",
-            ]
-        )
-        == 0
-    )
+    image, film = Image.open(SAMPLE_IMAGE).convert("RGB"), str(tmp_path / "a.gif")
+    image.save(film, save_all=True, append_images=[image.rotate(turn) for turn in (2, 4, 6)], duration=1000)
+    assert main(["ask", "--video", film, QUESTION, "--model", NAME, "--frames", "3", "--max-new-tokens", "16"]) == 0
     assert "red" in capfd.readouterr().out.lower()

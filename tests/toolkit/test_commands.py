@@ -4,6 +4,7 @@ import pytest
 from PIL import Image
 
 from leanvlm.conversions.loading import load_processor
+from tests.toy_families import only_on
 from tests.toys import SAMPLE_IMAGE
 
 QUESTION = "w20 w21 w22"
@@ -42,6 +43,7 @@ def test_ask_streams_what_json_reports(ask):
 
 
 @pytest.mark.parametrize("question", ["図" * 100, "w20 " * 100], ids=["many bytes", "many characters"])
+@only_on("llava", "idefics3")
 def test_a_question_may_be_longer_than_a_file_name(ask, question):
     status, _, err = ask(question=question)
     assert status == 0, err
@@ -52,6 +54,7 @@ def test_auto_is_the_default_and_a_bare_budget_means_sparsevlm(ask):
     assert methods == ["auto", "sparsevlm"]
 
 
+@only_on("llava", "idefics3")
 def test_a_repository_without_the_newer_fields_keeps_its_settings(cli, ask, checkpoint, tmp_path):
     cli("convert", checkpoint, tmp_path / "old", "--keep", 0.6)
     config = json.loads((tmp_path / "old" / "config.json").read_text())
@@ -61,6 +64,7 @@ def test_a_repository_without_the_newer_fields_keeps_its_settings(cli, ask, chec
     assert json.loads(ask("--model", tmp_path / "old", "--json")[1])["pruning"] == whole
 
 
+@only_on("llava", "idefics3")
 def test_flags_change_a_converted_models_settings(cli, ask, checkpoint, tmp_path):
     out = tmp_path / "out"
     assert cli("convert", checkpoint, out, "--keep", 0.6, "--pruning-loc", "1,3")[:2] == (0, f"{out}\n")

@@ -14,6 +14,7 @@ from leanvlm.evaluation import drawing, examiner, score_plot, tuning
 from leanvlm.evaluation.questions import Question
 from leanvlm.evaluation.timing import Contender, stock_twin
 from leanvlm.processors.chat_inputs import chat_inputs
+from tests.toy_families import only_on
 from tests.toys import SAMPLE_IMAGE, Idefics3Toy, SmallVLMToy, tokenizer
 
 PROMPTS = ["w20 w21", "w30 w31 w32"]
@@ -86,6 +87,7 @@ def test_eval_gives_the_replies_of_plain_calls(command, toy, checkpoint, tmp_pat
     assert Image.open(tmp_path / "plot.png").width > 500
 
 
+@only_on("idefics3", "megrezo", "qwen3_vl")
 def test_replies_share_the_tower_and_resume(command, calls, tmp_path):
     flags = "--method", "fastv", "divprune", "--timed", 0
     table = command("eval", *flags)[1]
@@ -100,6 +102,7 @@ def test_replies_share_the_tower_and_resume(command, calls, tmp_path):
     assert (calls.count("_encode"), calls.count("_reply")) == (1, 6)
 
 
+@only_on("idefics3", "megrezo", "qwen3_vl")
 def test_timings_share_nothing(command, calls, toy, monkeypatch):
     command("eval", "--method", "fastv", "--timed", 0)
     model, runs = toy.lean(), []
@@ -137,6 +140,7 @@ def test_timings_share_nothing(command, calls, toy, monkeypatch):
         ("tune", ["--out", "q.jsonl"], "", "holds something other than settings"),
     ],
 )
+@only_on("idefics3", "megrezo", "qwen3_vl")
 def test_mistakes_come_before_the_model(command, questions, monkeypatch, name, flags, line, reason):
     monkeypatch.chdir(questions.parent)
     monkeypatch.setattr("leanvlm.cli.examining.load", None)
@@ -146,11 +150,13 @@ def test_mistakes_come_before_the_model(command, questions, monkeypatch, name, f
     assert reason in err
 
 
+@only_on("llava")
 def test_a_missing_extra_gives_the_install_line(command, monkeypatch):
     monkeypatch.setattr(score_plot, "find_spec", lambda name: None)
     assert "pip install '.[plot]'" in command("eval", "--plot", "plot.png")[2]
 
 
+@only_on("llava")
 def test_newer_formats_are_refused(command, tmp_path):
     (tmp_path / "work").mkdir()
     for name in ("work/leanvlm-work.json", "pruning.json"):
@@ -160,6 +166,7 @@ def test_newer_formats_are_refused(command, tmp_path):
         leanvlm.read_pruning(tmp_path / "pruning.json")
 
 
+@only_on("idefics3", "megrezo", "qwen3_vl")
 def test_what_tune_writes_loads_in_every_command(command, cli, toy, checkpoint, questions, tmp_path, monkeypatch):
     monkeypatch.setattr(examiner.Examiner, "_time", lambda _, one, question: 1 if one.settings else 2)
     lines = [{**json.loads(line), "answers": None} for line in questions.read_text().splitlines()]
