@@ -107,7 +107,8 @@ def their_logits(parts, folder, image):
 
 
 def assert_answers_as_theirs(out, parts, published):
-    inputs = chat_inputs(leanvlm.load_processor(out), [([page(60, 41)], "What is this?")])
+    processor = transformers.AutoProcessor.from_pretrained(out, backend="pil")  # torchvision may be a grey level off
+    inputs = chat_inputs(processor, [([page(60, 41)], "What is this?")])
     logits = leanvlm.load(out)(**inputs, pruning={"method": "none"}).logits
     assert_close(logits[..., :PIECES], their_logits(parts, published, page(60, 41)))
 

@@ -188,6 +188,6 @@ def test_queries_and_text_documents(side):
 def test_the_settings_are_saved(tmp_path):
     processor = make_processor(chunks=2, min_pixels=1024, max_pixels=4096, query_length=5, boundary_marker="d")
     processor.save_pretrained(tmp_path)
-    loaded = AutoProcessor.from_pretrained(tmp_path)
+    loaded = AutoProcessor.from_pretrained(tmp_path, backend="pil")  # torchvision resizes a little differently
     assert (type(loaded), loaded.encoding(), loaded.query_length) == (ChunkedImageProcessor, processor.encoding(), 5)
     torch.testing.assert_close(dict(loaded(PAGES)), dict(processor(PAGES)))
