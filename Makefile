@@ -1,6 +1,6 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-OLDEST_TRANSFORMERS ?= 5.24.0
+OLDEST_TRANSFORMERS ?= 5.25.0
 VENV ?= .venv
 WORKERS ?= 2
 BIN := $(VENV)/bin
@@ -17,7 +17,7 @@ demo: install
 
 test: lint
 	$(PYTEST)
-	$(MAKE) test-oldest TESTS='tests/models/test_against_truth.py tests/models/test_families.py'
+	$(MAKE) test-oldest TESTS='tests/models/test_against_truth.py tests/models/test_families.py tests/processors'
 
 # The quick tests on the oldest supported transformers, which goes before the installed one.
 test-oldest: install $(OLDEST)

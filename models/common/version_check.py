@@ -4,7 +4,7 @@ import re
 
 import transformers
 
-OLDEST, TOO_NEW = (5, 24), (6, 0)
+OLDEST, TOO_NEW = (5, 25), (6, 0)
 SUPPORTED = "transformers>={}.{},<{}".format(*OLDEST, TOO_NEW[0])
 
 if not OLDEST <= tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2])) < TOO_NEW:
