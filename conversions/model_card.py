@@ -78,6 +78,8 @@ inputs = processor.apply_chat_template(
 output = model.generate(**inputs.to(model.device, model.dtype), max_new_tokens=32)
 print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 ```
+
+Many CPUs only emulate half precision, which is slow. On those, load the model with `dtype="float32"`.
 {hearing}
 ## Pruning
 

@@ -95,7 +95,11 @@ def test_the_demo():
 
 
 def test_the_model_cards_example_answers_without_leanvlm(tmp_path):
-    card = (leanvlm.convert(DEFAULT_MODEL, tmp_path / "smol", {"keep": 0.5}) / "README.md").read_text()
+    repository = leanvlm.convert(DEFAULT_MODEL, tmp_path / "smol", {"keep": 0.5})
+    settings = json.loads((repository / "processor_config.json").read_text())
+    settings["image_processor"]["size"]["longest_edge"] = 512  # one tile: all 13 take minutes in emulated bfloat16
+    (repository / "processor_config.json").write_text(json.dumps(settings))
+    card = (repository / "README.md").read_text()
     assert f"base_model: {DEFAULT_MODEL}" in card
     assert "license: apache-2.0" in card
     shutil.copy(SAMPLE_IMAGE, tmp_path / "photo.png")
