@@ -12,6 +12,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
+from ..pruning.eager_only import eager_only
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.report import StageReport
 from ..pruning.rows import PROFILER_LABEL
@@ -90,7 +91,7 @@ class PruningDecoder(PreTrainedModel):
             kwargs,
         )
 
-    @torch.compiler.disable(reason="Pruning reads the prompt to size each stage. Compile without fullgraph.")
+    @eager_only("Pruning reads the prompt to size each stage. Compile without fullgraph.")
     def _run_pruned(
         self, settings: PruningSettings | None, states: Tensor, inputs: Any, marks: Any, kwargs: dict[str, Any]
     ) -> LeanLlamaOutput:

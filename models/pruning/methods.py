@@ -5,12 +5,11 @@ from dataclasses import fields
 from types import MappingProxyType
 from typing import Any
 
-import torch
-
 from .auto_recipe import Auto
 from .dart import DART
 from .divprune import DivPrune
 from .downscale import Downscale
+from .eager_only import eager_only
 from .fastv import FastV
 from .pyramiddrop import PyramidDrop
 from .random_choice import RandomChoice
@@ -30,7 +29,7 @@ def read_settings(pruning: Pruning | None) -> PruningSettings:
     return pruning if isinstance(pruning, PruningSettings) else _from_fields(pruning)
 
 
-@torch.compiler.disable(reason="Pruning settings are checked in Python. Compile without fullgraph.")
+@eager_only("Pruning settings are checked in Python. Compile without fullgraph.")
 def _from_fields(pruning: Pruning | None) -> PruningSettings:
     if pruning is not None and hasattr(pruning, "to_dict"):  # remote code can load twice: for the config and the model
         pruning = pruning.to_dict()
