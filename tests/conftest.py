@@ -5,6 +5,7 @@ from hypothesis import settings
 import leanvlm
 from leanvlm.models.families import FAMILIES
 from tests.plain_megrezo import original_weights, save_original
+from tests.simulated_devices import FIRST, SECOND, simulation
 from tests.toy_families import TOYS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -59,6 +60,18 @@ def renumber(request, toy):
     if request.param and toy.has_axes:
         pytest.skip("positions on three axes cannot be renumbered")
     return request.param
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def two_devices(request):
+    """Their names, and the context to use them in. Beside a single GPU, the CPU is the second."""
+    if request.param == "simulated":
+        return FIRST, SECOND, simulation
+    return "cuda:0", "cuda:1" if torch.cuda.device_count() > 1 else "cpu", exact_float32
+
+
+def exact_float32():
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 
 
 @pytest.fixture(autouse=True)

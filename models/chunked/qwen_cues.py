@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.models.qwen2_vl.modeling_qwen2_vl import apply_rotary_pos_emb_vision
 from transformers.vision_utils import get_vision_position_ids, get_vision_window_index
 
-QUERIES_AT_ONCE = 256  # a page has thousands of patches
+from ..common.tower_cues import attention_received
 
 
 @torch.no_grad()
@@ -21,10 +21,8 @@ def page_cues(tower: Any, before_last: Tensor, grid: Tensor) -> Tensor:
         block.attn.qkv(block.norm1(before_last)).float().unflatten(1, (3, block.attn.num_heads, -1)).unbind(1)
     )
     rotary = tower.rotary_emb if hasattr(tower, "rotary_emb") else tower.rotary_pos_emb  # before transformers 5.26
-    rotation = rotary(queries, get_vision_position_ids(grid, merge).to(queries.device))
+    positions = get_vision_position_ids(grid, merge).to(queries.device)
+    rotation = [part.to(queries.device) for part in rotary(queries, positions)]
     queries, turned = (part.transpose(0, 1) for part in apply_rotary_pos_emb_vision(queries, keys, *rotation))
-    received = torch.zeros(len(keys), device=keys.device)
-    for part in (queries * keys.shape[-1] ** -0.5).split(QUERIES_AT_ONCE, dim=1):
-        received += (part @ turned.mT).softmax(-1).mean(0).sum(0) / len(keys)
-    cues = torch.cat([received[:, None], keys.mean(1)], dim=1)
+    cues = torch.cat([attention_received(queries[None], turned[None]).T, keys.mean(1)], dim=1)
     return cues.unflatten(0, (-1, merge**2)).mean(1)

@@ -279,6 +279,8 @@ class PrunedHead(PreTrainedModel):
         return any_of(self.model.find_placeholders(inputs.get("input_ids"), inputs.get("inputs_embeds")).values())
 
     def _logits(self, outputs: LeanModelOutput, logits_to_keep: int | Tensor) -> Tensor:
+        if isinstance(logits_to_keep, Tensor):
+            logits_to_keep = logits_to_keep.to(outputs.last_hidden_state.device)
         states = slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep)
         if outputs.kept_mask is None:
             return self.lm_head(states)

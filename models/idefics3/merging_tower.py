@@ -3,42 +3,20 @@
 As in Token Merging (Bolya et al., ICLR 2023), a group draws as much attention as its patches would together.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 from transformers import Idefics3VisionConfig
-from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionAttention, Idefics3VisionTransformer
+from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
 
+from ..pruning.batching import length_mask, send
 from ..pruning.patch_groups import find_anchors
+from .group_attention import GroupAttention, TileBatches
 
 NOT_COMPUTED = -1
-
-
-class GroupAttention(Idefics3VisionAttention):
-    """Given `log_sizes`, one tensor per tile, the input is those tiles' groups in a row, and each tile sees itself."""
-
-    def forward(
-        self,
-        hidden_states: Tensor,
-        attention_mask: Tensor | None = None,
-        log_sizes: Sequence[Tensor] | None = None,
-        **kwargs: Any,
-    ) -> tuple[Tensor, Tensor | None]:
-        if log_sizes is None:
-            return super().forward(hidden_states, attention_mask, **kwargs)
-        queries, keys, values = (
-            project(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2).split([*map(len, log_sizes)], 2)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        dropout = self.dropout if self.training else 0.0
-        mixed = [  # always SDPA, which is fused too: flash attention's own kernel takes no bias
-            scaled_dot_product_attention(query, key, value, bias.to(query)[None, None, None], dropout, scale=self.scale)
-            for query, key, value, bias in zip(queries, keys, values, log_sizes, strict=True)
-        ]
-        return self.out_proj(torch.cat(mixed, dim=2).transpose(1, 2).flatten(2)), None
 
 
 class GroupedStates(NamedTuple):
@@ -51,6 +29,8 @@ class GroupedStates(NamedTuple):
 
 class MergingTower(Idefics3VisionTransformer):
     """The stock tower, with the stock `forward` and weights, and `run_groups`."""
+
+    _no_split_modules = ["Idefics3VisionEmbeddings", "Idefics3EncoderLayer"]  # noqa: RUF012
 
     def __init__(self, config: Idefics3VisionConfig) -> None:
         super().__init__(config)
@@ -66,29 +46,32 @@ class MergingTower(Idefics3VisionTransformer):
 
     def run_groups(self, tiles: Tensor, leaders: Tensor) -> GroupedStates:
         """`leaders` (tiles, patches) names the group of each patch by one of its patches, or is `NOT_COMPUTED`."""
-        count, patches = leaders.shape
+        (count, patches), on_host = leaders.shape, leaders.cpu().numpy()
         side = self.embeddings.num_patches_per_side
         embedded = self.embeddings(tiles, tiles.new_ones((count, side, side), dtype=torch.bool)).flatten(0, 1)
-        leaders = leaders.to(embedded.device)
-        computed = (leaders != NOT_COMPUTED).flatten()
-        if not computed.any():
+        computed = np.flatnonzero(on_host != NOT_COMPUTED)
+        if not len(computed):
             nothing = torch.zeros_like(embedded).view(count, patches, -1)
-            return GroupedStates(nothing, nothing, torch.zeros_like(leaders).float())
-        offsets = patches * torch.arange(count, device=leaders.device)[:, None]
-        names, group, sizes = (leaders + offsets).flatten()[computed].unique(return_inverse=True, return_counts=True)
-        per_tile = [number for number in (names // patches).bincount().tolist() if number]
-        log_sizes = sizes.float().log().split(per_tile)
-        states = before_last = _group_means(embedded[computed], group, sizes)[None]
+            return GroupedStates(nothing, nothing, nothing[..., 0].float())
+        names = (on_host + patches * np.arange(count)[:, None]).flatten()[computed]
+        names, group, sizes = np.unique(names, return_inverse=True, return_counts=True)
+        per_tile = np.unique(names // patches, return_counts=True)[1]
+        batches = TileBatches.plan(sizes, per_tile, patches, embedded)
+        states = before_last = _group_means(embedded, computed[group.argsort(kind="stable")], sizes)[None]
         for layer in self.encoder.layers:
-            before_last, states = states, layer(states, None, log_sizes=log_sizes)
-        slots = torch.full_like(computed, len(sizes), dtype=torch.long).masked_scatter(computed, group)
-        parts = self.post_layernorm(states)[0], before_last[0], 1 / sizes[:, None]
-        last, before_last, work = (pad(part, (0, 0, 0, 1))[slots.to(part.device).view_as(leaders)] for part in parts)
-        return GroupedStates(last, before_last, work[..., 0])
+            before_last, states = states, layer(states, None, tile_batches=batches)
+        slots = np.full(count * patches, len(sizes))
+        slots[computed] = group
+        slots = slots.reshape(count, patches)
+        parts = self.post_layernorm(states)[0], before_last[0]
+        last, before_last = (pad(part, (0, 0, 0, 1))[send(slots, part.device)] for part in parts)
+        return GroupedStates(last, before_last, send(np.append(1 / sizes, 0).astype(np.float32)[slots], last.device))
 
 
-def _group_means(states: Tensor, group: Tensor, sizes: Tensor) -> Tensor:
-    """Member by member, since scattered sums vary between GPU runs."""
-    ordered, starts = states[group.argsort(stable=True)].float(), sizes.cumsum(0) - sizes
-    members = (ordered[starts + turn % sizes] * (turn < sizes)[:, None] for turn in range(1, int(sizes.max())))
-    return (sum(members, ordered[starts]) / sizes[:, None]).to(states.dtype)
+def _group_means(states: Tensor, members: np.ndarray, sizes: np.ndarray) -> Tensor:
+    """`members` lists the patches group by group. They are added in turn, since scattered sums vary on a GPU."""
+    table = np.full((len(sizes), sizes.max()), len(states))  # the padding is a row of zeros
+    table[length_mask(sizes, sizes.max())] = members
+    padded = pad(states, (0, 0, 0, 1))
+    first, *others = (padded.index_select(0, turn) for turn in send(table.T, states.device))
+    return (sum(others, first.float()) / send(sizes[:, None], states.device)).to(states.dtype)

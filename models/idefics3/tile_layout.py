@@ -43,12 +43,20 @@ class TiledImage:
         return spans + [slice(ends[tile - 1], self.opens[tile]) for tile in later_rows if not shown[tile]]
 
 
+def read_layouts(tokens: Tensor, visual: Tensor, tile_tokens: int) -> list[list[TiledImage]]:
+    """The images of each row. `tokens` are the ids or embeddings, and `visual` marks the image tokens."""
+    if tokens.ndim == 3:
+        tokens = tokens.detach().float().flatten(0, 1).unique(dim=0, return_inverse=True)[1].view_as(visual)
+    rows = torch.stack([tokens.to(visual.device), visual], dim=1).cpu().numpy()
+    return [_images(ids.tolist(), marks.nonzero()[0][::tile_tokens].tolist(), tile_tokens) for ids, marks in rows]
+
+
 def read_layout(tokens: Tensor, visual: Tensor, tile_tokens: int) -> list[TiledImage]:
-    """The images of one row. `tokens` are its ids or embeddings, and `visual` marks its image tokens."""
-    ids = (
-        tokens if tokens.ndim == 1 else torch.unique(tokens.detach().float(), dim=0, return_inverse=True)[1]
-    ).tolist()
-    starts = visual.nonzero()[::tile_tokens, 0].tolist()
+    """`read_layouts` for one row."""
+    return read_layouts(tokens[None], visual[None], tile_tokens)[0]
+
+
+def _images(ids: list[int], starts: list[int], tile_tokens: int) -> list[TiledImage]:
     if not starts:
         return []
     closing = starts[-1] + tile_tokens

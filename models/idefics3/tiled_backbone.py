@@ -2,17 +2,18 @@
 
 from typing import Any
 
-import torch
+import numpy as np
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..common.image_output import LeanImageOutput
 from ..common.modeling_pruned import LeanModelOutput, PrunedBackbone
 from ..llama.modeling_llama import LeanLlamaModel
+from ..pruning.batching import send
 from ..pruning.settings import PruningSettings
 from .merging_tower import MergingTower
 from .tile_encoding import TileEncoder, token_cues
-from .tile_layout import read_layout
+from .tile_layout import read_layouts
 
 
 class TiledBackbone(PrunedBackbone):
@@ -35,7 +36,11 @@ class TiledBackbone(PrunedBackbone):
         self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: Any
     ) -> Any:
         if settings.changes_tower:
-            return TileEncoder(self, settings).encode(tokens, visual, pixel_values, options.get("pixel_attention_mask"))
+            encoder, mask = TileEncoder(self, settings), options.get("pixel_attention_mask")
+            tiles = encoder.real_tiles(pixel_values, mask)
+            if tiles is not None:
+                return encoder.encode(tokens, visual, tiles)
+            return encoder.without_savings(self.get_image_features(pixel_values, return_dict=True, **options))
         if not settings.needs_cues:
             return self.get_image_features(pixel_values, return_dict=True, **options)
         images = self.get_image_features(pixel_values, return_dict=True, **options | {"output_hidden_states": True})
@@ -44,12 +49,12 @@ class TiledBackbone(PrunedBackbone):
 
     def find_skipped(self, tokens: Tensor, visual: Tensor, shown: Tensor) -> Tensor:
         """A tile that is left out takes its delimiter and tag along. The separators of all other tiles stay."""
-        skipped = torch.zeros_like(visual)
-        for row, (ids, marks, is_shown) in enumerate(zip(tokens, visual, shown.tolist(), strict=True)):
-            for image in read_layout(ids, marks, self.image_seq_len):
-                for span in image.surplus([is_shown[start] for start in image.starts]):
+        skipped, hidden = np.zeros(visual.shape, dtype=bool), (visual & ~shown).cpu().numpy()
+        for row, images in enumerate(read_layouts(tokens, visual, self.image_seq_len) if hidden.any() else ()):
+            for image in images:
+                for span in image.surplus([not hidden[row, start] for start in image.starts]):
                     skipped[row, span] = True
-        return skipped
+        return send(skipped, visual.device)
 
     def pruned_forward(self, *, use_cache: bool | None = None, **inputs: Any) -> LeanModelOutput:
         return super().pruned_forward(use_cache=self.config.use_cache if use_cache is None else use_cache, **inputs)

@@ -1,19 +1,21 @@
 """How rows of different lengths share one tensor, and how results find their way back to the input's columns."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..pruning.rows import Row
+from ..pruning.batching import length_mask, send
+from ..pruning.rows import Rows
 from .pruned_cache import EMPTY, Slots
 
 
-def stack_rows(rows: Sequence[Tensor], width: int, filler: int = 0) -> Tensor:
-    """Stack rows with the padding on the right, where causal attention needs no mask to ignore it."""
-    return torch.stack([pad(row, [0, 0] * (row.ndim - 1) + [0, width - len(row)], value=filler) for row in rows])
+def widened(values: Tensor, width: int, filler: int = 0) -> Tensor:
+    """Pad (batch, length, ...) on the right, where causal attention needs no mask to ignore it."""
+    missing = width - values.shape[1]
+    return pad(values, [0, 0] * (values.ndim - 2) + [0, missing], value=filler) if missing else values
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,32 +44,25 @@ class Layout:
 
     slots: Slots
     packing: Packing | None = None  # None lets the layers run their stock forward
-    rows: Sequence[Row] = ()
+    rows: Rows | None = None
 
     @classmethod
-    def of_rows(cls, rows: Sequence[Row], width: int, length: int, renumbered: bool) -> "Layout":
-        has_empty = any(len(row) < width for row in rows)
-        columns = stack_rows([row.columns for row in rows], width, EMPTY)
-        slots = Slots(
-            columns,
-            stack_rows([row.positions for row in rows], width),
-            stack_rows([row.image_start for row in rows], width),
-            torch.zeros_like(columns),
-            length,
-            has_empty,
-            renumbered,
-        )
-        if not has_empty:
+    def of_rows(cls, rows: Rows, width: int, length: int, renumbered: bool) -> "Layout":
+        is_real, live = length_mask(rows.lengths, width), rows.columns
+        columns = widened(live.masked(live.values + rows.past, EMPTY), width, EMPTY)
+        positions, image_start = widened(live.masked(rows.positions, 0), width), widened(rows.image_start, width)
+        slots = Slots(columns, positions, image_start, torch.zeros_like(columns), length, not is_real.all(), renumbered)
+        if is_real.all():
             return cls(slots, None, rows)
-        spans = [torch.arange(len(row), device=row.columns.device) + index * width for index, row in enumerate(rows)]
-        return cls(slots, Packing(torch.cat(spans), len(rows), width), rows)
+        return cls(slots, Packing(send(np.flatnonzero(is_real), rows.device), *is_real.shape), rows)
 
-    def line_up(self, states: Tensor, past: int) -> Tensor:
+    def line_up(self, states: Tensor) -> Tensor:
         """Put (batch, width, ...) back in this call's columns. Dropped, merged and padded ones get zeros."""
-        states = states[:, : self.slots.columns.shape[1]]  # layer 0 gives its output before the padding is cut
-        is_merged = stack_rows([row.is_merged for row in self.rows], states.shape[1])
-        targets = (self.slots.columns - past).masked_fill(is_merged, EMPTY)
-        return spread(states, targets, self.slots.length - past)
+        if self.rows is None:
+            return states
+        live = self.rows.columns
+        targets = live.masked(live.values, EMPTY).masked_fill(self.rows.ranks % 2 == 0, EMPTY)
+        return spread(states[:, : self.rows.width], targets, self.slots.length - self.rows.past)
 
 
 def spread(states: Tensor, targets: Tensor, length: int) -> Tensor:

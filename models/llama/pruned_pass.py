@@ -1,6 +1,5 @@
 """The bookkeeping of one call to a pruned language model: positions, masks and the cache's record, stage by stage."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,10 +9,10 @@ from transformers import Cache, PreTrainedConfig
 from transformers.masking_utils import create_causal_mask
 
 from ..pruning.budget import BEFORE_LAYERS
-from ..pruning.rows import Row, find_rows, of_live_tokens, shorten
-from ..pruning.scoring import RowView
+from ..pruning.rows import Rows, find_rows
 from ..pruning.settings import PruningSettings
-from .batch_layout import Layout, spread, stack_rows
+from ..pruning.stages import LayerStates, shorten
+from .batch_layout import Layout, spread, widened
 from .position_axes import axes_of, behind_the_count, has_axes
 from .pruned_cache import Slots, adopt, is_pruned
 from .pruning_layer import Stage
@@ -118,7 +117,7 @@ class PrunedPass:
     ) -> Tensor:
         """Plan the rows, and return the embeddings in their layout."""
         everywhere = torch.ones_like(visual, device=self.device)
-        rows = find_rows(
+        rows, states = find_rows(
             settings,
             self.config.num_hidden_layers,
             embeddings,
@@ -133,36 +132,20 @@ class PrunedPass:
         if self.cache is not None and not is_pruned(self.cache):
             adopt(self.cache, self.config.num_hidden_layers, self.first_past)
         self.settings = settings
-        states = []
-        for index, row in enumerate(rows):
-            tokens, rows[index] = self._choose_first(
-                settings, row, embeddings[index], None if cues is None else cues[index]
-            )
-            states.append(tokens)
+        if rows.has_stage(BEFORE_LAYERS):
+            cues = None if cues is None else rows.of_live_tokens(cues.to(self.device))
+            states, rows = shorten(settings, BEFORE_LAYERS, rows, LayerStates(states, cues=cues))
         layout, given = Layout.of_rows(rows, self.width, self.past + self.width, renumbered=False), self.layout.slots
-        counts = given.positions + given.lag
-        lags = [count[row.columns - self.past] - row.positions for row, count in zip(rows, counts, strict=True)]
-        self.layout = replace(layout, slots=replace(layout.slots, lag=stack_rows(lags, self.width)))
-        return stack_rows(states, self.width)
-
-    def _choose_first(
-        self, settings: PruningSettings, row: Row, embeddings: Tensor, cues: Tensor | None
-    ) -> tuple[Tensor, Row]:
-        """A row's embeddings, after the stage that comes before the first layer if it has one."""
-        own = row.columns - self.past
-        tokens, step = embeddings[own], row.step_at(BEFORE_LAYERS)
-        if step is None:
-            return tokens, row
-        cues = None if cues is None else cues.to(self.device)[own]
-        view = RowView(tokens[:0], tokens[:0], 1.0, None, tokens, row.pools[0].tokens, row.pools[0].raters, cues=cues)
-        return shorten(settings, step, row, view)
+        lag = rows.columns.masked((given.positions + given.lag).gather(1, rows.columns.values) - rows.positions, 0)
+        self.layout = replace(layout, slots=replace(layout.slots, lag=widened(lag, self.width)))
+        return widened(states, self.width)
 
     def cut_padding(self, hidden_states: Tensor) -> Tensor:
         """Only layer 0 must be as wide as the input. The later ones need no room for tokens that left before it."""
-        width = max(map(len, self.layout.rows), default=self.width)
-        if 0 < width < hidden_states.shape[1]:
-            self.layout = Layout.of_rows(self.layout.rows, width, self.past + self.width, renumbered=False)
-            return hidden_states[:, :width]
+        rows = self.layout.rows
+        if rows is not None and 0 < rows.width < hidden_states.shape[1]:
+            self.layout = Layout.of_rows(rows, rows.width, self.past + self.width, renumbered=False)
+            return hidden_states[:, : rows.width]
         return hidden_states
 
     def enter(self, layer: int, hidden_states: Tensor) -> StageInputs:
@@ -197,26 +180,23 @@ class PrunedPass:
         if self.later_features is None or layer * size >= self.later_features.shape[-1]:
             return hidden_states
         table = self.later_features[..., layer * size : (layer + 1) * size]
-        if self.layout.rows:
-            rows = [of_live_tokens(own, row, self.past) for own, row in zip(table, self.layout.rows, strict=True)]
-            table = stack_rows(rows, hidden_states.shape[1])
+        if self.layout.rows is not None:
+            table = widened(self.layout.rows.of_live_tokens(table), hidden_states.shape[1])
         return hidden_states + table.to(hidden_states)
 
     def stage_at(self, layer: int) -> Stage | None:
-        steps = [row.step_at(layer) for row in self.layout.rows]
-        if self.settings is None or not any(steps):
+        rows = self.layout.rows
+        if self.settings is None or rows is None or not rows.has_stage(layer):
             return None
-        return Stage(self.settings, self.layout.rows, steps, self.by_layer[layer].past_visible)
+        return Stage(self.settings, rows, self.by_layer[layer].past_visible)
 
-    def repack(self, stage: Stage, rows: Sequence[Row]) -> None:
-        self.layout = Layout.of_rows(
-            rows, max(map(len, rows)), self.past + self.width, stage.settings.renumber_positions
-        )
+    def repack(self, stage: Stage, rows: Rows) -> None:
+        self.layout = Layout.of_rows(rows, rows.width, self.past + self.width, stage.settings.renumber_positions)
 
     def line_up(self, states: Tensor, layer: int | None = None) -> Tensor:
         """Put the input of `layer`, or else the last output, in the input's columns."""
         layout = self.layout if layer is None or layer == len(self.by_layer) else self.by_layer[layer].layout
-        return layout.line_up(states, self.past) if layout.rows else states
+        return layout.line_up(states)
 
     def line_up_attention(self, weights: Tensor, layer: int) -> Tensor:
         """(batch, heads, this call's columns, all columns). A merged token stands in its centre's row and column."""

@@ -167,11 +167,9 @@ class PruningDecoder(PreTrainedModel):
             outputs.attentions = tuple(
                 run.line_up_attention(weights, layer) for layer, weights in enumerate(packed.attentions)
             )
-        if run.layout.rows:
+        if run.layout.rows is not None:
             outputs.kept_mask = run.line_up(last.new_ones(last.shape[:2], dtype=torch.bool))
-            outputs.stages, *audio = zip(
-                *([pool.reports for pool in row.pools] for row in run.layout.rows), strict=True
-            )
+            outputs.stages, *audio = (tuple(pool.reports) for pool in run.layout.rows.pools)
             outputs.audio_stages = audio[0] if audio else None
         return outputs
 

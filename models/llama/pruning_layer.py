@@ -1,6 +1,5 @@
 """What a Llama-like decoder layer gains: it scores, drops and recycles visual tokens."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,10 +11,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb, eager_attention_forward
 from transformers.utils.deprecation import deprecate_kwarg
 
-from ..pruning.rows import PROFILER_LABEL, Row, Steps, shorten
-from ..pruning.scoring import RowView
+from ..pruning.rows import PROFILER_LABEL, Rows
 from ..pruning.settings import PruningSettings
-from .batch_layout import Packing, stack_rows
+from ..pruning.stages import LayerStates, shorten
+from .batch_layout import Packing
+from .tensor_parallel_heads import all_heads
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,8 +23,7 @@ class Stage:
     """The order to prune, given to one layer for one call."""
 
     settings: PruningSettings
-    rows: Sequence[Row]
-    steps: Sequence[Steps | None]  # None for a row that this stage leaves alone
+    rows: Rows
     past_visible: Tensor | None  # (batch, past)
 
 
@@ -82,7 +81,7 @@ class PruningLayer(GradientCheckpointingLayer):
         packing: Packing | None = None,
         stage: Stage | None = None,
         **kwargs: Any,
-    ) -> Tensor | tuple[Tensor, list[Row]]:
+    ) -> Tensor | tuple[Tensor, Rows]:
         """Run on, and cache, all input tokens. With a `stage`, return the shortened output and its rows."""
         if packing is None and stage is None:
             return super().forward(
@@ -113,25 +112,14 @@ class PruningLayer(GradientCheckpointingLayer):
 
     def _prune(
         self, stage: Stage, outputs: Tensor, queries: Tensor, keys: Tensor, rotation: Any
-    ) -> tuple[Tensor, list[Row]]:
-        cosines, sines = (part.expand(len(outputs), -1, -1) for part in rotation)
-        past = keys.shape[2] - queries.shape[2]
-        states, rows = [], []
-        for index, (row, step) in enumerate(zip(stage.rows, stage.steps, strict=True)):
-            home, tokens = row.columns.device, outputs[index, : len(row)]
-            if step is not None:
-                row = row.to(outputs.device)
-                view = RowView(
-                    queries=queries[index, :, : len(row)],
-                    keys=keys[index, :, : past + len(row)],
-                    scaling=self.self_attn.scaling,
-                    past_visible=None if stage.past_visible is None else stage.past_visible[index].to(outputs.device),
-                    outputs=tokens,
-                    visual=row.pools[0].tokens,
-                    raters=row.pools[0].raters,
-                    rotation=(cosines[index, : len(row)], sines[index, : len(row)]),
-                )
-                tokens, row = shorten(stage.settings, step, row, view)
-            states.append(tokens)
-            rows.append(row.to(home))
-        return stack_rows(states, max(map(len, rows))), rows
+    ) -> tuple[Tensor, Rows]:
+        attention = self.self_attn
+        seen = LayerStates(
+            outputs,
+            all_heads(queries, attention.q_proj, attention.config.num_attention_heads),
+            all_heads(keys, attention.k_proj, attention.config.num_key_value_heads),
+            attention.scaling,
+            None if stage.past_visible is None else stage.past_visible.to(outputs.device),
+            (rotation[0].expand(len(outputs), -1, -1), rotation[1].expand(len(outputs), -1, -1)),
+        )
+        return shorten(stage.settings, attention.layer_idx, stage.rows, seen)

@@ -28,6 +28,7 @@ MODALITIES = (
     Modality("image", IMAGE, 0, ("pixel_values", "tgt_sizes")),
     Modality("audio", AUDIO, 1, ("input_audios", "input_audio_lengths")),
 )
+SIZES = ("tgt_sizes", "input_audio_lengths", "image_bounds", "audio_bounds")  # read number by number
 
 
 def locate_media(
@@ -41,6 +42,7 @@ def locate_media(
     for modality in MODALITIES:
         if not (encoding := encodings.get(modality.encoding)):
             continue
+        encoding = {key: _on_host(value) if key in SIZES else value for key, value in encoding.items()}
         spans = _spans(modality, encoding, piece_tokens)
         for row, start, end in spans:
             if not (0 <= row < len(types) and start >= 0 and end <= types.shape[1]) or types[row, start:end].any():
@@ -55,6 +57,10 @@ def locate_media(
         if order:
             unread[modality.encoding] = {key: [encoding[key][index] for index in order] for key in modality.keys}
     return types.to(tokens.device), unread
+
+
+def _on_host(sizes: object) -> object:
+    return sizes.cpu() if isinstance(sizes, Tensor) else sizes
 
 
 def _spans(modality: Modality, encoding: Mapping[str, Any], piece_tokens: int) -> list[tuple[int, int, int]]:

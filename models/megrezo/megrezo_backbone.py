@@ -29,7 +29,7 @@ class MegrezOPreTrainedModel(PreTrainedModel):
     base_model_prefix = "model"
     input_modalities = ("image", "audio", "text")
     supports_gradient_checkpointing = True
-    _no_split_modules = ["Resampler"]  # noqa: RUF012
+    _no_split_modules = ["Resampler", "StripEmbeddings"]  # noqa: RUF012
     _supports_flash_attn = True
     _supports_sdpa = True
     _supports_attention_backend = True

@@ -22,6 +22,7 @@ class Auto(SparseVLM):
     """
 
     method: ClassVar[str] = "auto"
+    tower_is_optional: ClassVar[bool] = True
 
     def _settle_budget(self) -> None:
         if self.retained_tokens is not None:

@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from .budget import Step, is_integer
+from .batching import Ragged, length_mask, send, take
+from .budget import is_integer
+from .choices import BatchStep
 from .schedule import BetweenLayers
-from .scoring import RowView, ranking
+from .scoring import BatchView
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,16 +37,22 @@ class DART(BetweenLayers):
         if not is_integer(self.pivots) or self.pivots < 1:
             raise ValueError(f"pivots must be a whole number from 1 up; got {self.pivots!r}.")
 
-    def find_raters(self, visual: Tensor, text: Tensor) -> Tensor:
-        return torch.ones(len(text), dtype=torch.bool, device=text.device)
+    def find_batch_raters(self, embeddings: Tensor, visual: Ragged, text: Ragged) -> Tensor:
+        return torch.ones_like(text.values, dtype=torch.bool)
 
-    def scores(self, step: Step, view: RowView) -> Tensor:
-        key_sizes = view.keys[:, -len(view.outputs) :].float().abs().sum((0, 2))  # (length,)
-        own = ranking(key_sizes[view.visual])[: min(self.pivots, step.kept)]
-        pivots = torch.cat([view.visual[own], view.raters[ranking(key_sizes[view.raters])[: self.pivots]]])
-        states = normalize(view.outputs.float(), dim=1)
-        chosen = states.new_zeros(len(view.visual)).index_fill(0, own, 1)
-        for turn, likeness in enumerate(states[pivots] @ states[view.visual].T):  # each pivot fills an equal part
-            count = len(range(turn, step.kept - len(own), len(pivots)))
-            chosen = chosen.index_fill(0, ranking(-likeness.masked_fill(chosen > 0, torch.inf))[:count], 1)
-        return chosen
+    def batch_scores(self, step: BatchStep, view: BatchView) -> Tensor:
+        visual, raters, device = view.visual, view.raters, view.outputs.device
+        key_sizes = view.keys[:, :, -view.outputs.shape[1] :].float().abs().sum((1, 3))  # (batch, length)
+        own = visual.ranking(key_sizes.gather(1, visual.values)).span(0, step.kept.clip(max=self.pivots))
+        asked = raters.ranking(key_sizes.gather(1, raters.values)).span(0, raters.lengths.clip(max=self.pivots))
+        pivots = own.select(visual.values).followed_by(asked.select(raters.values))
+        pivot_states = normalize(take(view.outputs, pivots.values).float(), dim=2)
+        similarity = pivot_states.bmm(normalize(take(view.outputs, visual.values).float(), dim=2).mT)
+        chosen = torch.zeros_like(visual.values, dtype=torch.bool).scatter(1, own.values, ~own.padding) | visual.padding
+        parts, turns = np.maximum(pivots.lengths, 1), np.arange(similarity.shape[1])[:, None]
+        counts = -((turns - (step.kept - own.lengths)) // parts) * (turns < parts)  # each pivot fills an equal part
+        wanted = send(np.stack([length_mask(count, chosen.shape[1]) for count in counts]), device)
+        for to_pivot, first in zip(similarity.unbind(1), wanted, strict=True):
+            order = to_pivot.masked_fill(chosen, torch.inf).argsort(stable=True)
+            chosen = chosen | first.scatter(1, order, first)
+        return chosen.float()

@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from .budget import Step
+from .choices import BatchStep
 from .schedule import BetweenLayers
-from .scoring import RowView, rater_attention, without_positions
+from .scoring import BatchView, rater_attention, without_positions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,5 +30,5 @@ class FastV(BetweenLayers):
         super().__post_init__()
         self._require_flags("debias")
 
-    def scores(self, step: Step, view: RowView) -> Tensor:
+    def batch_scores(self, step: BatchStep, view: BatchView) -> Tensor:
         return rater_attention(without_positions(view) if self.debias else view)

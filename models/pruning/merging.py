@@ -1,41 +1,70 @@
 """Merging tokens into a few, by density peaks (Du et al. 2016, as SparseVLM uses them)."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .scoring import ranking
+from .batching import Ragged, chunk_size
 
-CLUSTERS_AT_ONCE = 32  # keeps the memory of `cluster_means` in step with the number of points
+CLUSTERS_AT_ONCE = 32  # at least; more only while they fit a chunk, so that memory grows in step with the points
 
 
 def distances(points: Tensor) -> Tensor:
     """Euclidean distances over the square root of the width, (n, n) in float32, exactly symmetric."""
-    centred = points.float() - points.float().mean(0)  # a shared offset would cost the subtraction below its digits
-    products = centred @ centred.T
-    norms = products.diagonal()
-    squared = (norms[:, None] + norms) - (products + products.T)
-    return (squared.clamp(min=0) / points.shape[1]).sqrt()
+    return _distances(points[None], _all_of(points))[0]
 
 
 def density_peaks(points: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Find `count` centres, best first, and for each point the number of its cluster.
+    """Find `count` centres, best first, and for each point the number of its cluster."""
+    centres, clusters = batch_density_peaks(points[None], _all_of(points), np.array([count]))
+    return centres.row(0), clusters.row(0)
+
+
+def cluster_means(points: Tensor, clusters: Tensor, count: int) -> Tensor:
+    """The mean of each cluster, (count, hidden)."""
+    return batch_cluster_means(points[None], Ragged.from_rows([clusters]), count)[0]
+
+
+def _all_of(points: Tensor) -> Ragged:
+    return Ragged.from_rows([torch.arange(len(points), device=points.device)])
+
+
+def _distances(points: Tensor, members: Ragged) -> Tensor:
+    """A shared offset would cost the subtraction its digits, so each row is centred. Padding lies at that centre."""
+    points = members.masked(points.float(), 0)
+    centred = members.masked(points - (points.sum(1) / members.divisor)[:, None], 0)
+    products = centred.bmm(centred.mT)
+    norms = products.diagonal(dim1=1, dim2=2)
+    squared = (norms[:, :, None] + norms[:, None]) - (products + products.mT)
+    return (squared.clamp(min=0) / points.shape[2]).sqrt()
+
+
+def batch_density_peaks(points: Tensor, members: Ragged, counts: np.ndarray) -> tuple[Ragged, Ragged]:
+    """`density_peaks` of each row of `points` (batch, members, hidden).
 
     Densities stay in log space: on real hidden states `exp(-distance ** 2)` underflows and would make them all equal.
     Of two equally dense points, the earlier counts as denser.
     """
-    distance = distances(points)
-    log_density = -distance.topk(count, largest=False).values.square().mean(1)
-    rank = ranking(log_density).argsort()
-    to_denser = torch.where(rank < rank[:, None], distance, distance.max()).amin(1)
-    centres = ranking(log_density + to_denser.log())[:count]
-    nearest = distance[:, centres].argmin(1)
-    return centres, nearest.index_copy(0, centres, torch.arange(count, device=points.device))
+    distance, nearest = _distances(points, members), members.span(0, counts)
+    closest = members.masked(distance, torch.inf, dim=2).topk(int(counts.max()), largest=False).values
+    log_density = -nearest.masked(closest, 0, dim=2).square().sum(2) / nearest.divisor
+    rank = members.ranking(log_density).values.argsort()
+    to_denser = torch.where(rank[:, None] < rank[:, :, None], distance, distance.amax((1, 2), keepdim=True)).amin(2)
+    centres = members.ranking(log_density + to_denser.log()).span(0, counts)
+    to_centres = distance.gather(2, centres.values[:, None].expand(-1, distance.shape[1], -1))
+    return centres, Ragged(nearest_centre(to_centres, centres), members.lengths)
 
 
-def cluster_means(points: Tensor, clusters: Tensor, count: int) -> Tensor:
-    """The mean of each cluster, (count, hidden). By a matrix product: scattered sums vary between GPU runs."""
-    means, exact = [], points.float()
-    for numbers in torch.arange(count, device=points.device).split(CLUSTERS_AT_ONCE):
-        members = (clusters == numbers[:, None]).float()
-        means.append((members / members.sum(1, keepdim=True) @ exact).to(points.dtype))
-    return torch.cat(means)
+def nearest_centre(to_centres: Tensor, centres: Ragged) -> Tensor:
+    """From the distances (batch, points, centres), each point's cluster. A centre joins itself."""
+    return centres.masked(to_centres.scatter(1, centres.values[:, None], -torch.inf), torch.inf, dim=2).argmin(2)
+
+
+def batch_cluster_means(points: Tensor, clusters: Ragged, count: int) -> Tensor:
+    """(batch, count, hidden), with zeros for empty clusters. By a matrix product: scattered sums vary on a GPU."""
+    means, exact, own = [], points.float(), clusters.masked(clusters.values, -1)[:, None]
+    at_once = max(CLUSTERS_AT_ONCE, chunk_size(points.device, 32 * own.numel()))
+    for numbers in torch.arange(count, device=points.device)[:, None].split(at_once):
+        members = (own == numbers).float()
+        means.append((members / members.sum(2, keepdim=True).clamp(min=1)).bmm(exact).to(points.dtype))
+    return torch.cat(means, dim=1)

@@ -41,39 +41,45 @@ def _median(one: Tensor, two: Tensor, three: Tensor) -> Tensor:
     return one.clamp(two.minimum(three), two.maximum(three))
 
 
-def find_leaders(patches: Tensor, anchors: Tensor, tolerance: float, spare_marks: bool = True) -> Tensor:
+def find_leaders(
+    patches: Tensor, anchors: Tensor, tolerance: float | Tensor, spare_marks: bool | Tensor = True
+) -> Tensor:
     """For each patch of each tile, the first of its group: (tiles, side * side), as an index into its own tile.
 
     Within a block of 2 x 2, a patch joins the first earlier leader that it is like. That holds for plain background,
     and for lines and edges that repeat. Anchors stay alone. With `spare_marks`, so do the neighbours of a patch that
-    is like none of them: the tower reads a mark together with what lies around it.
+    is like none of them: the tower reads a mark together with what lies around it. Both settings may differ by tile,
+    as tensors (tiles, 1, 1).
     """
     tiles, side = patches.shape[:2]
     values, odd = patches.flatten(3), side % 2
-    alone = anchors | _near_marks(values, tolerance) if spare_marks else anchors.expand(tiles, -1, -1)
-    free = pad(~alone, (0, odd, 0, odd))
-    values = pad(values, (0, 0, 0, odd, 0, odd))
-    own = pad(torch.arange(side * side, device=patches.device).view(side, side), (0, odd, 0, odd))
-    leaders = own.repeat(tiles, 1, 1)
-    corners = [(slice(row, None, 2), slice(column, None, 2)) for row in (0, 1) for column in (0, 1)]
-    for index, late in enumerate(corners):
-        for early in reversed(corners[:index]):
-            joins = _alike(values[:, *late], values[:, *early], tolerance) & free[:, *late] & free[:, *early]
-            leaders[:, *late] = torch.where(joins & (leaders[:, *early] == own[early]), own[early], leaders[:, *late])
-    return leaders[:, :side, :side].flatten(1)
+    limit = tolerance * values.shape[-1] ** 0.5  # on the norm of a difference, and so on its root mean square
+    free = _corners(pad(~(anchors | _near_marks(values, limit) & spare_marks), (0, odd, 0, odd)))
+    pixels = _corners(pad(values, (0, 0, 0, odd, 0, odd)) if odd else values)
+    own = _corners(pad(torch.arange(side * side, device=patches.device).view(1, side, side), (0, odd, 0, odd)))
+    leaders = [corner.expand(tiles, -1, -1) for corner in own]
+    for late in range(1, 4):
+        for early in reversed(range(late)):
+            joins = _alike(pixels[late], pixels[early], limit) & free[late] & free[early]
+            leaders[late] = own[early].where(joins & (leaders[early] == own[early]), leaders[late])
+    by_block = torch.stack(leaders, dim=3).unflatten(3, (2, 2))
+    return by_block.transpose(2, 3).reshape(tiles, side + odd, -1)[:, :side, :side].flatten(1)
 
 
-def _alike(one: Tensor, other: Tensor, tolerance: float) -> Tensor:
-    """Whether the root mean square of the difference is below `tolerance`."""
-    return (one - other).norm(dim=-1) < tolerance * one.shape[-1] ** 0.5
+def _corners(values: Tensor) -> list[Tensor]:
+    """Of (tiles, side, side, ...), the four patches of each block of 2 x 2, in reading order."""
+    return [
+        corner for half in values.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).unbind(2) for corner in half.unbind(3)
+    ]
 
 
-def _near_marks(values: Tensor, tolerance: float) -> Tensor:
+def _alike(one: Tensor, other: Tensor, limit: float | Tensor) -> Tensor:
+    return (one - other).norm(dim=-1) < limit
+
+
+def _near_marks(values: Tensor, limit: float | Tensor) -> Tensor:
     """The patches that are like none of their four neighbours, and those neighbours: (tiles, side, side)."""
-    down, right = (
-        _alike(values[:, 1:], values[:, :-1], tolerance),
-        _alike(values[:, :, 1:], values[:, :, :-1], tolerance),
-    )
+    down, right = _alike(values[:, 1:], values[:, :-1], limit), _alike(values[:, :, 1:], values[:, :, :-1], limit)
     marks = ~(pad(down, (0, 0, 0, 1)) | pad(down, (0, 0, 1, 0)) | pad(right, (0, 1)) | pad(right, (1, 0)))
     around = pad(marks, (1, 1, 1, 1))
     return marks | around[:, :-2, 1:-1] | around[:, 2:, 1:-1] | around[:, 1:-1, :-2] | around[:, 1:-1, 2:]

@@ -6,9 +6,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .budget import Step, is_integer
+from .batching import pad_rows, send
+from .budget import is_integer
+from .choices import BatchStep
 from .schedule import Scheduled
-from .scoring import RowView
+from .scoring import BatchView
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,5 +45,6 @@ class RandomChoice(Scheduled):
         plan = self.plan(tokens, depth) if self.skip_in_tower else ()
         return self._ranks(tokens) < plan[0].kept if plan else None
 
-    def scores(self, step: Step, view: RowView) -> Tensor:
-        return -self._ranks(len(view.visual)).to(view.visual.device, non_blocking=True)
+    def batch_scores(self, step: BatchStep, view: BatchView) -> Tensor:
+        ranks = {tokens: self._ranks(tokens).numpy() for tokens in set(view.visual.lengths.tolist())}
+        return send(-pad_rows([ranks[tokens] for tokens in view.visual.lengths]).astype("float32"), view.outputs.device)

@@ -1,13 +1,16 @@
 """Cutting an image into fewer tiles than the processor did, which enlarges every image to the same size."""
 
-from functools import cache
+from collections.abc import Sequence
 from math import ceil
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
 
+from .batching import send
+from .lanczos import lanczos_resize
+from .rows import own_precision
 from .tower_settings import TowerSettings
 
 Grid = tuple[int, int]  # rows and columns of tiles
@@ -27,27 +30,57 @@ class Retiled(NamedTuple):
 
 def retile(tiles: Tensor, grid: Grid, settings: TowerSettings) -> Retiled:
     """From the processor's tiles of one image to those that the tower is to run on."""
+    return retile_images([tiles], [grid], settings)[0]
+
+
+def retile_images(images: Sequence[Tensor], grids: Sequence[Grid], settings: TowerSettings) -> list[Retiled]:
+    """`retile` for several images. Those of one grid are judged together, and resized together if they end alike."""
+    retiled = {}
+    for grid in dict.fromkeys(grids):
+        places = [index for index, own in enumerate(grids) if own == grid]
+        tiles = torch.stack([images[index] for index in places]) if len(places) > 1 else images[places[0]][None]
+        with own_precision(tiles.device):
+            retiled |= dict(zip(places, _retile_alike(tiles, grid, settings), strict=True))
+    return [retiled[index] for index in range(len(images))]
+
+
+def _retile_alike(tiles: Tensor, grid: Grid, settings: TowerSettings) -> list[Retiled]:
+    """`tiles` are (images, tiles, channels, edge, edge)."""
+    overviews, edge = tiles[:, -1:], tiles.shape[-1]
     if grid == OVERVIEW_ALONE or settings.tiles == 1:
-        return Retiled(tiles[-1:], OVERVIEW_ALONE)
-    image, edge = joined(tiles[:-1], grid), tiles.shape[-1]
-    spectra = cache(lambda: edge_spectra(image.detach()))
+        return [Retiled(overview, OVERVIEW_ALONE) for overview in overviews]
+    images = joined(tiles[:, :-1], grid)
+    choices, scenes = _judged(images.detach(), overviews.detach(), grid, settings)
+    results = dict(enumerate(tiles))
+    for rows, columns in dict.fromkeys(fewer for fewer in choices if fewer != grid):
+        places = [index for index, fewer in enumerate(choices) if fewer == (rows, columns)]
+        own = slice(None) if len(places) == len(tiles) else send(np.array(places), tiles.device)
+        smaller = _resized(images[own], rows * edge, columns * edge).to(tiles.dtype)
+        parts = smaller.reshape(len(places), -1, rows, edge, columns, edge).permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
+        results |= dict(zip(places, torch.cat([parts, overviews[own]], dim=1), strict=True))
+    return [Retiled(*fields) for fields in zip(results.values(), choices, scenes, strict=True)]
 
-    def loses_less(fewer: Grid, limit: float) -> bool:
-        return limit > 0 and lost_detail(spectra(), fewer, edge) < limit
 
-    is_scene = settings.merge_scenes_below > 0 and loses_less((1, 1), SCENE_LOSS) and not _is_page(tiles[-1])
-    *smaller, largest = _grids(grid, settings.tiles)
-    rows, columns = fewer = next((one for one in smaller if loses_less(one, settings.detail_loss)), largest)
-    if fewer == grid:
-        return Retiled(tiles, grid, is_scene)
-    image = _resized(image, rows * edge, columns * edge)
-    parts = image.unflatten(1, (rows, edge)).unflatten(3, (columns, edge)).permute(1, 3, 0, 2, 4).flatten(0, 1)
-    return Retiled(torch.cat([parts.to(tiles.dtype), tiles[-1:]]), fewer, is_scene)
+def _judged(images: Tensor, overviews: Tensor, grid: Grid, settings: TowerSettings) -> tuple[list[Grid], list[bool]]:
+    """Each image's grid, and whether it is a scene. The host reads the device once."""
+    (*smaller, largest), edge = _grids(grid, settings.tiles), overviews.shape[-1]
+    if not settings.merge_scenes_below and not (settings.detail_loss and smaller):
+        return [largest] * len(images), [False] * len(images)
+    parts = [*edge_spectra(images), _background_share(overviews[:, 0])]
+    on_host = torch.cat(parts, dim=1).cpu().split([part.shape[1] for part in parts], dim=1)
+    grids, scenes = [], []
+    for *spectra, background in zip(*on_host, strict=True):
+        grids.append(next((one for one in smaller if lost_detail(spectra, one, edge) < settings.detail_loss), largest))
+        is_scene = lost_detail(spectra, (1, 1), edge) < SCENE_LOSS and bool(background < PAGE_BACKGROUND)
+        scenes.append(is_scene and settings.merge_scenes_below > 0)
+    return grids, scenes
 
 
 def joined(tiles: Tensor, grid: Grid) -> Tensor:
-    """The image that the tiles were cut from, (channels, height, width)."""
-    return tiles.unflatten(0, grid).permute(2, 0, 3, 1, 4).flatten(3, 4).flatten(1, 2)
+    """From (..., tiles, channels, edge, edge), the image that they were cut from: (..., channels, height, width)."""
+    *others, _, channels, height, width = tiles.shape
+    by_pixel = tiles.unflatten(-4, grid).movedim((-5, -4), (-4, -2))
+    return by_pixel.reshape(*others, channels, grid[0] * height, grid[1] * width)
 
 
 def _grids(grid: Grid, most: int | None) -> list[Grid]:
@@ -64,13 +97,13 @@ def _grids(grid: Grid, most: int | None) -> list[Grid]:
     ] or [grid]
 
 
-def edge_spectra(image: Tensor) -> list[Tensor]:
-    """Down the image and across it, the energy of the steps between pixels, by cycles per image. On the host."""
+def edge_spectra(images: Tensor) -> list[Tensor]:
+    """Down the images and across them, the energy of the steps between pixels, by cycles per image."""
     spectra = []
-    for lines in (image[:, :, ::LINE_STEP].transpose(1, 2), image[:, ::LINE_STEP]):
-        steps = lines.float().mean(0).diff(dim=1)
-        energy = torch.view_as_real(torch.fft.rfft(steps, n=lines.shape[2])).square().mean(0).sum(1)
-        spectra.append((energy / len(energy)).cpu())
+    for lines in (images[..., ::LINE_STEP].mT, images[..., ::LINE_STEP, :]):
+        steps = lines.float().mean(-3).diff()
+        energy = torch.view_as_real(torch.fft.rfft(steps, n=lines.shape[-1])).square().mean(-3).sum(-1)
+        spectra.append(energy / energy.shape[-1])
     return spectra
 
 
@@ -80,15 +113,14 @@ def lost_detail(spectra: list[Tensor], grid: Grid, edge: int) -> float:
     return lost and lost / sum(float(energy.sum()) for energy in spectra)
 
 
-def _is_page(overview: Tensor) -> bool:
-    pixels = overview[:, ::LINE_STEP, ::LINE_STEP].flatten(1).float()
-    from_usual = (pixels - pixels.sort(1).values[:, pixels.shape[1] // 2, None]).abs().amax(0)
-    return bool((from_usual < BACKGROUND_SPREAD).float().mean() >= PAGE_BACKGROUND)
+def _background_share(overviews: Tensor) -> Tensor:
+    pixels = overviews[..., ::LINE_STEP, ::LINE_STEP].flatten(2).float()
+    from_usual = (pixels - pixels.sort().values[..., pixels.shape[2] // 2, None]).abs().amax(1)
+    return (from_usual < BACKGROUND_SPREAD).float().mean(1, keepdim=True)
 
 
-def _resized(image: Tensor, height: int, width: int) -> Tensor:
-    """Filtered as the processor does it where torch can, which is on the CPU. The overshoot at edges is cut off."""
-    mode = "lanczos" if image.device.type == "cpu" and not image.requires_grad else "bicubic"
-    image = image.float()
-    scaled = interpolate(image[None], (height, width), mode=mode, antialias=True)[0]
-    return scaled.clamp(image.amin((1, 2), keepdim=True), image.amax((1, 2), keepdim=True))
+def _resized(images: Tensor, height: int, width: int) -> Tensor:
+    """Filtered as the processor does it. The overshoot at edges is cut off."""
+    images = images.float()
+    limits = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
+    return lanczos_resize(images, height, width).clamp(*limits)

@@ -1,71 +1,103 @@
-"""Where a row's visual and audio tokens lie, and how a stage shortens the row.
+"""Where the visual and audio tokens of a batch lie, and the plan for each row.
 
-Rows are handled one by one and without their padding, so none can depend on its neighbours. Every size is known on the
-host from the start, so a stage never waits for the device.
+Rows are packed to the left, and each has its own budget and raters, so none depends on its neighbours. Every size is
+known on the host from the start, so a stage never waits for the device.
 """
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from .batching import Ragged, length_mask, pad_rows, send, take
 from .budget import Plan, Step
-from .merging import cluster_means
+from .merging import batch_cluster_means
 from .report import StageReport
-from .scoring import RowView
-from .settings import Choice, PruningSettings
+from .settings import PruningSettings
 
 PROFILER_LABEL = "leanvlm::prune"  # names all choosing and merging in a torch.profiler trace
-
-Steps = Sequence[Step | None]  # one for each pool of a row
+TEXT = -1  # the pool of a token that has no budget
+REMOVED = 1 << 32  # added to a token's rank, it sorts the token behind the end of its row
 
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """The tokens of a row that share one budget. The tensors are indices into the row."""
+    """The tokens that share one budget in each row. Every field has an entry for each row, and is on the host."""
 
-    tokens: Tensor
-    raters: Tensor
-    end: Tensor  # (1,), the token that followed the pool's last; merged tokens go before it
-    plan: Plan = ()
-    reports: tuple[StageReport, ...] = ()
+    counts: np.ndarray
+    plans: Sequence[Plan]
+    raters: Sequence[np.ndarray]  # counted back from the row's end, which stays as it is: -1 is its last token
+    end_ranks: np.ndarray  # the rank that a merged token gets, just behind the pool's last token
+    reports: Sequence[tuple[StageReport, ...]]
 
-    def moved(self, places: Tensor) -> "Pool":
-        return replace(self, tokens=places[self.tokens], raters=places[self.raters], end=places[self.end])
+    def steps_at(self, layer: int) -> list[Step | None]:
+        return [next((step for step in plan if step.layer == layer), None) for plan in self.plans]
 
-    def to(self, device: torch.device) -> "Pool":
-        return replace(self, tokens=self.tokens.to(device), raters=self.raters.to(device), end=self.end.to(device))
+
+class Shortening(NamedTuple):
+    """What one stage did to one pool. It can be done again to any values that go with the tokens."""
+
+    merged: Tensor  # (batch, merged), indices into the rows before
+    clusters: Ragged
+    count: int  # the most clusters in a row
+    order: Tensor  # (batch, new width), indices into the rows before, followed by the clusters
+
+    def apply(self, states: Tensor) -> Tensor:
+        if self.count:
+            means = batch_cluster_means(take(states, self.merged), self.clusters.to(states.device), self.count)
+            states = torch.cat([states, means], dim=1)
+        return take(states, self.order)
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
-    """The live tokens of one row."""
+class Rows:
+    """The live tokens of a batch. The tensors are (batch, width), and mean nothing beyond a row's length."""
 
-    columns: Tensor  # (length,), in the whole sequence; a merged token has its centre's
-    positions: Tensor  # (length,)
-    is_merged: Tensor  # (length,)
+    columns: Ragged  # in this call's input; a merged token has its centre's
+    positions: Tensor
+    image_start: Tensor  # as in `Slots`
+    pool_ids: Tensor  # indices into `pools`, or `TEXT`
+    ranks: Tensor  # the tokens' order: odd for those of the input, and even for merged ones
     pools: tuple[Pool, ...]  # the visual tokens; then the audio tokens, if they have a budget
-    span: tuple[int, int] = (0, 0)  # the first and last column of the media that were pruned together
-
-    def __len__(self) -> int:
-        return len(self.columns)
+    past: int  # the columns that the cache held before this call
+    first_columns: Ragged  # `columns` before any stage
+    history: tuple[Shortening, ...] = ()
 
     @property
-    def image_start(self) -> Tensor:
-        """For each token, the first column of `span` if it lies in there, or else its own."""
-        return self.columns.masked_fill((self.columns > self.span[0]) & (self.columns <= self.span[1]), self.span[0])
+    def lengths(self) -> np.ndarray:
+        return self.columns.lengths
 
-    def step_at(self, layer: int) -> Steps | None:
-        """None if no pool has a step there."""
-        steps = [next((step for step in pool.plan if step.layer == layer), None) for pool in self.pools]
-        return steps if any(steps) else None
+    @property
+    def width(self) -> int:
+        return self.positions.shape[1]
 
-    def to(self, device: torch.device) -> "Row":
-        tensors = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **tensors, pools=tuple(pool.to(device) for pool in self.pools))  # type: ignore[arg-type]
+    @property
+    def device(self) -> torch.device:
+        return self.positions.device
+
+    def has_stage(self, layer: int) -> bool:
+        return any(any(pool.steps_at(layer)) for pool in self.pools)
+
+    def tokens_of(self, pool: int) -> Ragged:
+        counts = self.pools[pool].counts
+        others = self.columns.masked(self.pool_ids, TEXT) != pool
+        return Ragged(others.to(torch.uint8).argsort(stable=True), self.lengths).span(0, counts)
+
+    def raters_of(self, pool: int, device: torch.device) -> Ragged:
+        pairs = zip(self.pools[pool].raters, self.lengths, strict=True)
+        return Ragged.from_host([raters + length for raters, length in pairs], device)
+
+    def of_live_tokens(self, values: Tensor) -> Tensor:
+        """From a value for each of the call's columns, one for each live token. A merged token has its members' mean."""
+        values = self.first_columns.to(values.device).masked(take(values, self.first_columns.values), 0)
+        for shortening in self.history:
+            values = shortening.apply(values)
+        return values
 
 
 def own_precision(device: torch.device) -> AbstractContextManager[object]:
@@ -85,32 +117,45 @@ def find_rows(
     past: int,
     skipped: Tensor | None = None,  # tokens to leave out as if they had never been there
     audio: Tensor | None = None,
-) -> list[Row]:
-    """Plan each row and find its raters. The host reads the device twice, whatever the batch and the stages."""
+) -> tuple[Rows, Tensor]:
+    """Plan each row and find its raters. Also gives the rows' embeddings. The host reads the device twice."""
     skipped, audio = (torch.zeros_like(real) if marks is None else marks for marks in (skipped, audio))
     table = torch.stack([part.long() for part in (real, skipped, prompt, positions, visual, audio)], dim=1)
-    rows = [_plan_row(settings, depth, marks, past, embeddings.device) for marks in table.cpu().numpy()]
-    with torch.no_grad(), own_precision(embeddings.device):
-        marks = [
-            settings.find_raters(*(states[row.columns[part] - past] for part in (pool.tokens, pool.raters)))
-            if pool.plan
-            else pool.raters.bool()
-            for row, states in zip(rows, embeddings, strict=True)
-            for pool in row.pools
-        ]
-    on_host = torch.cat(marks).cpu().split([len(mark) for mark in marks])
-    chosen = (_send(np.flatnonzero(mark.numpy()), embeddings.device) for mark in on_host)
-    return [
-        replace(row, pools=tuple(replace(pool, raters=pool.raters[next(chosen)]) for pool in row.pools)) for row in rows
+    rows = _joined([_plan_row(settings, depth, marks, past) for marks in table.cpu().numpy()], past, embeddings.device)
+    states = rows.of_live_tokens(embeddings)
+    questions = [rows.raters_of(index, rows.device) for index in range(len(rows.pools))]
+    with torch.no_grad(), own_precision(states.device):
+        marks = [_find_raters(settings, states, rows.tokens_of(index), text) for index, text in enumerate(questions)]
+    on_host = np.split(torch.cat(marks, dim=1).cpu().numpy(), np.cumsum([mark.shape[1] for mark in marks[:-1]]), axis=1)
+    pools = [
+        replace(pool, raters=[text[is_rater[: len(text)]] for text, is_rater in zip(pool.raters, chosen, strict=True)])
+        for pool, chosen in zip(rows.pools, on_host, strict=True)
     ]
+    return replace(rows, pools=tuple(pools)), states
 
 
-def _send(values: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(values).to(device, non_blocking=True)
+def _find_raters(settings: PruningSettings, embeddings: Tensor, visual: Ragged, text: Ragged) -> Tensor:
+    if not text.lengths.any():
+        return text.padding
+    if type(settings).find_raters is PruningSettings.find_raters:
+        return settings.find_batch_raters(embeddings, visual, text)
+    marks = [
+        settings.find_raters(states[visual.row(row)], states[text.row(row)]) if length else text.row(row)
+        for row, (states, length) in enumerate(zip(embeddings, text.lengths, strict=True))
+    ]
+    return pad_sequence([mark.bool() for mark in marks], batch_first=True)
 
 
-def _plan_row(settings: PruningSettings, depth: int, marks: np.ndarray, past: int, device: torch.device) -> Row:
-    """A row whose raters are still the whole question: the prompt from the last pooled token to the first answer."""
+class _RowPlan(NamedTuple):
+    columns: np.ndarray
+    positions: np.ndarray
+    image_start: np.ndarray
+    pool_ids: np.ndarray
+    plans: list[Plan]  # one for each pool
+    question: np.ndarray  # the prompt from the last pooled token to the first answer, counted back from the row's end
+
+
+def _plan_row(settings: PruningSettings, depth: int, marks: np.ndarray, past: int) -> _RowPlan:
     real, skipped = marks[0] > 0, marks[0] * marks[1]
     if (np.diff(marks[3, real]) < 0).any():
         raise ValueError("position_ids start again within a row. Pruning needs one sample per row: pad, do not pack.")
@@ -123,86 +168,35 @@ def _plan_row(settings: PruningSettings, depth: int, marks: np.ndarray, past: in
     # The prompt's last token predicts the answer: it stays, image or not.
     budgets = [(own, tokens[tokens < prompt_end - 1]) for own, tokens in budgets]
     question = np.arange(max(_end(tokens) for _, tokens in budgets), prompt_end)
-    pools, changed = [], [*np.flatnonzero(skipped)]
-    for own, tokens in budgets:
-        plan = own.plan(len(tokens), depth) if len(tokens) else ()
-        raters, end = question if plan else question[:0], np.array([_end(tokens)])
-        pools.append(Pool(_send(tokens, device), _send(raters, device), _send(end, device), plan))
-        changed += [*columns[tokens]] if plan else []
+    pool_ids, plans, changed = np.full(len(columns), TEXT), [], [np.flatnonzero(skipped)]
+    for index, (own, tokens) in enumerate(budgets):
+        pool_ids[tokens] = index
+        plans.append(own.plan(len(tokens), depth) if len(tokens) else ())
+        changed += [columns[tokens]] if plans[-1] else []
     if skipped.any():
-        changed += [*columns[np.flatnonzero(is_visual[:-1])]]
-    return Row(
-        columns=_send(columns + past, device),
-        positions=_send(positions - skipped.cumsum()[columns], device),
-        is_merged=torch.zeros(len(columns), dtype=torch.bool, device=device),
-        pools=tuple(pools),
-        span=(int(min(changed)) + past, int(max(changed)) + past) if changed else (0, 0),
-    )
+        changed.append(columns[np.flatnonzero(is_visual[:-1])])
+    together, image_start = np.concatenate(changed), columns.copy()
+    if len(together):
+        image_start[(together.min() < columns) & (columns <= together.max())] = together.min()
+    positions = positions - skipped.cumsum()[columns]
+    return _RowPlan(columns, positions, image_start + past, pool_ids, plans, question - len(columns))
 
 
 def _end(tokens: np.ndarray) -> int:
     return int(tokens[-1]) + 1 if len(tokens) else 0
 
 
-def shorten(settings: PruningSettings, steps: Steps, row: Row, view: RowView) -> tuple[Tensor, Row]:
-    """Apply one stage to a layer's outputs. `view` is of the whole row: here it is narrowed to each pool."""
-    first_position = row.positions[0]
-    with own_precision(view.outputs.device):
-        with torch.no_grad():
-            choices = [
-                step and settings.choose(step, _narrowed(view, pool))
-                for step, pool in zip(steps, row.pools, strict=True)
-            ]
-        states = view.outputs
-        for index, (step, choice) in enumerate(zip(steps, choices, strict=True)):
-            if step is not None and choice is not None:
-                states, row = _apply(row, index, step, choice, states)
-    if settings.renumber_positions:
-        row = replace(row, positions=first_position + torch.arange(len(row), device=states.device))
-    return states, row
-
-
-def _narrowed(view: RowView, pool: Pool) -> RowView:
-    return view._replace(
-        visual=pool.tokens, raters=pool.raters, cues=None if view.cues is None else view.cues[pool.tokens]
-    )
-
-
-def _apply(row: Row, index: int, step: Step, choice: Choice, states: Tensor) -> tuple[Tensor, Row]:
-    """Merged tokens go after the pool's last image or clip; all others keep their order."""
-    pool, length = row.pools[index], len(row)
-    gone, centres = pool.tokens[torch.cat([choice.dropped, choice.merged])], pool.tokens[choice.centres]
-    ranks = (2 * torch.arange(length, device=gone.device) + 1).index_fill(0, gone, 2 * length)
-    ranked = torch.cat([ranks, 2 * pool.end.expand(step.clusters)]).argsort(stable=True)  # old tokens, then new ones
-    order, places = ranked[: length - len(gone) + step.clusters], ranked.argsort()
-    summaries = cluster_means(states[pool.tokens[choice.merged]], choice.clusters, step.clusters)
-    pools = [other.moved(places) for other in row.pools]
-    pools[index] = replace(
-        pools[index],
-        tokens=torch.cat([places[pool.tokens[choice.kept]].sort().values, places[length:]]),
-        reports=(*pool.reports, _report(step.layer, row.columns[pool.tokens], choice)),
-    )
-    return torch.cat([states, summaries])[order], replace(
-        row,
-        columns=torch.cat([row.columns, row.columns[centres]])[order],
-        positions=torch.cat([row.positions, row.positions[centres]])[order],
-        is_merged=torch.cat([row.is_merged, torch.ones_like(centres, dtype=torch.bool)])[order],
-        pools=tuple(pools),
-    )
-
-
-def of_live_tokens(values: Tensor, row: Row, past: int) -> Tensor:
-    """From a value for each of the call's columns, one for each live token. A merged token has its members' mean."""
-    for stage in (stage for pool in row.pools for stage in pool.reports if len(stage.centres)):
-        centres = stage.centres.to(values.device).sort().values
-        clusters = torch.searchsorted(centres, stage.merged_into.to(values.device))
-        means = cluster_means(values[stage.merged.to(values.device) - past], clusters, len(centres))
-        values = values.index_copy(0, centres - past, means)
-    return values[row.columns.to(values.device) - past]
-
-
-def _report(layer: int, columns: Tensor, choice: Choice) -> StageReport:
-    centres = columns[choice.centres]
-    merged, order = columns[choice.merged].sort()
-    kept, dropped = (columns[part].sort().values for part in (choice.kept, choice.dropped))
-    return StageReport(layer, kept, dropped, merged, centres[choice.clusters[order]], centres)
+def _joined(rows: Sequence[_RowPlan], past: int, device: torch.device) -> Rows:
+    """Rows whose raters are still the whole question."""
+    lengths = np.array([len(row.columns) for row in rows])
+    ranks = np.where(length_mask(lengths, lengths.max()), 2 * np.arange(lengths.max()) + 1, REMOVED)
+    fields = [pad_rows(field) for field in zip(*(row[:4] for row in rows), strict=True)]
+    columns, positions, image_start, pool_ids, order = send(np.stack([*fields, ranks]), device)
+    pools = []
+    for index, plans in enumerate(zip(*(row.plans for row in rows), strict=True)):
+        tokens = [np.flatnonzero(row.pool_ids == index) for row in rows]
+        raters = [row.question if plan else row.question[:0] for row, plan in zip(rows, plans, strict=True)]
+        counts, ends = np.array([(len(own), _end(own)) for own in tokens]).T
+        pools.append(Pool(counts, plans, raters, 2 * ends, [()] * len(rows)))
+    first = Ragged(columns, lengths)
+    return Rows(first, positions, image_start, pool_ids, order, tuple(pools), past, first)

@@ -5,17 +5,20 @@ from dataclasses import dataclass
 from math import ceil
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .batching import Ragged, send
 from .budget import BEFORE_LAYERS, Plan, Step, checked_layers, fit_counts, mean_tokens, require_depth
-from .scoring import RowView, ranking
-from .settings import Choice, PruningSettings
+from .choices import BatchChoice, BatchStep
+from .scoring import BatchView, RowView, ranking
+from .settings import PruningSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scheduled(PruningSettings):
-    """A method gives `scores`, or else its own `choose`. By default it chooses once, before the first layer."""
+    """A method gives `batch_scores` or `scores`, or chooses by itself. By default it does so before the first layer."""
 
     ratio: ClassVar[float]  # the share that each stage leaves when no `keep` is given
 
@@ -47,16 +50,26 @@ class Scheduled(PruningSettings):
     def step(self, layer: int, remaining: int, live: int) -> Step:
         return Step(layer, remaining)
 
-    def find_raters(self, visual: Tensor, text: Tensor) -> Tensor:
-        return torch.arange(len(text), device=text.device) == len(text) - 1
+    def find_batch_raters(self, embeddings: Tensor, visual: Ragged, text: Ragged) -> Tensor:
+        return send(np.arange(text.values.shape[1]) == text.lengths[:, None] - 1, embeddings.device)
 
     def scores(self, step: Step, view: RowView) -> Tensor:
         """One number for each visual token. The highest stay."""
+        batch = BatchView.of_row(view)
+        return self.batch_scores(BatchStep.of_rows([step], batch.visual.lengths), batch)[0]
+
+    def batch_scores(self, step: BatchStep, view: BatchView) -> Tensor:
+        """`scores` for all rows: (batch, visual). Those of the padding are not read."""
         raise NotImplementedError
 
-    def choose(self, step: Step, view: RowView) -> Choice:
-        kept, dropped = ranking(self.scores(step, view)).tensor_split([step.kept])
-        return Choice(kept, dropped, merged=kept[:0], clusters=kept[:0], centres=kept[:0])
+    def choose_batch(self, step: BatchStep, view: BatchView) -> BatchChoice:
+        if type(self).scores is Scheduled.scores:
+            return BatchChoice.without_merging(view.visual.ranking(self.batch_scores(step, view)))
+        orders = [
+            ranking(self.scores(own, view.row(index))) if own else torch.arange(tokens, device=view.outputs.device)
+            for index, (own, tokens) in enumerate(zip(step.steps, view.visual.lengths.tolist(), strict=True))
+        ]
+        return BatchChoice.without_merging(Ragged.from_rows(orders))
 
 
 @dataclass(frozen=True, kw_only=True)

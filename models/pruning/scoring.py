@@ -1,9 +1,13 @@
 """What a method may look at in a pruning layer, and the attention scores that can be drawn from it."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+from .batching import Ragged
 
 RATERS_AT_ONCE = 64  # bounds the memory of scoring, however long the question is
 
@@ -25,41 +29,91 @@ class RowView(NamedTuple):
     cues: Tensor | None = None  # (visual, 1 + key size), from `tower_cues`; before the first layer only
 
 
-def without_positions(view: RowView) -> RowView:
+class BatchView(NamedTuple):
+    """The fields of `RowView` for all rows, with the batch as their first dimension and padded on the right."""
+
+    queries: Tensor
+    keys: Tensor
+    scaling: float
+    past_visible: Tensor | None
+    outputs: Tensor
+    visual: Ragged
+    raters: Ragged
+    lengths: np.ndarray
+    rotation: tuple[Tensor, Tensor] | None = None
+    cues: Tensor | None = None
+
+    @classmethod
+    def of_row(cls, view: RowView) -> "BatchView":
+        return cls(
+            view.queries[None],
+            view.keys[None],
+            view.scaling,
+            None if view.past_visible is None else view.past_visible[None],
+            view.outputs[None],
+            Ragged.from_rows([view.visual]),
+            Ragged.from_rows([view.raters]),
+            np.array([len(view.outputs)]),
+            view.rotation and (view.rotation[0][None], view.rotation[1][None]),
+            None if view.cues is None else view.cues[None],
+        )
+
+    def row(self, index: int) -> RowView:
+        length, past = self.lengths[index], self.keys.shape[-2] - self.queries.shape[-2]
+        return RowView(
+            self.queries[index, ..., :length, :],
+            self.keys[index, ..., : past + length, :],
+            self.scaling,
+            None if self.past_visible is None else self.past_visible[index],
+            self.outputs[index, :length],
+            self.visual.row(index),
+            self.raters.row(index),
+            self.rotation and (self.rotation[0][index, :length], self.rotation[1][index, :length]),
+            None if self.cues is None else self.cues[index, : self.visual.lengths[index]],
+        )
+
+
+View = TypeVar("View", RowView, BatchView)
+
+
+def without_positions(view: View) -> View:
     """Undo RoPE, so that attention follows content alone (Endo et al., "Feather the Throttle", ICCV 2025).
 
     Cached tokens are left out, since their rotation is not at hand.
     """
     if view.rotation is None:
         raise ValueError("debias needs a layer's rotary positions, so it cannot score before the first layer.")
-    cosines, sines = (part.float() for part in view.rotation)
+    cosines, sines = (part.float().unsqueeze(-3) for part in view.rotation)
+    scale = cosines**2 + sines**2
 
     def turned_back(states: Tensor) -> Tensor:
         first, second = states.float().chunk(2, dim=-1)
-        return (states * cosines + torch.cat([second, -first], dim=-1) * sines) / (cosines**2 + sines**2)
+        return (states * cosines + torch.cat([second, -first], dim=-1) * sines) / scale
 
-    own_keys = view.keys[:, -len(view.outputs) :]
+    own_keys = view.keys[..., -view.outputs.shape[-2] :, :]
     return view._replace(queries=turned_back(view.queries), keys=turned_back(own_keys), past_visible=None)
 
 
-def rater_attention(view: RowView) -> Tensor:
+def rater_attention(view: RowView | BatchView) -> Tensor:
     """The attention that each visual token gets, averaged over heads and raters. Only the raters' rows are computed."""
-    heads, length, head_dim = view.queries.shape
-    kv_heads, total, _ = view.keys.shape
+    if isinstance(view, RowView):
+        return rater_attention(BatchView.of_row(view))[0]
+    batch, heads, length, head_dim = view.queries.shape
+    _, kv_heads, total, _ = view.keys.shape
     past = total - length
-    keys = view.keys.float().transpose(1, 2)  # (kv_heads, head_dim, total)
-    slots = torch.arange(total, device=keys.device)
-    received = keys.new_zeros(total)
-    for raters in view.raters.split(RATERS_AT_ONCE):
-        queries = (
-            view.queries[:, raters].float().reshape(kv_heads, -1, head_dim)
-        )  # (kv_heads, group * raters, head_dim)
-        logits = (queries @ keys).view(heads, -1, total) * view.scaling  # (heads, raters, total)
-        unseen = slots > past + raters[:, None]  # (raters, total)
+    keys = view.keys.float().flatten(0, 1).mT  # (batch * kv_heads, head_dim, total)
+    slots = torch.arange(-past, length, device=keys.device)
+    received = keys.new_zeros(batch, total)
+    for start in range(0, view.raters.lengths.max(), RATERS_AT_ONCE):
+        raters = view.raters.span(start, (view.raters.lengths - start).clip(0, RATERS_AT_ONCE))
+        places = raters.values.view(batch, 1, -1, 1)
+        queries = view.queries.gather(2, places.expand(-1, heads, -1, head_dim)).float()
+        logits = queries.reshape(batch * kv_heads, -1, head_dim).bmm(keys).view(batch, heads, -1, total) * view.scaling
+        unseen = slots > places  # (batch, 1, raters, total)
         if view.past_visible is not None:
-            unseen[:, :past] = ~view.past_visible
-        received += logits.masked_fill(unseen, -torch.inf).softmax(-1).sum((0, 1))
-    return received[past + view.visual] / (heads * len(view.raters))
+            unseen |= pad(~view.past_visible, (0, length))[:, None, None]
+        received += raters.masked(logits.masked_fill_(unseen, -torch.inf).softmax(-1), 0, dim=2).sum((1, 2))
+    return received[:, past:].gather(1, view.visual.values) / (heads * view.raters.divisor)
 
 
 def ranking(scores: Tensor) -> Tensor:

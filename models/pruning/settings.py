@@ -2,28 +2,24 @@
 
 from dataclasses import asdict, dataclass, replace
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
+from .batching import Ragged
 from .budget import Plan, Step
-from .scoring import RowView
+from .choices import BatchChoice, BatchStep, Choice
+from .scoring import BatchView, RowView
 from .tower_settings import TowerSettings, read_tower
-
-
-class Choice(NamedTuple):
-    """What a stage does with one row. All but `clusters` are indices into its visual tokens."""
-
-    kept: Tensor  # (kept,)
-    dropped: Tensor  # (dropped,)
-    merged: Tensor  # (merged,)
-    clusters: Tensor  # (merged,), indices into centres
-    centres: Tensor  # (clusters,), in the order in which the new tokens stand
 
 
 @dataclass(frozen=True, kw_only=True)
 class PruningSettings:
     """Settings that every method has.
+
+    A method gives `plan`, and either `find_batch_raters` and `choose_batch`, or `find_raters` and `choose`. The last
+    two are simpler to write, and are called row by row.
 
     Args:
         keep: The share of visual-token work left in the language model: the mean over the layers' inputs.
@@ -35,6 +31,7 @@ class PruningSettings:
 
     method: ClassVar[str]
     needs_cues: ClassVar[bool] = False  # whether `choose` reads the tower's attention and keys
+    tower_is_optional: ClassVar[bool] = False  # whether input that allows no tower savings runs without them
     keep: float | None = None
     renumber_positions: bool = False
     tower: TowerSettings | None = None
@@ -104,10 +101,20 @@ class PruningSettings:
 
     def find_raters(self, visual: Tensor, text: Tensor) -> Tensor:
         """From the input embeddings, mark which prompt tokens after the last image judge the visual ones: (text,)."""
+        places = torch.arange(len(visual) + len(text), device=text.device).tensor_split([len(visual)])
+        return self.find_batch_raters(torch.cat([visual, text])[None], *(Ragged.from_rows([one]) for one in places))[0]
+
+    def find_batch_raters(self, embeddings: Tensor, visual: Ragged, text: Ragged) -> Tensor:
+        """`find_raters` for all rows, whose `visual` and `text` index the embeddings: (batch, text)."""
         raise NotImplementedError
 
     def choose(self, step: Step, view: RowView) -> Choice:
         """Choose one row's tokens, in the numbers that `step` gives, without reading a tensor's value on the host."""
+        batch = BatchView.of_row(view)
+        return self.choose_batch(BatchStep.of_rows([step], batch.visual.lengths), batch).row(0, step)
+
+    def choose_batch(self, step: BatchStep, view: BatchView) -> BatchChoice:
+        """`choose` for all rows."""
         raise NotImplementedError
 
 

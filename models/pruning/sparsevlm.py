@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from math import ceil
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
+from .batching import Ragged, take
 from .budget import Plan, Step, checked_layers, fit_counts, is_integer, mean_tokens, require_depth
-from .merging import density_peaks
-from .scoring import RowView, ranking, rater_attention, without_positions
-from .settings import Choice, PruningSettings
+from .choices import BatchChoice, BatchStep
+from .merging import batch_density_peaks
+from .scoring import BatchView, rater_attention, without_positions
+from .settings import PruningSettings
 
 # The paper's schedule, for LLaVA-1.5. Other models get it in proportion to their depth and token count.
 PAPER_TOKENS, PAPER_DEPTH, PAPER_LAYERS = 576, 32, (2, 6, 15)
@@ -126,21 +129,23 @@ class SparseVLM(PruningSettings):
         many = 100 * PAPER_TOKENS  # enough that whole-token rounding does not count
         return self._cost(layers, [1] * len(layers), many, depth) / many
 
-    def find_raters(self, visual: Tensor, text: Tensor) -> Tensor:
-        relevance = (visual.float() @ text.float().T).softmax(1).mean(0)  # (text,)
-        above = relevance > relevance.mean()
-        return above | ~above.any()
+    def find_batch_raters(self, embeddings: Tensor, visual: Ragged, text: Ragged) -> Tensor:
+        logits = take(embeddings, visual.values).float().bmm(take(embeddings, text.values).float().mT)
+        shares = text.masked(logits, -torch.inf, dim=2).softmax(2)  # (batch, visual, text)
+        relevance = visual.masked(shares, 0).sum(1) / visual.divisor
+        above = relevance > relevance.sum(1, keepdim=True) / text.divisor
+        return above | ~above.any(1, keepdim=True)
 
-    def choose(self, step: Step, view: RowView) -> Choice:
-        best = ranking(rater_attention(without_positions(view) if self.debias else view))
-        if self.prune_flag:
-            kept, merged, dropped = best.tensor_split([step.kept, step.kept + step.merged])
-        else:
-            merged, kept, dropped = best.tensor_split([step.merged, len(best)])
-        if not step.merged:
-            return Choice(kept, dropped, merged, clusters=merged, centres=merged)  # the last three are empty
-        centres, clusters = density_peaks(view.outputs[view.visual[merged]], step.clusters)
-        return Choice(kept, dropped, merged, clusters, merged[centres])
+    def choose_batch(self, step: BatchStep, view: BatchView) -> BatchChoice:
+        order = view.visual.ranking(rater_attention(without_positions(view) if self.debias else view))
+        if not step.merged.any():
+            return BatchChoice.without_merging(order)
+        if not self.prune_flag:  # the best are merged, and the others stay
+            order = order.span(step.merged, step.kept).followed_by(order.span(0, step.merged))
+        merged = order.span(step.kept, step.merged)
+        points = take(view.outputs, merged.select(view.visual.values).values)
+        centres, clusters = batch_density_peaks(points, merged, step.clusters)
+        return BatchChoice(order, clusters, centres.select(merged.values))
 
 
 def _checked_tokens(tokens: int | None) -> int:

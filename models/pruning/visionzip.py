@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
+import numpy as np
 from torch.nn.functional import normalize
 
+from .batching import Ragged, length_mask, send, take
 from .budget import Step
+from .choices import BatchChoice, BatchStep
+from .merging import nearest_centre
 from .schedule import Scheduled
-from .scoring import RowView, ranking
-from .settings import Choice
+from .scoring import BatchView
 
 CONTEXTUAL = 10 / 64  # the paper's share of merged tokens among those that remain
 
@@ -34,15 +36,18 @@ class VisionZip(Scheduled):
         kept = remaining - clusters
         return Step(layer, kept, live - kept if clusters else 0, clusters)
 
-    def choose(self, step: Step, view: RowView) -> Choice:
+    def choose_batch(self, step: BatchStep, view: BatchView) -> BatchChoice:
         if view.cues is None:
             raise ValueError("VisionZip needs the tower's attention. Pass pixel_values, not encoded images.")
-        kept, rest = ranking(view.cues[:, 0]).tensor_split([step.kept])
-        if not step.clusters:
-            return Choice(kept, rest, merged=kept[:0], clusters=kept[:0], centres=kept[:0])
-        rest = rest.sort().values
-        numbers = torch.arange(step.clusters, device=rest.device)
-        centres = numbers * (step.merged // step.clusters)  # evenly spaced
-        keys = normalize(view.cues[rest, 1:], dim=1)
-        clusters = (keys @ keys[centres].T).argmax(1).index_copy(0, centres, numbers)
-        return Choice(kept, kept[:0], rest, clusters, rest[centres])
+        best, device = view.visual.ranking(view.cues[..., 0]), view.cues.device
+        if not step.clusters.any():
+            return BatchChoice.without_merging(best)
+        is_kept = send(length_mask(step.kept, best.values.shape[1]), device)
+        rest_sorted = best.values.masked_fill(is_kept, -1).argsort(stable=True)
+        order = Ragged(best.values.gather(1, rest_sorted), best.lengths)
+        merged = order.span(step.kept, step.merged)
+        spacings = step.merged // step.clusters.clip(min=1)
+        centres = Ragged.from_host([np.arange(n) * gap for n, gap in zip(step.clusters, spacings, strict=True)], device)
+        keys = normalize(take(view.cues[..., 1:], merged.values), dim=2)
+        clusters = nearest_centre(-keys.bmm(take(keys, centres.values).mT), centres)
+        return BatchChoice(order, Ragged(clusters, step.merged), centres.select(merged.values))

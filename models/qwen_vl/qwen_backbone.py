@@ -57,7 +57,8 @@ class QwenVLBackbone(PrunedBackbone):
         fields = dict(encoded)
         by_layer = fields["pooler_output"], *(fields.pop("deepstack_features", None) or ())
         if len(by_layer) > 1:
-            fields["pooler_output"] = [torch.cat(parts, dim=1) for parts in zip(*by_layer, strict=True)]
+            by_image = zip(*by_layer, strict=True)
+            fields["pooler_output"] = [torch.cat([one.to(own[0].device) for one in own], dim=1) for own in by_image]
         if (grids := options.get(f"{kind}_grid_thw")) is not None and "places" not in fields:
             fields["places"] = [*map(self.places, grids)] if kind == "image" else self.video_places(grids, options)
         return LeanImageOutput(**fields)

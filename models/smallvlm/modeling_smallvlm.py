@@ -88,9 +88,9 @@ class SmallVLMModel(SmallVLMPreTrainedModel, PrunedBackbone):
             return self.get_image_features(pixel_values, return_dict=True, **options)
         images = self.get_image_features(pixel_values, return_dict=True, **options | {"output_hidden_states": True})
         layer, inputs = self.vision_tower.encoder.layers[-1], images.hidden_states[-2]
-        pairs = zip(inputs, options["pixel_attention_mask"].to(inputs.device, torch.bool), strict=True)
-        cues = [tower_cues(layer, states[None, real], has_class_token=False)[0] for states, real in pairs]
-        return LeanImageOutput(**images, cues=cues)
+        real = options["pixel_attention_mask"].to(inputs.device, torch.bool)
+        cues = tower_cues(layer, inputs, has_class_token=False, real=real)
+        return LeanImageOutput(**images, cues=[cues[real.to(cues.device)]])
 
     @can_return_tuple
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")

@@ -1,4 +1,4 @@
-"""Fused attention stays on, nothing of size L x L is built, and a stage never waits for the device."""
+"""Fused attention stays on, and nothing of size L x L is built. test_gpu_costs.py counts the waits for the device."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -9,11 +9,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import modeling_flash_attention_utils as flash
 
-from leanvlm import SparseVLM
-from leanvlm.models.llama.batch_layout import Layout
-from leanvlm.models.llama.decoder_layer import Stage
-from leanvlm.models.pruning.rows import find_rows
-from tests.toys import IMAGE, Sample, assert_close, generate, step_logits
+from tests.toys import Sample, assert_close, generate, step_logits
 
 
 class Operations(TorchDispatchMode):
@@ -39,30 +35,6 @@ def test_sdpa_runs_fused_and_no_square_matrix_is_built(toy, side):
     assert sum("scaled_dot_product_flash_attention" in name for name in seen.names) == toy.depth
     shortest_stage, widest_features = 113, 4 * 32
     assert not [shape for shape in seen.shapes if sum(widest_features != size >= shortest_stage for size in shape) > 1]
-
-
-@pytest.mark.parametrize(
-    "flags", [{}, {"merge_flag": False}, {"prune_flag": False}, {"renumber_positions": True}], ids=str
-)
-def test_a_stage_reads_no_value_on_the_host(toy, side, flags):
-    """The layer runs on the meta device, where reading any value raises."""
-    settings, decoder = SparseVLM(pruning_loc=[0], **flags), toy.lean().get_decoder()
-    inputs = toy.inputs(*toy.mixed_rows(), side=side)
-    ids, real = inputs["input_ids"], inputs["attention_mask"]
-    states, positions, width = decoder.embed_tokens(ids), real.cumsum(1), ids.shape[1]
-    rows = find_rows(
-        settings, toy.depth, states, real=real, visual=ids == IMAGE, prompt=real, positions=positions, past=0
-    )
-    rows = [row.to("meta") for row in rows]
-    shortened, rows = decoder.layers[0].to("meta")(
-        states.to("meta"),
-        position_embeddings=[part.to("meta") for part in decoder.rotary_emb(states, positions)],
-        packing=Layout.of_rows(rows, width, width, renumbered=False).packing,
-        stage=Stage(settings, rows, [row.step_at(0) for row in rows], None),
-    )
-    assert Layout.of_rows(rows, shortened.shape[1], width, renumbered=False).line_up(shortened, 0).is_meta
-    visual = int((ids == IMAGE).sum(1).max())  # of the longest row, which keeps a third
-    assert shortened.shape[1] == width - visual + visual // 3
 
 
 def plain_flash(queries, keys, values, causal, softmax_scale, **_):
@@ -122,4 +94,4 @@ def test_autocast_does_not_lower_the_choosing(toy):
 
     with torch.autocast("cpu", torch.bfloat16), Products():
         model(**inputs)
-    assert products == [torch.float32]
+    assert set(products) == {torch.float32}

@@ -13,6 +13,7 @@ from transformers import AutoProcessor, DynamicCache
 
 import leanvlm
 from leanvlm.models.idefics3.tile_layout import read_layout
+from leanvlm.models.pruning.lanczos import lanczos_resize
 from leanvlm.models.pruning.patch_groups import as_patches, find_anchors, find_leaders
 from leanvlm.models.pruning.retiling import retile
 from leanvlm.processors.chat_inputs import chat_inputs
@@ -286,10 +287,32 @@ def test_what_cannot_save_says_so(processor):
         model(ids[ids != 7][None][:, :-5], pixel_values=pixels)
     with pytest.raises(ValueError, match="encoded with tower savings"):
         model(ids, mm_encoder_outputs={"image": model(**inputs).image_outputs}, pruning={"method": "none"})
-    with pytest.raises(ValueError, match="whole tiles"):
-        model(**inputs | {"pixel_attention_mask": inputs["pixel_attention_mask"].tril()})
     with pytest.raises(ValueError, match="do not match"):
         model(ids, pixel_values=pixels[:, 1:])
+
+
+@pytest.mark.parametrize("kind", ["smaller tiles", "larger tiles", "hidden pixels"])
+def test_input_that_allows_no_savings_is_stock_under_auto_and_refused_otherwise(processor, kind):
+    other, edge = copy.deepcopy(processor), {"smaller tiles": 16, "larger tiles": 32, "hidden pixels": EDGE}[kind]
+    other.image_processor.max_image_size, other.image_seq_len = {"longest_edge": edge}, (edge // 8) ** 2
+    other.image_processor.size = {"longest_edge": 2 * edge}
+    inputs = chat_inputs(other, requests())
+    if kind == "hidden pixels":
+        inputs["pixel_attention_mask"][..., EDGE // 2 :] = 0
+    with pytest.warns(UserWarning, match="encoded in full. Tower savings need whole tiles"):
+        outputs = generate(TOY.lean({"method": "auto"}), inputs, 2, output_pruning=True, num_beams=2)
+    assert_close(step_logits(outputs), step_logits(generate(TOY.stock(), inputs, 2, num_beams=2)))
+    assert {(row.keep, row.tower_keep) for row in outputs.pruning} == {(1, 1)}
+    with pytest.raises(ValueError, match="whole tiles"):
+        TOY.lean({"method": "downscale"})(**inputs)
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(1, 70), min_size=4, max_size=4))
+def test_resizing_is_pillows_lanczos(sizes):
+    planes = torch.rand(2, *sizes[:2], generator=torch.Generator().manual_seed(0))
+    expected = [Image.fromarray(plane.numpy()).resize(sizes[:1:-1], Image.LANCZOS) for plane in planes]
+    torch.testing.assert_close(lanczos_resize(planes, *sizes[2:]), torch.from_numpy(np.stack(expected)))
 
 
 def test_a_repository_stores_the_recipe_and_runs_it_offloaded_and_without_leanvlm(tmp_path):

@@ -1,0 +1,120 @@
+"""How a stage shortens all rows of a batch at once."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .batching import Ragged, length_mask, send, split_rows, take
+from .choices import BatchChoice, BatchStep, Choice
+from .report import StageReport
+from .rows import REMOVED, Rows, Shortening, own_precision
+from .scoring import BatchView
+from .settings import PruningSettings
+
+
+class LayerStates(NamedTuple):
+    """What a layer saw, as in `BatchView`. Here `cues` has an entry for every token."""
+
+    outputs: Tensor
+    queries: Tensor | None = None
+    keys: Tensor | None = None
+    scaling: float = 1.0
+    past_visible: Tensor | None = None
+    rotation: tuple[Tensor, Tensor] | None = None
+    cues: Tensor | None = None
+
+    def view(self, visual: Ragged, raters: Ragged, lengths: np.ndarray) -> BatchView:
+        queries, keys = (self.outputs[:, :0] if part is None else part for part in (self.queries, self.keys))
+        cues = None if self.cues is None else take(self.cues, visual.values)
+        return BatchView(
+            queries, keys, self.scaling, self.past_visible, self.outputs, visual, raters, lengths, self.rotation, cues
+        )
+
+
+def shorten(settings: PruningSettings, layer: int, rows: Rows, seen: LayerStates) -> tuple[Tensor, Rows]:
+    """Apply the stage that follows `layer`. The method runs where the states are, and `rows` stay on their device."""
+    states, device, chosen = seen.outputs, seen.outputs.device, {}
+    first_positions = rows.positions[:, :1]
+    with own_precision(device):
+        for index, pool in enumerate(rows.pools):
+            if any(steps := pool.steps_at(layer)):
+                tokens, step = rows.tokens_of(index), BatchStep.of_rows(steps, pool.counts)
+                with torch.no_grad():
+                    view = seen.view(tokens.to(device), rows.raters_of(index, device), rows.lengths)
+                    choice = _choose(settings, step, view)
+                chosen[index] = tokens, step, BatchChoice(*(part.to(rows.device) for part in choice))
+        states = states[:, : rows.width]
+        for turn, (index, (tokens, step, choice)) in enumerate(chosen.items()):
+            rows = _apply(rows, index, rows.tokens_of(index) if turn else tokens, step, choice)
+            states = rows.history[-1].apply(states)
+    if settings.renumber_positions:
+        has_step = np.any([[own is not None for own in step.steps] for _, step, _ in chosen.values()], axis=0)
+        counted = first_positions + torch.arange(rows.width, device=rows.device)
+        rows = replace(rows, positions=counted.where(send(has_step[:, None], rows.device), rows.positions))
+    return states, rows
+
+
+def _choose(settings: PruningSettings, step: BatchStep, view: BatchView) -> BatchChoice:
+    if type(settings).choose is PruningSettings.choose:
+        return settings.choose_batch(step, view)
+    choices = []
+    for index, own in enumerate(step.steps):
+        everything = torch.arange(int(view.visual.lengths[index]), device=view.outputs.device)
+        choices.append(settings.choose(own, view.row(index)) if own else Choice(everything, *[everything[:0]] * 4))
+    return BatchChoice.of_rows(choices)
+
+
+def _apply(rows: Rows, index: int, tokens: Ragged, step: BatchStep, choice: BatchChoice) -> Rows:
+    """Merged tokens go after the pool's last image or clip; all others keep their order."""
+    pool, device, count = rows.pools[index], rows.device, int(step.clusters.max())
+    ordered, centres = choice.order.select(tokens.values), choice.centres.select(tokens.values)
+    width = ordered.values.shape[1]
+    is_gone = length_mask(pool.counts, width) & ~length_mask(step.kept, width)
+    new_ranks = np.where(length_mask(step.clusters, count), pool.end_ranks[:, None], REMOVED)
+    ranks = rows.ranks.scatter_add(1, ordered.values, send(REMOVED * is_gone, device))
+    counts = step.kept + step.clusters
+    lengths = rows.lengths - pool.counts + counts
+    ranks, order = (
+        part[:, : lengths.max()] for part in torch.cat([ranks, send(new_ranks, device)], dim=1).sort(stable=True)
+    )
+    own_places = torch.arange(rows.width, device=device).expand(len(lengths), -1)
+    sources = Ragged(torch.cat([own_places, centres.values], dim=1).gather(1, order), lengths)
+    reports = _reports(rows, step, choice, ordered, centres)
+    reports = [earlier + new for earlier, new in zip(pool.reports, reports, strict=True)]
+    shortening = Shortening(ordered.span(step.kept, step.merged).values, choice.clusters, count, order)
+    return replace(
+        rows,
+        columns=sources.select(rows.columns.values),
+        positions=rows.positions.gather(1, sources.values),
+        image_start=rows.image_start.gather(1, sources.values),
+        pool_ids=rows.pool_ids.gather(1, sources.values),
+        ranks=ranks,
+        pools=(*rows.pools[:index], replace(pool, counts=counts, reports=reports), *rows.pools[index + 1 :]),
+        history=(*rows.history, shortening),
+    )
+
+
+def _reports(
+    rows: Rows, step: BatchStep, choice: BatchChoice, ordered: Ragged, centres: Ragged
+) -> list[tuple[StageReport, ...]]:
+    """For each row, its report on this stage, if it has one. Kept, merged and dropped tokens are sorted in one go."""
+    columns, device = rows.columns.values + rows.past, rows.device
+    sizes = step.kept, step.merged, ordered.lengths - step.kept - step.merged
+    parts = sum(~length_mask(end, ordered.values.shape[1]) for end in np.cumsum(sizes, axis=0))
+    offsets = send(REMOVED * np.asarray(parts), device)
+    in_order, order = (columns.gather(1, ordered.values) + offsets).sort()
+    kept, merged, dropped = split_rows(in_order - offsets, *sizes)
+    new = into = merged
+    if step.clusters.any():
+        centre_columns = columns.gather(1, centres.values)
+        members = Ragged(order, ordered.lengths).span(step.kept, step.merged)
+        among_merged = members.masked(members.values - send(step.kept[:, None], device), 0)
+        (into,) = split_rows(centre_columns.gather(1, choice.clusters.values.gather(1, among_merged)), step.merged)
+        (new,) = split_rows(centre_columns, step.clusters)
+    return [
+        (StageReport(own.layer, *fields),) if own else ()
+        for own, *fields in zip(step.steps, kept, dropped, merged, into, new, strict=True)
+    ]

@@ -1,0 +1,38 @@
+"""Under tensor parallelism, on two CPU processes, every rank keeps the tokens and gives the logits of a plain run."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from leanvlm.models.families import FAMILIES
+from leanvlm.models.llama.tensor_parallel_heads import all_heads
+from tests.tensor_parallel_rank import results
+from tests.toy_families import TOYS
+from tests.toys import assert_close
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_every_family_and_method(tmp_path):
+    for family in FAMILIES:
+        TOYS[family.name](depth=3).save(tmp_path / family.name)
+    command = [sys.executable, "-m", "tests.tensor_parallel_rank", tmp_path]
+    ranks = [subprocess.Popen([*command, str(rank)], cwd=ROOT, stderr=subprocess.PIPE, text=True) for rank in (0, 1)]
+    try:
+        expected = results(tmp_path)
+        for process in ranks:
+            errors = process.communicate(timeout=600)[1]
+            assert process.returncode == 0, errors
+    finally:
+        for process in ranks:
+            process.kill()
+    for rank in (0, 1):
+        assert_close(torch.load(tmp_path / f"{rank}.pt"), expected)
+
+
+def test_heads_that_were_split_in_another_way_are_refused():
+    with pytest.raises(ValueError, match="computes 2 of its 4 heads"):
+        all_heads(torch.zeros(1, 2, 5, 8), torch.nn.Linear(32, 16), 4)
