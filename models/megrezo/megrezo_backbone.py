@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from itertools import groupby
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from transformers import Cache, PreTrainedConfig, PreTrainedModel, initialization
+from transformers import Cache, LlamaConfig, PreTrainedConfig, PreTrainedModel, initialization
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
@@ -56,6 +56,9 @@ class MegrezOPreTrainedModel(PreTrainedModel):
 class MegrezOModel(MegrezOPreTrainedModel, PrunedBackbone):
     """Megrez-O without its head. `forward` also takes `pruning`, `prompt_mask` and `output_pruning`."""
 
+    _tp_plan: ClassVar[dict[str, str]] = {
+        f"language_model.{name}": style for name, style in LlamaConfig.base_model_tp_plan.items()
+    }
     kinds = ()  # its media come with their bounds, and have no tokens of their own
 
     def __init__(self, config: MegrezOConfig) -> None:

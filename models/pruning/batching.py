@@ -1,8 +1,7 @@
 """Working on rows of unequal length at once. Their lengths stay on the host, so that nothing waits for the device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -45,6 +44,7 @@ class Ragged:
 
     values: Tensor  # (batch, longest)
     lengths: np.ndarray  # (batch,)
+    _sent: dict[str, Tensor] = field(default_factory=dict)  # shared by those of the same lengths, to save launches
 
     @classmethod
     def from_host(cls, rows: Sequence[np.ndarray], device: torch.device) -> "Ragged":
@@ -54,14 +54,18 @@ class Ragged:
     def from_rows(cls, rows: Sequence[Tensor]) -> "Ragged":
         return cls(pad_sequence([*rows], batch_first=True), np.array([len(row) for row in rows]))
 
-    @cached_property
+    @property
     def padding(self) -> Tensor:
-        return send(~length_mask(self.lengths, self.values.shape[1]), self.values.device)
+        if "padding" not in self._sent:
+            self._sent["padding"] = send(~length_mask(self.lengths, self.values.shape[1]), self.values.device)
+        return self._sent["padding"]
 
-    @cached_property
+    @property
     def divisor(self) -> Tensor:
         """For a mean over each row: its length, or 1 if it is empty. (batch, 1)"""
-        return send(self.lengths.clip(min=1)[:, None], self.values.device)
+        if "divisor" not in self._sent:
+            self._sent["divisor"] = send(self.lengths.clip(min=1)[:, None], self.values.device)
+        return self._sent["divisor"]
 
     def row(self, index: int) -> Tensor:
         return self.values[index, : self.lengths[index]]
@@ -80,13 +84,14 @@ class Ragged:
         """Of each row, its `lengths` indices from its `starts` on."""
         width, firsts = int(lengths.max()), np.broadcast_to(starts, lengths.shape)
         if (firsts == firsts[0]).all():
-            return Ragged(self.values[:, firsts[0] : firsts[0] + width], lengths)
+            is_whole = width == self.values.shape[1] and (lengths == self.lengths).all()
+            return self if is_whole else Ragged(self.values[:, firsts[0] : firsts[0] + width], lengths)
         places = (firsts[:, None] + np.arange(width)) * length_mask(lengths, width)
         return Ragged(self.values.gather(1, send(places, self.values.device)), lengths)
 
     def select(self, table: Tensor) -> "Ragged":
         """The entries of `table` (batch, length) at these indices."""
-        return Ragged(table.gather(1, self.values), self.lengths)
+        return replace(self, values=table.gather(1, self.values))
 
     def followed_by(self, other: "Ragged") -> "Ragged":
         own = self.values.shape[1]
@@ -95,7 +100,7 @@ class Ragged:
 
     def ranking(self, scores: Tensor) -> "Ragged":
         """From a score for each index, their places in the row from the best to the worst. Ties go to the earlier."""
-        return Ragged(self.masked(scores, -torch.inf).argsort(dim=1, descending=True, stable=True), self.lengths)
+        return replace(self, values=self.masked(scores, -torch.inf).argsort(dim=1, descending=True, stable=True))
 
 
 def split_rows(values: Tensor, *lengths: np.ndarray) -> list[tuple[Tensor, ...]]:

@@ -1,5 +1,7 @@
 """Merging tokens into a few, by density peaks (Du et al. 2016, as SparseVLM uses them)."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -50,9 +52,9 @@ def batch_density_peaks(points: Tensor, members: Ragged, counts: np.ndarray) -> 
     log_density = -nearest.masked(closest, 0, dim=2).square().sum(2) / nearest.divisor
     rank = members.ranking(log_density).values.argsort()
     to_denser = torch.where(rank[:, None] < rank[:, :, None], distance, distance.amax((1, 2), keepdim=True)).amin(2)
-    centres = members.ranking(log_density + to_denser.log()).span(0, counts)
+    centres = replace(nearest, values=members.ranking(log_density + to_denser.log()).values[:, : counts.max()])
     to_centres = distance.gather(2, centres.values[:, None].expand(-1, distance.shape[1], -1))
-    return centres, Ragged(nearest_centre(to_centres, centres), members.lengths)
+    return centres, replace(members, values=nearest_centre(to_centres, centres))
 
 
 def nearest_centre(to_centres: Tensor, centres: Ragged) -> Tensor:
