@@ -1,6 +1,8 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 OLDEST_TRANSFORMERS ?= 5.25.0
+OLDEST_TORCH ?= 2.6
+CONDA ?= micromamba
 VENV ?= .venv
 WORKERS ?= 2
 BIN := $(VENV)/bin
@@ -10,7 +12,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist works
 # A strict editable install links file by file, so it is repeated whenever a source folder gains or loses one.
 SOURCE_FOLDERS := $(shell find models processors generation conversions toolkit -type d -not -name __pycache__)
 
-.PHONY: demo test test-oldest lint install
+.PHONY: demo test test-all test-oldest test-oldest-torch gpu-report lint install
 
 demo: install
 	$(BIN)/leanvlm ask toolkit/sample.png "What color is the roof of the house?"
@@ -19,12 +21,36 @@ test: lint
 	$(PYTEST)
 	$(MAKE) test-oldest TESTS='tests/models/test_against_truth.py tests/models/test_families.py tests/processors'
 
+test-all: lint
+	$(PYTEST) --grid full
+	$(MAKE) test-oldest
+
 # The quick tests on the oldest supported transformers, which goes before the installed one.
 test-oldest: install $(OLDEST)
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) --ignore tests/integration $(TESTS)
 
 $(OLDEST): | $(VENV)/.torch
 	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ transformers==$(OLDEST_TRANSFORMERS)
+
+# A quick set on the oldest supported torch, in an environment of its own: conda-forge has a small CPU build of it.
+TORCH_ENV := $(VENV)/torch-$(OLDEST_TORCH)
+TORCH_TESTS ?= tests/models tests/processors tests/generation tests/conversions tests/toolkit
+test-oldest-torch: $(TORCH_ENV)/.installed
+	$(TORCH_ENV)/bin/pip install --quiet --no-deps --force-reinstall .
+	OMP_NUM_THREADS=1 $(TORCH_ENV)/bin/pytest --numprocesses $(WORKERS) --dist worksteal --grid values $(TORCH_TESTS)
+
+$(TORCH_ENV)/.installed: pyproject.toml | $(VENV)/.torch
+	$(CONDA) create --quiet --yes --prefix $(abspath $(TORCH_ENV)) --channel conda-forge python=3.11 pip pytorch-cpu=$(OLDEST_TORCH)
+	$(TORCH_ENV)/bin/pip install --quiet ".[audio,heic,pdf,plot,sentencepiece]" pytest pytest-xdist hypothesis peft
+	touch $@
+
+# It downloads nothing. Without .venv, it takes the packages that PYTHON has, and builds only this one.
+REPORT_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
+SITE ?= build/gpu-report
+gpu-report:
+	$(REPORT_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target $(SITE) .
+	HF_HUB_OFFLINE=1 PYTHONPATH=$(abspath $(SITE))$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(REPORT_PYTHON) benchmarks/gpu_report.py $(REPORT) $(REPORT_FLAGS)
 
 lint: install
 	$(BIN)/ruff check .

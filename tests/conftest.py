@@ -4,12 +4,26 @@ from hypothesis import settings
 
 import leanvlm
 from leanvlm.models.families import FAMILIES
+from tests.grids import GRIDS, covering
 from tests.plain_megrezo import original_weights, save_original
 from tests.simulated_devices import FIRST, SECOND, simulation
 from tests.toy_families import TOYS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--grid", choices=[*GRIDS], default="pairs", help="which of a test's parameters to combine")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """A test that is named with its parameters always runs."""
+    if not any("[" in argument for argument in config.args):
+        chosen = covering(items, config.getoption("--grid"))
+        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+        items[:] = [item for item in items if item in chosen]
 
 
 def pytest_runtest_setup(item):

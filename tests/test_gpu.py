@@ -1,10 +1,12 @@
-"""What needs a CUDA device. The truth is the same model on the CPU, in float32."""
+"""What needs a CUDA device. The truth is the same model on the CPU, in float32.
+
+tests/models/test_two_devices.py has more, which also run on simulated devices.
+"""
 
 import warnings
 
 import pytest
 import torch
-from accelerate import dispatch_model
 from accelerate.utils import send_to_device
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import BatchFeature
@@ -16,7 +18,7 @@ from leanvlm.models.pruning.methods import METHODS
 from tests.device_maps import device_map
 from tests.qwen_toys import BACKBONES, model_and_stock, page
 from tests.toy_families import TOYS
-from tests.toys import generate, step_logits, text, tokenizer
+from tests.toys import generate, step_logits, text
 
 pytestmark = pytest.mark.gpu
 
@@ -107,23 +109,6 @@ def test_weights_offloaded_from_the_gpu(toy, checkpoint, places, tmp_path):
         assert_as_on_the_cpu(model, toy, toy.inputs(*toy.mixed_rows()), pruning=pruning)
 
 
-@pytest.mark.parametrize(
-    "places", [(0, "cpu", CUT), ("cpu", 0, CUT), (0, "cpu", CUT - 1, "cpu"), ("cpu", "cpu", CUT, "cuda:0")], ids=str
-)
-def test_layers_that_compute_on_two_devices(toy, places):
-    """With the CPU as the main device nothing is offloaded, so tensors cross over as they do between two GPUs."""
-    model = toy.lean()
-    model = dispatch_model(model, device_map(model, *places), main_device="cpu")
-    assert {weight.device.type for weight in model.parameters()} == {"cuda", "cpu"}
-    inputs = toy.inputs(*toy.mixed_rows())
-    for pruning in ({"pruning_loc": [CUT, 5]}, {"method": "visionzip"}, {"method": "none"}):
-        assert_as_on_the_cpu(model, toy, inputs, model.device, pruning=pruning)
-    assert_as_on_the_cpu(model, toy, inputs, model.device, num_beams=2)
-    given = send_to_device(inputs | {"labels": inputs["input_ids"]}, model.device)
-    expected = toy.lean()(**inputs, labels=inputs["input_ids"]).loss
-    torch.testing.assert_close(model(**given, output_pruning=True).loss.cpu(), expected, atol=2e-3, rtol=1e-3)
-
-
 def test_an_automatic_map_across_gpu_and_cpu(toy, checkpoint):
     size = sum(weight.nbytes for weight in toy.lean().parameters())
     model = leanvlm.load(checkpoint, device_map="auto", max_memory={0: size * 2 // 3, "cpu": 2 * size})
@@ -146,6 +131,7 @@ def test_more_stages_do_not_wait_for_the_gpu_more_often(toy):
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen3_vl"])
+@pytest.mark.compiles
 def test_unpruned_a_static_cache_is_compiled_as_in_the_stock_model(family):
     toy = TOYS[family](depth=2)
     model, inputs = toy.lean({"method": "none"}), toy.inputs(toy.prompt())
@@ -154,12 +140,25 @@ def test_unpruned_a_static_cache_is_compiled_as_in_the_stock_model(family):
     assert torch.equal(outputs.sequences.cpu(), expected.sequences)
 
 
-@pytest.mark.parametrize("family", ["idefics3", "smolvlm"])
-def test_tower_savings(family):
-    toy = TOYS[family]()
-    inputs = dict(toy.processor(tokenizer())(text="w10 <image> w11 w12", images=[page(90, 70)], return_tensors="pt"))
-    pruning = {"method": "auto", "keep": 0.6, "tower": {"tiles": 2, "merge_below": 0.5}}
-    assert_as_on_the_cpu(toy.lean().cuda(), toy, inputs, pruning=pruning)
+@pytest.mark.parametrize(
+    ("dtype", "kernel"),
+    [
+        (torch.float32, SDPBackend.EFFICIENT_ATTENTION),
+        (torch.bfloat16, SDPBackend.EFFICIENT_ATTENTION),
+        (torch.bfloat16, SDPBackend.CUDNN_ATTENTION),
+    ],
+    ids=str,
+)
+def test_the_merging_tower_runs_on_each_fused_kernel_alone(dtype, kernel):
+    """Tiles of random numbers of groups, whose biases would start anywhere if they were slices of one tensor."""
+    tower = TOYS["idefics3"](tower_spread=0.2).lean().model.vision_model
+    random = torch.Generator().manual_seed(0)
+    tiles = torch.randn(11, 3, 24, 24, generator=random)
+    leaders = torch.stack([torch.randint(3 + 14 * tile, (144,), generator=random) for tile in range(11)])
+    expected = tower.run_groups(tiles, leaders).last
+    with sdpa_kernel(kernel):
+        actual = tower.to("cuda", dtype).run_groups(tiles.to("cuda", dtype), leaders).last
+    assert torch.cosine_similarity(actual.float().cpu(), expected, dim=2).min() > 0.98
 
 
 @pytest.mark.parametrize("family", ["llava_onevision", "qwen2_5_vl", "qwen3_vl"])

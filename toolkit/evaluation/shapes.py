@@ -7,6 +7,7 @@ from transformers import CLIPVisionConfig, LlamaConfig
 from transformers.initialization import no_init_weights
 
 from ..models.families import find_family
+from ..models.idefics3.configuration_idefics3 import LeanIdefics3Config
 from ..models.llava.configuration_llava import LeanLlavaConfig
 from ..models.megrezo.configuration_megrezo import MegrezOConfig
 
@@ -52,10 +53,46 @@ class MegrezShape(NamedTuple):
         return MegrezOConfig(**sizes, vocab_size=122880, max_position_embeddings=4096, dtype=torch.bfloat16)
 
 
-SHAPES: dict[str, Shape | MegrezShape] = {
+class SmolVLMShape(NamedTuple):
+    """SmolVLM-256M by default: tiles of 512 pixels, each of 1024 patches and 64 visual tokens. It runs `auto`."""
+
+    width: int = 576
+    depth: int = 30
+    tower_width: int = 768
+    tower_depth: int = 12
+    image_size: tuple[int, int] | None = None
+
+    def config(self) -> LeanIdefics3Config:
+        text = LlamaConfig(
+            hidden_size=self.width,
+            intermediate_size=8 * self.width // 3,
+            num_hidden_layers=self.depth,
+            num_attention_heads=self.width // 64,
+            num_key_value_heads=self.width // 192,
+            vocab_size=49280,
+            max_position_embeddings=8192,
+            rms_norm_eps=1e-5,
+        )
+        tower = {"hidden_size": self.tower_width, "intermediate_size": 4 * self.tower_width}
+        tower |= {"num_hidden_layers": self.tower_depth, "num_attention_heads": self.tower_width // 64}
+        return LeanIdefics3Config(
+            text_config=text,
+            vision_config=tower | {"image_size": 512, "patch_size": 16},
+            scale_factor=4,
+            image_token_id=1,
+            pad_token_id=0,
+            dtype=torch.bfloat16,
+            pruning={"method": "auto"},
+        )
+
+
+SHAPES: dict[str, Shape | MegrezShape | SmolVLMShape] = {
     "llava-1.5-7b": Shape(4096, 11008, 1024),
     "llava-1.5-narrow": Shape(1024, 2752, 256),
+    "llava-1.5-tiny": Shape(128, 128, 64),
     "megrez-3b": MegrezShape(),
+    "smolvlm-256m": SmolVLMShape(),
+    "smolvlm-tiny": SmolVLMShape(192, 2, 64, 1),
 }
 
 

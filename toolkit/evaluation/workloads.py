@@ -9,7 +9,14 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Split
 from torch.nn.utils.rnn import pad_sequence
-from transformers import BatchFeature, CLIPImageProcessorPil, PreTrainedTokenizerFast
+from transformers import (
+    BatchFeature,
+    CLIPImageProcessorPil,
+    Idefics3Config,
+    Idefics3ImageProcessorPil,
+    Idefics3Processor,
+    PreTrainedTokenizerFast,
+)
 
 from ..processors.chat_inputs import chat_inputs
 from ..processors.image_processing_megrezo import MegrezOImageProcessor
@@ -27,6 +34,8 @@ def synthetic_workload(config: Any, image: Image) -> Workload:
     """For a named shape, which has no tokenizer: one image and seeded random text per row."""
     if config.hears:
         return _megrez_workload(config, image)
+    if config.tiled:
+        return _smolvlm_workload(config, image)
     edge = config.vision_config.image_size
     image_processor = CLIPImageProcessorPil(size={"shortest_edge": edge}, crop_size={"height": edge, "width": edge})
     visual = torch.full((config.image_seq_length,), config.image_token_id)
@@ -48,24 +57,44 @@ def _random_text(row: int, low: int, high: int) -> torch.Tensor:
     return torch.randint(low, high, (length,), generator=torch.Generator().manual_seed(row))
 
 
-def synthetic_megrez_processor(config: Any) -> MegrezOProcessor:
-    """The real processor, on a tokenizer that has the markers, a line break and words of one token."""
-    markers = [spellings[0] for spellings in SPELLINGS.values()]
+def _word_tokenizer(markers: Sequence[str]) -> PreTrainedTokenizerFast:
+    """It has the padding, then the markers, a line break and words of one token."""
     words = ["<pad>", *markers, "\n", *(f"w{index}" for index in range(WORDS))]
     backend = Tokenizer(WordLevel({word: index for index, word in enumerate(words)}, "<pad>"))
     backend.pre_tokenizer = Split(" ", "removed")
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", extra_special_tokens=markers)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", extra_special_tokens=[*markers])
+
+
+def _prompts(rows: Sequence[int], image_token: str) -> list[str]:
+    texts = ([f"w{index}" for index in _random_text(row, 0, WORDS).tolist()] for row in rows)
+    return [" ".join([*text[:BEFORE_IMAGE], image_token, *text[BEFORE_IMAGE:]]) for text in texts]
+
+
+def synthetic_megrez_processor(config: Any) -> MegrezOProcessor:
+    """The real processor, on a stand-in for its tokenizer."""
+    tokenizer = _word_tokenizer([spellings[0] for spellings in SPELLINGS.values()])
     return MegrezOProcessor(MegrezOImageProcessor(image_feature_size=config.query_num), tokenizer=tokenizer)
 
 
 def _megrez_workload(config: Any, image: Image) -> Workload:
     processor = synthetic_megrez_processor(config)
+    return lambda rows: processor(
+        text=_prompts(rows, processor.image_token), images=[image] * len(rows), padding_side="left"
+    )
 
-    def prompt(row: int) -> str:
-        text = [f"w{index}" for index in _random_text(row, 0, WORDS).tolist()]
-        return " ".join([*text[:BEFORE_IMAGE], processor.image_token, *text[BEFORE_IMAGE:]])
 
-    return lambda rows: processor(text=[*map(prompt, rows)], images=[image] * len(rows), padding_side="left")
+def _smolvlm_workload(config: Idefics3Config, image: Image) -> Workload:
+    """The real processor with SmolVLM's sizes, on a stand-in for its tokenizer."""
+    vision, tags = config.vision_config, [f"<row_{row}_col_{column}>" for row in "1234" for column in "1234"]
+    tokenizer = _word_tokenizer(["<image>", "<fake_token_around_image>", "<global-img>", "\n\n", *tags])
+    images = Idefics3ImageProcessorPil(
+        size={"longest_edge": 4 * vision.image_size}, max_image_size={"longest_edge": vision.image_size}
+    )
+    processor = Idefics3Processor(
+        images, tokenizer, (vision.image_size // vision.patch_size // config.scale_factor) ** 2
+    )
+    options = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
+    return lambda rows: processor([[image]] * len(rows), _prompts(rows, "<image>"), **options)
 
 
 def visual_tokens(config: Any, inputs: Any) -> torch.Tensor:

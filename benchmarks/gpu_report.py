@@ -1,0 +1,92 @@
+"""Test leanvlm on a GPU, then time the stock model beside pruned ones. It needs no network: the weights are random.
+
+Each result is added to report.md as it comes. In a folder of an earlier run, the finished timings are kept.
+"""
+
+import subprocess
+import sys
+from argparse import ArgumentParser
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+from platform import python_version
+from time import monotonic
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+SECONDS, TEST_SECONDS = 450, 170  # the most for the whole report, and for its tests
+TESTS = ["tests/test_gpu.py", "tests/models/test_two_devices.py", "-m", "gpu and not compiles", "--grid", "values"]
+
+
+class Timing(NamedTuple):
+    shape: str
+    batch: int
+    settings: tuple[str, ...]
+
+
+LLAVA, SMOLVLM = ("--retained-tokens", "192", "64"), ("--method", "auto")
+TIMINGS = [
+    Timing("llava-1.5-7b", 1, LLAVA),
+    Timing("llava-1.5-7b", 32, LLAVA),
+    Timing("smolvlm-256m", 1, SMOLVLM),
+    Timing("smolvlm-256m", 8, SMOLVLM),
+]
+DRY_TIMINGS = [Timing("llava-1.5-tiny", 2, LLAVA), Timing("smolvlm-tiny", 1, SMOLVLM)]
+
+
+class Report:
+    def __init__(self, folder: Path, seconds: float) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.deadline = folder.resolve(), monotonic() + seconds
+        self.failed: list[str] = []
+        (folder / "report.md").write_text("", encoding="utf-8")
+
+    def add(self, text: str) -> None:
+        print(text, end="\n\n", flush=True)
+        with (self.folder / "report.md").open("a", encoding="utf-8") as file:
+            file.write(f"{text}\n\n")
+
+    def run(self, name: str, arguments: list[str], seconds: float = SECONDS) -> None:
+        """Each step has a process of its own, so that a crash or a hang costs only that step."""
+        start, paths = monotonic(), [self.folder / f"{name}.{kind}" for kind in ("txt", "log")]
+        with paths[0].open("w") as out, paths[1].open("w") as log:
+            try:
+                command, limit = [sys.executable, "-u", "-m", *arguments], min(seconds, self.deadline - start)
+                status = subprocess.run(command, cwd=ROOT, stdout=out, stderr=log, timeout=limit).returncode
+                outcome = f"failed with status {status}" if status else "done"
+            except subprocess.TimeoutExpired:
+                outcome = "ran out of time"
+        result, errors = (path.read_text(encoding="utf-8", errors="replace").splitlines() for path in paths)
+        if outcome != "done":
+            self.failed.append(name)
+            result += errors[-15:]
+        self.add(f"## {name}: {outcome} after {monotonic() - start:.0f} s\n\n```\n" + "\n".join([*result[-40:], "```"]))
+
+
+def main() -> int:
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", type=Path, default=Path(f"gpu-report/{datetime.now():%Y-%m-%d-%H%M%S}"))
+    parser.add_argument("--dry-run", action="store_true", help="on the CPU: list the tests, and time tiny shapes")
+    arguments = parser.parse_args()
+    dry = arguments.dry_run
+    if (
+        not dry
+        and subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode
+    ):
+        parser.exit(2, f"{sys.executable} has no torch that finds a CUDA device. To try the report, add --dry-run.\n")
+    report = Report(arguments.folder, SECONDS)
+    versions = ", ".join(f"{name} {version(name)}" for name in ("leanvlm", "torch", "transformers", "accelerate"))
+    report.add(f"# GPU report{': a dry run on the CPU' * dry}\n\nPython {python_version()}, {versions}")
+    report.run("tests", ["pytest", "-q", "--tb=short", *TESTS, *["--collect-only", "-q"] * dry], TEST_SECONDS)
+    sizes = ["--device", "cpu", "--rounds", "1", "--new-tokens", "2"] if dry else ["--device", "cuda", "--rounds", "3"]
+    for shape, batch, settings in DRY_TIMINGS if dry else TIMINGS:
+        name = f"{shape}-batch-{batch}"
+        journal = ["--journal", str(report.folder / f"{name}.json")]
+        report.run(name, ["leanvlm", "bench", "--shape", shape, "--batch", str(batch), *settings, *sizes, *journal])
+    report.add(f"Not done: {', '.join(report.failed)}." if report.failed else "All steps are done.")
+    print(report.folder / "report.md")
+    return bool(report.failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

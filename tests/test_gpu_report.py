@@ -1,0 +1,18 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_a_dry_run_on_the_cpu_without_a_network(tmp_path):
+    command = ["make", "gpu-report", f"REPORT_PYTHON={sys.executable}", f"REPORT={tmp_path}", "REPORT_FLAGS=--dry-run"]
+    result = subprocess.run([*command, f"SITE={tmp_path / 'site'}"], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    report = (tmp_path / "report.md").read_text()
+    assert "tests/test_gpu.py: " in report and "tests/models/test_two_devices.py: " in report
+    for row in ("Time to first token", "Decoding, tokens/s", "Peak memory"):
+        assert report.count(row) == 2
+    profiles = json.loads((tmp_path / "smolvlm-tiny-batch-1.json").read_text())["results"]
+    assert profiles["profile of auto"]["cache_bytes"] < profiles["profile of stock"]["cache_bytes"] / 2
