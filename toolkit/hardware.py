@@ -1,6 +1,7 @@
 """Choosing a device, and the fastest dtype that is sound on it."""
 
 import platform
+from collections.abc import Mapping
 
 import torch
 
@@ -9,7 +10,7 @@ CPU_BFLOAT16 = ("avx512_bf16", "amx_bf16", "bf16")  # without one of these it is
 
 
 def pick_device(name: str = "auto") -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     if name == "auto":
         return accelerator or torch.device("cpu")
     present = ["cpu"]
@@ -25,13 +26,22 @@ def pick_dtype(device: torch.device, stored: torch.dtype | None, name: str = "au
     if name != "auto":
         return DTYPES[name]
     if device.type == "cpu":
-        capabilities = torch.cpu.get_capabilities()
+        capabilities = _cpu_capabilities()
         return torch.bfloat16 if any(capabilities.get(flag) for flag in CPU_BFLOAT16) else torch.float32
     if stored == torch.float16:
         return torch.float16
     if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
         return torch.float32
     return torch.bfloat16
+
+
+def _cpu_capabilities() -> Mapping[str, object]:
+    """Older torch has no such list. There oneDNN answers for Arm; on x86 its answer would include emulation."""
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    if platform.machine() == "aarch64" and torch.backends.mkldnn.is_available():
+        return {"bf16": torch.ops.mkldnn._is_mkldnn_bf16_supported()}
+    return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported(), "amx_bf16": torch.cpu._is_amx_tile_supported()}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -47,7 +57,5 @@ def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     if device.type == "cpu":
-        return (
-            f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
-        )
+        return f"{_cpu_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
     return device.type

@@ -105,23 +105,33 @@ class Team:
 ALONE = Team()
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Queue:
-    store: Any
+    """Results lie in the store under consecutive numbers, until the leader takes them."""
+
+    store: distributed.Store
+    taken: int = 0
 
     def claim(self) -> int:
         with _talking():
             return self.store.add("claimed", 1) - 1
 
     def put(self, result: Any) -> None:
-        """Once this returns, the result is in the store: the count is a round trip, and comes after it."""
+        """Once this returns, the result is in the store: the check is a round trip, and comes after it."""
+        data = pickle.dumps(result)
         with _talking():
-            self.store.queue_push("results", pickle.dumps(result))
-            self.store.queue_len("results")
+            key = str(self.store.add("results", 1) - 1)
+            self.store.set(key, data)  # type: ignore[arg-type]
+            self.store.check([key])
 
     def take_all(self) -> list[Any]:
+        results = []
         with _talking():
-            return [pickle.loads(self.store.queue_pop("results")) for _ in range(self.store.queue_len("results"))]
+            while self.store.check([key := str(self.taken)]):
+                results.append(pickle.loads(self.store.get(key)))
+                self.store.delete_key(key)
+                self.taken += 1
+        return results
 
 
 def _until_all_arrive() -> Iterator[None]:

@@ -144,7 +144,8 @@ def test_index(cli, retriever):
 
 def test_each_process_of_a_machine_takes_its_own_accelerator(monkeypatch):
     current = []
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
     monkeypatch.setattr(torch.accelerator, "set_device_index", current.append)
     devices = [str(Team(rank, 6, rank % 3).device("auto")) for rank in range(6)]
