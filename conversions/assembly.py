@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -13,10 +13,12 @@ from ..models.pruning.methods import Pruning
 from ..models.smallvlm.configuration_smallvlm import TOWER_TYPE, SmallVLMConfig
 from ..models.smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMProjector
 from ..processors.processing_smallvlm import SmallVLMProcessor
-from .loading import Source, load_exactly, read_config, valid_config
+from .hub_source import HubOptions, Source, from_pretrained, with_options
+from .loading import load_exactly, read_config, valid_config
 from .model_card import assembled_card
 from .new_tokens import set_ending, with_new_rows
-from .sources import checked_target, copy_licences, find_file
+from .quantized import require_unquantized
+from .sources import checked_target, copy_licences, optional_files
 from .staging import staged_folder
 
 TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
@@ -47,7 +49,14 @@ CHAT_TEMPLATE = """\
 
 
 def assemble(
-    vision: Source, text: Source, out: str | os.PathLike[str], pruning: Pruning | None = None, *, force: bool = False
+    vision: Source,
+    text: Source,
+    out: str | os.PathLike[str],
+    pruning: Pruning | None = None,
+    *,
+    force: bool = False,
+    vision_revision: str | None = None,
+    **hub_options: Unpack[HubOptions],
 ) -> Path:
     """Write a SmallVLM repository to the folder `out`, whole or not at all. Its projector needs training.
 
@@ -57,7 +66,11 @@ def assemble(
         out: The new folder.
         pruning: The settings to store. By default `auto`.
         force: Replace `out` and all that it holds.
+        vision_revision: The tower's revision, in place of `revision`.
+        **hub_options: As in `from_pretrained`, for both sources.
     """
+    vision = with_options(with_options(vision, **hub_options), revision=vision_revision)
+    text = with_options(text, **hub_options)
     target = checked_target(out, force, vision, text)
     config = assembled_config(vision, text)
     config.pruning = config.pruning_settings({"method": "auto"} if pruning is None else pruning)
@@ -96,6 +109,8 @@ def assembled_config(vision: Source, text: Source) -> SmallVLMConfig:
             f"{text} is a {language_model.get('model_type')!r} model. The language model must be a Llama (model_type "
             "'llama'), such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
+    require_unquantized(vision, tower)
+    require_unquantized(text, language_model)
     fields = tower if tower["model_type"] == TOWER_TYPE else tower.get("vision_config") or {}
     with valid_config():
         return SmallVLMConfig(vision_config=fields, text_config=language_model)
@@ -103,7 +118,7 @@ def assembled_config(vision: Source, text: Source) -> SmallVLMConfig:
 
 def _tokenizer(text: Source) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(text, trust_remote_code=False)
+        tokenizer = from_pretrained(AutoTokenizer, text, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ValueError(
             f"The tokenizer of {text} does not load. Save one beside the weights. Cause: {error}"
@@ -114,9 +129,9 @@ def _tokenizer(text: Source) -> Any:
 
 
 def _image_processor(vision: Source, config: Any) -> Any:
-    if not (find_file(vision, IMAGE_PROCESSOR_NAME) or find_file(vision, PROCESSOR_NAME)):
+    if not optional_files(vision, [IMAGE_PROCESSOR_NAME, PROCESSOR_NAME]):
         return Siglip2ImageProcessorPil(patch_size=config.patch_size, max_num_patches=config.num_patches)
-    processor = Siglip2ImageProcessorPil.from_pretrained(vision)
+    processor = from_pretrained(Siglip2ImageProcessorPil, vision)
     if processor.patch_size != config.patch_size:
         raise ValueError(
             f"The image processor of {vision} cuts patches of {processor.patch_size} pixels, and its tower takes "

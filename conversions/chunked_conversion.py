@@ -14,11 +14,13 @@ from ..models.chunked.configuration_chunked import BACKBONES, ChunkedImageConfig
 from ..models.chunked.modeling_chunked import ChunkedImageModel
 from ..models.pruning.methods import Pruning
 from ..processors.processing_chunked import ChunkedImageProcessor
-from .loading import PUBLISHED_RETRIEVER, Source, read_config, valid_config
+from .hub_source import Source, find_file, from_pretrained
+from .loading import PUBLISHED_RETRIEVER, load, read_config, valid_config
 from .model_card import retrieval_card
 from .new_tokens import with_new_rows
-from .shards import accounted, read_shapes, shard_names, write_renamed
-from .sources import checked_target, copy_licences, find_file, plain_tokenizer, read_json
+from .quantized import quant_method, require_unquantized
+from .shards import accounted, copy_weights, read_shapes, shard_names, write_renamed
+from .sources import checked_target, copy_licences, plain_tokenizer, read_json
 from .staging import staged_folder
 
 TABLE, PROJECTION = "language_model.embed_tokens.weight", "contextual_projection.weight"
@@ -35,6 +37,8 @@ def retrieval_config(source: Source, pruning: Pruning | None = None) -> ChunkedI
     if kind not in (ChunkedImageConfig.model_type, PUBLISHED_RETRIEVER, *BACKBONES):
         kinds = ", ".join([PUBLISHED_RETRIEVER, *BACKBONES])
         raise ValueError(f"{source} is a {kind!r} model. For retrieval it must be one of: {kinds}.")
+    if kind != ChunkedImageConfig.model_type:
+        require_unquantized(source, values)
     with valid_config():
         config = ChunkedImageConfig.from_dict(values) if kind == ChunkedImageConfig.model_type else _from_theirs(values)
     config.pruning = config.pruning_settings(pruning)
@@ -62,7 +66,24 @@ def convert_retriever(source: Source, out: str | os.PathLike[str], pruning: Prun
     is_stock, tokenizer = values["model_type"] in BACKBONES, plain_tokenizer(source, config.text_config.vocab_size)
     new_tokens = [token for token in NEW_TOKENS if is_stock and token not in tokenizer.get_vocab()]
     tokenizer.add_tokens(new_tokens)
-    processor, shards = _processor(source, values, config, tokenizer), shard_names(source)
+    processor = _processor(source, values, config, tokenizer)
+    with staged_folder(target, force) as folder:
+        if quant_method(config):  # one of ours, which needs no change. Loading proves that every tensor is there
+            copy_weights(source, load(source), folder)
+        else:
+            _write_weights(source, config, is_stock, tokenizer.convert_tokens_to_ids(new_tokens), folder)
+        config.architectures = [ChunkedImageModel.__name__]
+        config.save_pretrained(folder)
+        processor.save_pretrained(folder)
+        copy_licences(source, folder)
+        (folder / "README.md").write_text(retrieval_card(target.name, source, config, is_stock), encoding="utf-8")
+    return target
+
+
+def _write_weights(
+    source: Source, config: ChunkedImageConfig, is_stock: bool, new_ids: list[int], folder: Path
+) -> None:
+    shards = shard_names(source)
     if find_file(source, HEAD_FILE) and not any(PROJECTION in read_shapes(source, shard) for shard in shards):
         shards.append(HEAD_FILE)
     with torch.device("meta"):
@@ -71,19 +92,12 @@ def convert_retriever(source: Source, out: str | os.PathLike[str], pruning: Prun
 
     def completed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         if is_stock and TABLE in tensors:
-            table = with_new_rows(tensors[TABLE], tokenizer.convert_tokens_to_ids(new_tokens))
+            table = with_new_rows(tensors[TABLE], new_ids)
             config.text_config.vocab_size = len(table)
             return tensors | {TABLE: table, PROJECTION: torch.eye(*expected[PROJECTION].shape)}
         return tensors
 
-    with staged_folder(target, force) as folder:
-        write_renamed(source, shards, names, folder, completed)
-        config.architectures = [ChunkedImageModel.__name__]
-        config.save_pretrained(folder)
-        processor.save_pretrained(folder)
-        copy_licences(source, folder)
-        (folder / "README.md").write_text(retrieval_card(target.name, source, config, is_stock), encoding="utf-8")
-    return target
+    write_renamed(source, shards, names, folder, completed)
 
 
 def _our_name(name: str) -> str:
@@ -94,7 +108,7 @@ def _our_name(name: str) -> str:
 def _processor(source: Source, values: dict[str, Any], config: Any, tokenizer: Any) -> ChunkedImageProcessor:
     own, vision = read_json(source, PROCESSOR_NAME), config.vision_config
     if "leanvlm_format" in own:
-        return ChunkedImageProcessor.from_pretrained(source, trust_remote_code=False)
+        return from_pretrained(ChunkedImageProcessor, source, trust_remote_code=False)
     stored = read_json(source, IMAGE_PROCESSOR_NAME) | (own.get("image_processor") or {})
     usual = dict.fromkeys(("image_mean", "image_std"), [0.5] * 3) if config.backbone_type.startswith("qwen3") else {}
     images = Qwen2VLImageProcessorPil(

@@ -22,10 +22,11 @@ from transformers.utils import GENERATION_CONFIG_NAME, is_protobuf_available, is
 
 from ..models.llava.configuration_llava import LeanLlavaConfig
 from ..models.llava.modeling_llava import LeanLlavaForConditionalGeneration
-from .loading import Source, is_original_llava, load_exactly, read_config, valid_config
+from .hub_source import Source, find_file, from_pretrained, reached_like
+from .loading import is_original_llava, load_exactly, read_config, valid_config
 from .new_tokens import set_ending, with_new_rows
 from .shards import accounted, read_shapes, shard_names, write_renamed
-from .sources import find_file, read_json
+from .sources import read_json
 
 IMAGE_TOKEN, TOWER = "<image>", "model.vision_tower."
 TABLES = ("model.language_model.embed_tokens.weight", "lm_head.weight")
@@ -86,7 +87,7 @@ def original_config(source: Source, tower: Source | None = None) -> LeanLlavaCon
 
 
 def _tower_source(source: Source, tower: Source | None) -> Source:
-    return tower or read_config(source)["mm_vision_tower"]
+    return reached_like(source, tower or read_config(source)["mm_vision_tower"])
 
 
 def _tower_config(tower: Source) -> Any:
@@ -96,7 +97,7 @@ def _tower_config(tower: Source) -> Any:
         raise OSError(
             f"Cannot read the tower {tower}. Give its folder or Hub id as --vision. Cause: {error}"
         ) from error
-    config = AutoConfig.from_pretrained(tower, trust_remote_code=False)
+    config = from_pretrained(AutoConfig, tower, trust_remote_code=False)
     config = getattr(config, "vision_config", config)
     if config.model_type != "clip_vision_model":
         raise ValueError(
@@ -173,8 +174,8 @@ def _tokenizer(source: Source) -> Any:
             raise ValueError(
                 f"The tokenizer of {source} needs SentencePiece. Run: pip install 'leanvlm[sentencepiece]'"
             )
-    tokenizer = AutoTokenizer.from_pretrained(
-        source, config=LlamaConfig(), trust_remote_code=False, padding_side="left"
+    tokenizer = from_pretrained(
+        AutoTokenizer, source, config=LlamaConfig(), trust_remote_code=False, padding_side="left"
     )
     tokenizer.add_special_tokens(
         {"extra_special_tokens": [IMAGE_TOKEN], "pad_token": tokenizer.pad_token or tokenizer.unk_token}

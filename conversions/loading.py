@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
@@ -16,13 +16,12 @@ from ..models.chunked.modeling_chunked import ChunkedImageModel
 from ..models.families import find_family
 from ..models.megrezo.configuration_megrezo import require_converted
 from ..models.pruning.methods import Pruning
+from .hub_source import HUB_OPTIONS, HubOptions, HubSource, Source, from_pretrained, with_options
 from .processor_loading import processor_class
+from .quantized import fixed_dtype
 
-HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 PUBLISHED_RETRIEVER = "pplx_contextual_qwen3_5"
 RETRIEVERS = (ChunkedImageConfig.model_type, PUBLISHED_RETRIEVER)
-
-Source = str | os.PathLike[str]
 
 
 def load(source: Source, pruning: Pruning | None = None, **kwargs: Any) -> Any:
@@ -31,40 +30,46 @@ def load(source: Source, pruning: Pruning | None = None, **kwargs: Any) -> Any:
     Args:
         source: A Hub id or a folder, stock or converted.
         pruning: Settings or a dict of their fields. By default a converted checkpoint's own, else SparseVLM's.
-        **kwargs: Passed on to `from_pretrained`.
+        **kwargs: Passed on to `from_pretrained`. Weights that are stored quantized keep their own `dtype`.
 
     Raises:
         ValueError: If the family is not supported, the settings do not fit the model, or a tensor is missing,
             unexpected or of the wrong shape.
     """
-    hub_options, kind = {name: kwargs[name] for name in HUB_OPTIONS if name in kwargs}, None
+    source, kind = _taking_hub_options(source, kwargs), None
     given = kwargs.pop("config", None)
-    if (given.model_type if given else read_config(source, **hub_options).get("model_type")) in RETRIEVERS:
-        kwargs["config"] = config = copy(given) or load_retriever_config(source, **hub_options)
+    if (given.model_type if given else read_config(source).get("model_type")) in RETRIEVERS:
+        kwargs["config"] = config = copy(given) or load_retriever_config(source)
         config.pruning, kind = config.pruning_settings(pruning), ChunkedImageModel
     elif given is not None:
         kwargs["config"] = config = copy(find_family(given.model_type).config.from_stock(given))
         config.pruning = config.pruning_settings(pruning)
     else:
-        config = load_config(source, pruning, **hub_options)
+        config = load_config(source, pruning)
         kwargs["pruning"] = config.pruning
+    if dtype := fixed_dtype(config, kwargs.get("dtype") or kwargs.get("torch_dtype")):
+        kwargs["dtype"] = dtype
     wants_info = kwargs.pop("output_loading_info", False)
     model, info = load_exactly(kind or find_family(config.model_type).model, source, **kwargs)
     return (model, info) if wants_info else model
+
+
+def _taking_hub_options(source: Source, kwargs: dict[str, Any]) -> HubSource:
+    return with_options(source, **{name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs})
 
 
 def load_exactly(kind: Any, source: Source, *, may_hold_more: bool = False, **kwargs: Any) -> tuple[Any, Any]:
     """`kind.from_pretrained` with its loading info. Any tensor that does not fit is an error."""
     kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that all faults are reported alike
     try:
-        model, info = kind.from_pretrained(source, **kwargs)
+        model, info = from_pretrained(kind, source, **kwargs)
     except SafetensorError as error:
         raise ValueError(f"The weights of {source} are damaged ({error}). Download or copy them again.") from error
     require_exact_tensors(source, {**info, "unexpected_keys": ()} if may_hold_more else info)
     return model, info
 
 
-def load_config(source: Source, pruning: Pruning | None = None, **hub_options: Any) -> Any:
+def load_config(source: Source, pruning: Pruning | None = None, **hub_options: Unpack[HubOptions]) -> Any:
     """Our config for a checkpoint, with the settings checked against it. No weights are read."""
     values = read_config(source, **hub_options)
     if values.get("model_type") in RETRIEVERS:
@@ -82,7 +87,7 @@ def is_original_llava(values: dict[str, Any]) -> bool:
     return "mm_vision_tower" in values and "vision_config" not in values
 
 
-def load_retriever_config(source: Source, **hub_options: Any) -> ChunkedImageConfig:
+def load_retriever_config(source: Source, **hub_options: Unpack[HubOptions]) -> ChunkedImageConfig:
     values = read_config(source, **hub_options)
     if values.get("model_type") != ChunkedImageConfig.model_type:
         raise ValueError(
@@ -101,14 +106,14 @@ def valid_config() -> Iterator[None]:
         raise ValueError(f"The checkpoint's config.json is not valid: {error}") from error
 
 
-def read_config(source: Source, **hub_options: Any) -> dict[str, Any]:
+def read_config(source: Source, **hub_options: Unpack[HubOptions]) -> dict[str, Any]:
     """The values in a checkpoint's config.json."""
-    path = Path(source)
-    means_path = isinstance(source, os.PathLike) or path.exists() or path.is_absolute() or str(source).startswith(".")
-    if means_path and not path.is_dir():
+    source, path = with_options(source, **hub_options), Path(source)
+    is_spelt_so = isinstance(source.name, os.PathLike) or path.is_absolute() or str(source).startswith(".")
+    if (is_spelt_so or path.exists()) and not path.is_dir():
         raise FileNotFoundError(f"There is no folder {source}. Give a checkpoint's folder or its Hub id.")
     try:
-        values, _ = PreTrainedConfig.get_config_dict(source, **hub_options)
+        values, _ = PreTrainedConfig.get_config_dict(source.name, **source.options)
     except OSError as error:
         raise OSError(f"Cannot read the config of {source}. Check the folder or Hub id. Cause: {error}") from error
     if not values:
@@ -122,12 +127,18 @@ def own_or_auto(config: Any) -> dict[str, Any]:
     return config.pruning if is_converted or config.model_type in RETRIEVERS else {"method": "auto"}
 
 
-def load_processor(source: Source) -> Any:
-    """The checkpoint's usual processor. Where torchvision is missing, one that takes images but no video."""
-    config = PreTrainedConfig.get_config_dict(source)[0]
+def load_processor(source: Source, **kwargs: Any) -> Any:
+    """The checkpoint's usual processor. Where torchvision is missing, one that takes images but no video.
+
+    Args:
+        **kwargs: Passed on to `from_pretrained`, such as `revision`, `token` and `cache_dir`.
+    """
+    source = _taking_hub_options(source, kwargs)
+    config = PreTrainedConfig.get_config_dict(source.name, **source.options)[0]
     require_converted(source, config)
+    kind = processor_class(config.get("model_type", ""))
     try:
-        processor = processor_class(config.get("model_type", "")).from_pretrained(source, trust_remote_code=False)
+        processor = from_pretrained(kind, source, **kwargs | {"trust_remote_code": False})
     except (OSError, ValueError) as error:
         raise ValueError(
             f"The processor of {source} does not load. Save one beside the weights. Cause: {error}"

@@ -12,7 +12,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, IMAGE_PROCESSOR_NAME, PRO
 from ..models.megrezo.modeling_megrezo import MegrezO
 from ..processors.image_processing_megrezo import MegrezOImageProcessor
 from ..processors.processing_megrezo import MegrezOProcessor
-from .loading import Source
+from .hub_source import Source
 from .megrezo_names import is_unused, our_name
 from .new_tokens import set_ending
 from .shards import accounted, read_shapes, shard_names, write_renamed

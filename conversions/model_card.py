@@ -4,17 +4,20 @@ import json
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from huggingface_hub import ModelCard, ModelCardData
 
 from ..models.common.version_check import SUPPORTED
-from .loading import Source
+from .hub_source import Source, find_file, with_options
 from .processor_loading import packages_for_video
-from .sources import find_file
+from .quantized import quant_method
 
 CARRIED_OVER = ("license", "license_name", "license_link", "language", "datasets")
 NEEDS_TRAINING = "The projector is new and needs training. Until it is trained, answers about images mean nothing."
 NOT_FOR_RETRIEVAL = "This model is not trained for retrieval. Until it is, its search results mean little."
+ANY_DTYPE = 'Many CPUs only emulate half precision, which is slow. On those, load the model with `dtype="float32"`.'
+QUANTIZED = "The weights are quantized with {}. Loading them needs its package and accelerate. Pass no other `dtype`."
 
 RETRIEVAL_TEXT = """---
 {metadata}
@@ -34,7 +37,7 @@ pages = model.encode_images(["page.png"])  # for each page, an int8 array (bands
 print(model.score(model.encode_queries(["total amount due"]), pages))
 ```
 
-Pages are pruned by these settings. `encode_images` takes others as `pruning={{...}}`.
+{quantized}Pages are pruned by these settings. `encode_images` takes others as `pruning={{...}}`.
 
 ```json
 {settings}
@@ -79,7 +82,7 @@ output = model.generate(**inputs.to(model.device, model.dtype), max_new_tokens=3
 print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
 ```
 
-Many CPUs only emulate half precision, which is slow. On those, load the model with `dtype="float32"`.
+{dtype}
 {hearing}
 ## Pruning
 
@@ -129,6 +132,7 @@ def retrieval_card(name: str, source: Source, config: Any, is_stock: bool) -> st
         metadata=_metadata("visual-document-retrieval", **_inherited(source, card)),
         name=name,
         warning=f"**{NOT_FOR_RETRIEVAL}**\n\n" * is_untrained,
+        quantized=f"{QUANTIZED.format(method)}\n\n" if (method := quant_method(config)) else "",
         origin=_link(source, f"A `{config.backbone_type}` model"),
         version=version("leanvlm"),
         transformers=SUPPORTED,
@@ -144,6 +148,7 @@ def _written(name: str, config: Any, introduction: str, **known: Any) -> str:
         introduction=introduction,
         packages=", ".join(["torch", "Pillow", *config.packages, *packages_for_video(config.model_type)]),
         transformers=SUPPORTED,
+        dtype=QUANTIZED.format(method) if (method := quant_method(config)) else ANY_DTYPE,
         hearing=HEARING * config.hears,
         settings=json.dumps(settings.to_dict(), indent=2),
         method=" ".join((type(settings).__doc__ or "").partition("Args:")[0].split()),  # its summary and its paper
@@ -163,7 +168,9 @@ def _inherited(source: Source, card: ModelCard) -> dict[str, Any]:
 
 
 def _link(source: Source, if_local: str) -> str:
-    return if_local if Path(source).is_dir() else f"[{source}](https://huggingface.co/{source})"
+    revision = with_options(source).options.get("revision")
+    tree = f"/tree/{quote(revision, safe='')}" if revision else ""
+    return if_local if Path(source).is_dir() else f"[{source}](https://huggingface.co/{source}{tree})"
 
 
 def read_card(source: Source) -> ModelCard:

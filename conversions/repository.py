@@ -1,21 +1,25 @@
 """Turning a checkpoint into a Hub repository that prunes where leanvlm is not installed."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import GENERATION_CONFIG_NAME, PROCESSOR_NAME
 
+from ..models.common.flat_code import ShipsCode, write_flat_code
+from ..models.common.processing_stock import StockProcessor
 from ..models.pruning.methods import Pruning
 from .chunked_conversion import convert_retriever
+from .hub_source import HubOptions, Source, find_file, with_options
 from .llava_original import original_config, write_original
-from .loading import RETRIEVERS, Source, is_original_llava, load, load_config, load_processor, own_or_auto, read_config
+from .loading import RETRIEVERS, is_original_llava, load, load_config, load_processor, own_or_auto, read_config
 from .megrezo_original import is_original, write_converted
 from .model_card import model_card
 from .processor_loading import WithoutVideo
-from .shards import shard_names
-from .sources import checked_target, copy_files, copy_licences, find_file
+from .shards import copy_weights
+from .sources import checked_target, copy_files, copy_licences, optional_files, read_json
 from .staging import staged_folder
 
 PROCESSOR_SETTINGS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -30,6 +34,8 @@ def convert(
     markers: Mapping[str, str] | None = None,
     family: str | None = None,
     vision: Source | None = None,
+    vision_revision: str | None = None,
+    **hub_options: Unpack[HubOptions],
 ) -> Path:
     """Write weights, config, processor, code and a model card to the folder `out`, whole or not at all.
 
@@ -41,7 +47,12 @@ def convert(
         markers: For the original Megrez-O, the spellings of markers that are not found in its tokenizer.
         family: "chunked" makes a retrieval model of a stock Qwen-VL. A retrieval model is recognised without it.
         vision: For the original LLaVA-1.5, a tower in place of the one that its config names.
+        vision_revision: The revision of `vision`.
+        **hub_options: As in `from_pretrained`. `revision` and `subfolder` are the source's alone.
     """
+    if vision_revision and not vision:
+        raise ValueError("vision_revision is the revision of vision. Give both, or leave it out.")
+    source, vision = with_options(source, **hub_options), vision and with_options(vision, revision=vision_revision)
     if family not in (None, "chunked"):
         raise ValueError(f"family must be 'chunked' or None; got {family!r}. For a new SmallVLM, use assemble.")
     if markers is None and vision is None and is_for_retrieval(source, family):
@@ -83,16 +94,24 @@ def _write_processor(source: Source, folder: Path) -> None:
         for name in PROCESSOR_SETTINGS:
             (folder / name).unlink(missing_ok=True)
         names = (*PROCESSOR_SETTINGS, "tokenizer_config.json")  # which names the processor's class too
-        copy_files(source, [name for name in names if find_file(source, name)], folder)
+        copy_files(source, optional_files(source, names), folder)
+    if not isinstance(processor, ShipsCode):
+        _add_version_check(folder)
+
+
+def _add_version_check(folder: Path) -> None:
+    """For a stock processor, whose files an older transformers would misread before it got to any code of ours."""
+    stored = [read_json(folder, name) for name in (*PROCESSOR_SETTINGS, "tokenizer_config.json")]
+    if kind := next((values["processor_class"] for values in stored if values.get("processor_class")), None):
+        entry = f"{StockProcessor.__module__.rpartition('.')[2]}.{StockProcessor.__name__}"
+        values = read_json(folder, PROCESSOR_NAME) | {"processor_class": kind, "auto_map": {"AutoProcessor": entry}}
+        (folder / PROCESSOR_NAME).write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
+        write_flat_code(StockProcessor.__module__, folder)
 
 
 def _write_model(source: Source, model: Any, folder: Path) -> None:
-    """Copy safetensors byte for byte, whatever dtype the config names. Other formats are saved as safetensors."""
-    shards = shard_names(source)
-    if not shards[0].endswith(".safetensors"):
-        model.save_pretrained(folder)
-        return
-    copy_files(source, shards if find_file(source, SAFE_WEIGHTS_NAME) else [SAFE_WEIGHTS_INDEX_NAME, *shards], folder)
+    copy_weights(source, model, folder)
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
-    model.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
+    optional_files(source, [GENERATION_CONFIG_NAME])  # to warn if the model has had to do without it
+    model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME, use_diff=True)

@@ -13,10 +13,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME, cached_file
+from transformers import PreTrainedModel
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
-from .loading import Source, require_exact_tensors
-from .sources import find_file, read_json
+from .hub_source import Source, find_file, required_file
+from .loading import read_config, require_exact_tensors
+from .quantized import require_unquantized
+from .sources import copy_files, read_json
 
 Edit = Callable[[dict[str, Tensor]], dict[str, Tensor]]  # changes a shard after its tensors are renamed
 
@@ -40,6 +43,15 @@ def shard_names(source: Source) -> list[str]:
     raise FileNotFoundError(f"{source} has no {SAFE_WEIGHTS_NAME} or other weights. Download or copy them.")
 
 
+def copy_weights(source: Source, model: PreTrainedModel, folder: Path) -> None:
+    """Copy safetensors byte for byte, whatever dtype the config names. Other formats are saved from `model`."""
+    shards = shard_names(source)
+    if not shards[0].endswith(".safetensors"):
+        model.save_pretrained(folder)
+        return
+    copy_files(source, shards if find_file(source, SAFE_WEIGHTS_NAME) else [SAFE_WEIGHTS_INDEX_NAME, *shards], folder)
+
+
 def read_shapes(source: Source, shard: str) -> dict[str, tuple[int, ...]]:
     """No tensor's values are read."""
     if not shard.endswith(".safetensors"):
@@ -58,7 +70,7 @@ def read_shard(source: Source, shard: str) -> dict[str, Tensor]:
 
 @contextmanager
 def _readable(source: Source, shard: str) -> Iterator[str]:
-    path = cached_file(source, shard)
+    path = required_file(source, shard)
     try:
         yield path
     except (SafetensorError, UnpicklingError, RuntimeError, EOFError) as error:
@@ -76,6 +88,7 @@ def accounted(
     may_lack: set[str],
 ) -> tuple[dict[str, str], list[str]]:
     """Our name for each tensor that the model needs, and the names of those known to be of no use."""
+    require_unquantized(source, read_config(source))
     stored = [item for shard in shards for item in read_shapes(source, shard).items()]
     shapes = {name: shape for name, shape in stored if not is_unused(name)}
     names = {name: ours for name in shapes if (ours := our_name(name)) is not None and ours in expected}

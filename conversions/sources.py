@@ -2,35 +2,61 @@
 
 import json
 import os
+import posixpath
 import shutil
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from transformers import PreTrainedTokenizerFast
-from transformers.utils import cached_file
 
-from .loading import Source
+from .hub_source import Source, find_file, from_pretrained, required_file, with_options
 from .staging import require_free
 
 LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
 REMOTE_CODE_KEYS = ("auto_map", "tokenizer_class", "processor_class")
 
 
-def find_file(source: Source, name: str) -> str | None:
-    return cached_file(
-        source, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-
-
 def copy_files(source: Source, names: list[str], folder: Path, prefix: str = "") -> None:
     for name in names:
-        shutil.copyfile(cached_file(source, name), folder / f"{prefix}{name}")
+        shutil.copyfile(required_file(source, name), folder / f"{prefix}{name}")
 
 
 def copy_licences(source: Source, folder: Path, prefix: str = "") -> None:
     """Also those that an assembled source holds for its two parts."""
     names = [f"{part}{name}" for part in ("", "vision-", "text-") for name in LICENCE_FILES]
     copy_files(source, [name for name in names if find_file(source, name)], folder, prefix)
+    find_file(source, "README.md")  # whose metadata name the licence
+    if unknown := _unknown(source, ["README.md", *LICENCE_FILES]):
+        _warn_of(source, unknown, "the licence")
+
+
+def optional_files(source: Source, names: Sequence[str]) -> list[str]:
+    """Those of these settings files that the source has."""
+    found = [name for name in names if find_file(source, name)]
+    if unknown := _unknown(source, names):
+        _warn_of(source, unknown, "some settings")
+    return found
+
+
+def _unknown(source: Source, names: Sequence[str]) -> list[str]:
+    """Files of which the cache knows nothing after a look for them. It also remembers those that the Hub lacks."""
+    if Path(source).is_dir():
+        return []
+    options = with_options(source).options
+    cache, revision = Path(folder) if (folder := options.get("cache_dir")) else None, options.get("revision")
+    paths = {name: posixpath.join(options.get("subfolder") or "", name) for name in names}
+    return [name for name in names if not try_to_load_from_cache(str(source), paths[name], cache, revision)]
+
+
+def _warn_of(source: Source, unknown: Sequence[str], what: str) -> None:
+    warnings.warn(
+        f"The result may lack {what} of {source}: the Hub could not be asked for {', '.join(unknown)}. "
+        "Convert it again online, or from a folder that holds all its files.",
+        stacklevel=2,
+    )
 
 
 def checked_target(out: str | os.PathLike[str], force: bool, *sources: Source) -> Path:
@@ -44,9 +70,10 @@ def checked_target(out: str | os.PathLike[str], force: bool, *sources: Source) -
 
 
 def read_json(source: Source, name: str) -> dict[str, Any]:
-    path = find_file(source, name)
+    if not optional_files(source, [name]):
+        return {}
     try:
-        return {} if path is None else dict(json.loads(Path(path).read_text(encoding="utf-8-sig")))
+        return dict(json.loads(Path(required_file(source, name)).read_text(encoding="utf-8-sig")))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{name} of {source} is damaged ({error}). Download or copy it again.") from error
 
@@ -56,7 +83,7 @@ def plain_tokenizer(source: Source, vocab_size: int) -> Any:
     if not find_file(source, "tokenizer.json"):
         raise ValueError(f"{source} has no tokenizer.json. Save the tokenizer beside the weights.")
     try:
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(source, trust_remote_code=False)
+        tokenizer = from_pretrained(PreTrainedTokenizerFast, source, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise ValueError(f"The tokenizer of {source} does not load. Copy it again. Cause: {error}") from error
     if len(tokenizer) > vocab_size:

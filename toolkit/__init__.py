@@ -1,16 +1,9 @@
 """Visual-token pruning as ordinary transformers classes. Importing this registers them with the Auto classes."""
 
-from transformers import (
-    AutoConfig,
-    AutoImageProcessor,
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoProcessor,
-)
-
+from . import models  # noqa: F401 - first, since it checks the versions of torch and transformers
 from .answering.answerer import Answerer, Sources
 from .answering.chat import Chat
+from .auto_classes import register_auto_classes
 from .conversions.assembly import assemble
 from .conversions.loading import load, load_processor
 from .conversions.publishing import push
@@ -23,7 +16,7 @@ from .generation.lexing import escape
 from .generation.prompt_error import PromptError
 from .models.chunked.configuration_chunked import ChunkedImageConfig
 from .models.chunked.modeling_chunked import ChunkedImageModel
-from .models.families import FAMILIES
+from .models.families import FAMILIES  # noqa: F401
 from .models.idefics3.configuration_idefics3 import LeanIdefics3Config
 from .models.idefics3.modeling_idefics3 import LeanIdefics3ForConditionalGeneration, LeanIdefics3Model
 from .models.llama.decoder_layer import LeanLlamaDecoderLayer
@@ -158,14 +151,4 @@ __all__ = [
     "read_video",
 ]
 
-for _family in FAMILIES:
-    AutoConfig.register(_family.config.model_type, _family.config, exist_ok=True)
-    AutoModel.register(_family.config, _family.backbone, exist_ok=True)
-    AutoModelForImageTextToText.register(_family.config, _family.model, exist_ok=True)
-AutoProcessor.register(SmallVLMConfig, SmallVLMProcessor, exist_ok=True)
-AutoProcessor.register(MegrezOConfig, MegrezOProcessor, exist_ok=True)
-AutoImageProcessor.register(MegrezOConfig, image_processor_classes={"pil": MegrezOImageProcessor}, exist_ok=True)
-AutoModelForCausalLM.register(MegrezOConfig, MegrezO, exist_ok=True)
-AutoConfig.register(ChunkedImageConfig.model_type, ChunkedImageConfig, exist_ok=True)
-AutoModel.register(ChunkedImageConfig, ChunkedImageModel, exist_ok=True)
-AutoProcessor.register(ChunkedImageConfig, ChunkedImageProcessor, exist_ok=True)
+register_auto_classes()

@@ -3,9 +3,7 @@
 from hashlib import sha256
 from pathlib import Path
 
-from transformers.utils import cached_file
-
-from .conversions.loading import Source
+from .conversions.hub_source import Source, required_file
 from .conversions.shards import read_shard, shard_names
 from .files import digest_of
 
@@ -25,17 +23,17 @@ def fingerprint(source: Source) -> str:
     return sha256(b"".join(sorted(digests))).hexdigest()[:32]
 
 
-def revision(source: str) -> str:
+def revision(source: Source) -> str:
     """What changes when the checkpoint does: a folder's file sizes and times, or the Hub's commit."""
     if not Path(source).is_dir():
-        return Path(cached_file(source, "config.json")).parent.name
+        return Path(required_file(source, "config.json")).parent.name
     files = [file for file in sorted(Path(source).iterdir()) if file.is_file()]
     return sha256(
         repr([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]).encode()
     ).hexdigest()
 
 
-def identity(source: str) -> str:
+def identity(source: Source) -> str:
     """As `revision`, but a copy of a folder has the same: it is of the weights, the configs and the tokenizer."""
     if not Path(source).is_dir():
         return revision(source)

@@ -134,8 +134,9 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
             inside = inside & (spans[..., :1] <= columns) & (columns < spans[..., 1:])
         with own_precision(hidden.device):
             sums = inside.float() @ hidden.float().masked_fill(~inside.any(1)[..., None], 0)
-            means = (sums / inside.sum(2, keepdim=True).clamp(min=1)).to(self.contextual_projection.weight.dtype)
-            return self.contextual_projection(means).float(), inside.any(2)
+            means, stored = sums / inside.sum(2, keepdim=True).clamp(min=1), self.contextual_projection.weight.dtype
+            dtype = stored if stored in (torch.float16, torch.bfloat16, torch.float64) else means.dtype  # or quantized
+            return self.contextual_projection(means.to(dtype)).float(), inside.any(2)
 
     def prepare_images(self, images: Any, **options: Any) -> Any:
         """The processor's output, on the model's device. `options` are `chunks`, `min_pixels` and `max_pixels`."""

@@ -12,6 +12,12 @@ from .flat_code import ShipsCode
 FORMAT_VERSION = 1
 
 
+def auto_names(backbone: str, model: str, *further: str) -> dict[str, str]:
+    """`auto_models` for a family that generates. `further` names other Auto classes that give the whole model."""
+    autos = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM", *further)
+    return {"AutoModel": backbone, **dict.fromkeys(autos, model)}
+
+
 class PrunedConfigMixin(ShipsCode):
     """Goes before the stock config among the bases. The class declares the fields `pruning` and `leanvlm_format`."""
 

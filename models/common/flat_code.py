@@ -8,6 +8,9 @@ from typing import Any
 RELATIVE_IMPORT = re.compile(r"^from (\.+[\w.]*) import", re.MULTILINE)
 FIRST_IMPORT = re.compile(r"^(?=import \w|from \S+ import )", re.MULTILINE)
 ENTRY_POINTS = ("configuration_", "modeling_", "processing_", "image_processing_")  # what an `auto_map` can name
+NEVER_RUN = (
+    "\n\nif False:  # older transformers copy only the modules named here, and would not get as far as the check\n"
+)
 
 
 def flat_sources(module: str) -> dict[str, str]:
@@ -37,13 +40,21 @@ def _source(module: str) -> str:
 
 
 def shipped_sources(module: str) -> dict[str, str]:
-    """`flat_sources`, where the first import checks transformers' version, wherever the loader starts."""
+    """`flat_sources`, where the first import checks the libraries' versions, wherever the loader starts."""
     sources = flat_sources(module) | flat_sources(f"{__package__}.version_check")
-    check = "from .version_check import SUPPORTED\n\n"
-    return {
-        name: FIRST_IMPORT.sub(check, text, count=1) if name.startswith(ENTRY_POINTS) else text
-        for name, text in sources.items()
-    }
+    return {name: _entry_point(name, sources) if name.startswith(ENTRY_POINTS) else sources[name] for name in sources}
+
+
+def _entry_point(name: str, sources: dict[str, str]) -> str:
+    checked = FIRST_IMPORT.sub("from .version_check import SUPPORTED\n\n", sources[name], count=1)
+    needed: set[str] = set()
+    waiting = [name]
+    while waiting:
+        found = {f"{target[1:]}.py" for target in RELATIVE_IMPORT.findall(sources[waiting.pop()])} - needed
+        needed |= found
+        waiting += found
+    imports = "".join(f"    from .{file.removesuffix('.py')} import __name__\n" for file in sorted(needed))
+    return checked + (NEVER_RUN + imports if needed else "")
 
 
 def write_flat_code(module: str, folder: Path) -> None:

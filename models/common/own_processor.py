@@ -6,7 +6,21 @@ from typing import Any, ClassVar
 from torch import Tensor
 from transformers import AutoTokenizer
 
-WHERE_FROM = ("cache_dir", "local_files_only", "revision", "subfolder")
+WHERE_FROM = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder")
+PRIVATE = ("proxies", "token")  # a proxy's address may hold a password
+
+
+class Credentials(dict[str, Any]):
+    """They are left out when a model is pickled or printed."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return dict, ()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Credentials":
+        return self
+
+    def __repr__(self) -> str:
+        return "Credentials(...)"
 
 
 def input_device(model: Any) -> Any:
@@ -26,7 +40,8 @@ class OwnProcessorMixin:
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)  # type: ignore[misc]
         model = loaded[0] if isinstance(loaded, tuple) else loaded
-        model.loaded_from = {name: kwargs[name] for name in WHERE_FROM if name in kwargs}
+        model.loaded_from = {name: kwargs[name] for name in WHERE_FROM if name in kwargs and name not in PRIVATE}
+        model.credentials = Credentials({name: kwargs[name] for name in PRIVATE if name in kwargs})
         return loaded
 
     def on_device(self, batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,7 +54,7 @@ class OwnProcessorMixin:
             if not self.name_or_path:
                 name = self.processor_class.__name__
                 raise ValueError(f"This model was not loaded from a repository. Set model.processor to a {name}.")
-            where = {**getattr(self, "loaded_from", {}), "trust_remote_code": False}
+            where = {**getattr(self, "loaded_from", {}), **getattr(self, "credentials", {}), "trust_remote_code": False}
             # Without the config, AutoTokenizer would try to load it, and warn that it does not know its type.
             tokenizer = AutoTokenizer.from_pretrained(self.name_or_path, config=self.config, **where)
             self.processor = self.processor_class.from_pretrained(self.name_or_path, tokenizer=tokenizer, **where)

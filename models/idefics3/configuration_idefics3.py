@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from transformers import Idefics3Config
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin
+from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin, auto_names
 
 
 class LeanIdefics3Config(PrunedConfigMixin, Idefics3Config):
@@ -14,10 +14,9 @@ class LeanIdefics3Config(PrunedConfigMixin, Idefics3Config):
     stock_model_type = "idefics3"
     modeling_module = "modeling_idefics3"
     tiled = True
-    auto_models: ClassVar[dict[str, str]] = {
-        "AutoModel": "LeanIdefics3Model",
-        "AutoModelForImageTextToText": "LeanIdefics3ForConditionalGeneration",
-    }
+    auto_models: ClassVar[dict[str, str]] = auto_names(
+        "LeanIdefics3Model", "LeanIdefics3ForConditionalGeneration", "AutoModelForPreTraining"
+    )
 
     pruning: Any = None
     leanvlm_format: int = FORMAT_VERSION

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from transformers import LlavaConfig
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin
+from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin, auto_names
 from ..llama.llama_relatives import DECODERS
 
 
@@ -15,10 +15,9 @@ class LeanLlavaConfig(PrunedConfigMixin, LlavaConfig):
     stock_model_type = "llava"
     modeling_module = "modeling_llava"
     language_models = tuple(DECODERS)
-    auto_models: ClassVar[dict[str, str]] = {
-        "AutoModel": "LeanLlavaModel",
-        "AutoModelForImageTextToText": "LeanLlavaForConditionalGeneration",
-    }
+    auto_models: ClassVar[dict[str, str]] = auto_names(
+        "LeanLlavaModel", "LeanLlavaForConditionalGeneration", "AutoModelForPreTraining"
+    )
 
     pruning: Any = None
     leanvlm_format: int = FORMAT_VERSION

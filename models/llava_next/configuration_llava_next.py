@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from transformers import LlavaNextConfig
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin
+from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin, auto_names
 from ..llama.llama_relatives import DECODERS
 
 
@@ -15,10 +15,9 @@ class LeanLlavaNextConfig(PrunedConfigMixin, LlavaNextConfig):
     stock_model_type = "llava_next"
     modeling_module = "modeling_llava_next"
     language_models = tuple(DECODERS)
-    auto_models: ClassVar[dict[str, str]] = {
-        "AutoModel": "LeanLlavaNextModel",
-        "AutoModelForImageTextToText": "LeanLlavaNextForConditionalGeneration",
-    }
+    auto_models: ClassVar[dict[str, str]] = auto_names(
+        "LeanLlavaNextModel", "LeanLlavaNextForConditionalGeneration", "AutoModelForPreTraining"
+    )
 
     pruning: Any = None
     leanvlm_format: int = FORMAT_VERSION

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from transformers import LlavaOnevisionConfig
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin
+from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin, auto_names
 from ..llama.llama_relatives import DECODERS
 
 
@@ -16,10 +16,9 @@ class LeanLlavaOnevisionConfig(PrunedConfigMixin, LlavaOnevisionConfig):
     modeling_module = "modeling_llava_onevision"
     language_models = tuple(DECODERS)
     watches = True
-    auto_models: ClassVar[dict[str, str]] = {
-        "AutoModel": "LeanLlavaOnevisionModel",
-        "AutoModelForImageTextToText": "LeanLlavaOnevisionForConditionalGeneration",
-    }
+    auto_models: ClassVar[dict[str, str]] = auto_names(
+        "LeanLlavaOnevisionModel", "LeanLlavaOnevisionForConditionalGeneration", "AutoModelForPreTraining"
+    )
 
     pruning: Any = None
     leanvlm_format: int = FORMAT_VERSION

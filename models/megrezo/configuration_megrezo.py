@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from transformers import LlamaConfig, PreTrainedConfig, SiglipVisionConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin
+from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin, auto_names
 
 SIGLIP_400M = {
     "hidden_size": 1152,
@@ -65,11 +65,7 @@ class MegrezOConfig(PrunedConfigMixin, LlamaConfig):
     modeling_module = "modeling_megrezo"
     hears = True
     packages = ("einops",)
-    auto_models: ClassVar[dict[str, str]] = {
-        "AutoModel": "MegrezOModel",
-        "AutoModelForCausalLM": "MegrezO",
-        "AutoModelForImageTextToText": "MegrezO",
-    }
+    auto_models: ClassVar[dict[str, str]] = auto_names("MegrezOModel", "MegrezO", "AutoModelForCausalLM")
     sub_configs_defaults: ClassVar[dict[str, SubConfigSpec]] = {
         "vision_config": SubConfigSpec(config_class=SiglipVisionConfig),
         "audio_config": SubConfigSpec(config_class=MegrezOAudioConfig),

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from transformers import Qwen3VLConfig
 
-from ..common.configuration_pruned import FORMAT_VERSION
+from ..common.configuration_pruned import FORMAT_VERSION, auto_names
 from ..qwen_vl.qwen_config import QwenVLConfigMixin
 
 
@@ -15,10 +15,7 @@ class LeanQwen3VLConfig(QwenVLConfigMixin, Qwen3VLConfig):
     stock_model_type = "qwen3_vl"
     modeling_module = "modeling_qwen3_vl"
     language_models = ("qwen3_vl_text",)
-    auto_models: ClassVar[dict[str, str]] = {
-        "AutoModel": "LeanQwen3VLModel",
-        "AutoModelForImageTextToText": "LeanQwen3VLForConditionalGeneration",
-    }
+    auto_models: ClassVar[dict[str, str]] = auto_names("LeanQwen3VLModel", "LeanQwen3VLForConditionalGeneration")
 
     pruning: Any = None
     leanvlm_format: int = FORMAT_VERSION

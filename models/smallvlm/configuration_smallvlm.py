@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin
+from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin, auto_names
 
 TOWER_TYPE = "siglip2_vision_model"
 
@@ -24,10 +24,7 @@ class SmallVLMConfig(PrunedConfigMixin, PreTrainedConfig):
 
     model_type = stock_model_type = "smallvlm"  # transformers has no such model
     modeling_module = "modeling_smallvlm"
-    auto_models: ClassVar[dict[str, str]] = {
-        "AutoModel": "SmallVLMModel",
-        "AutoModelForImageTextToText": "SmallVLMForConditionalGeneration",
-    }
+    auto_models: ClassVar[dict[str, str]] = auto_names("SmallVLMModel", "SmallVLMForConditionalGeneration")
     sub_configs_defaults: ClassVar[dict[str, SubConfigSpec]] = {
         "vision_config": SubConfigSpec(config_class=AutoConfig, model_type=TOWER_TYPE),
         "text_config": SubConfigSpec(config_class=AutoConfig, model_type="llama"),

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from transformers import SmolVLMConfig
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin
+from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin, auto_names
 
 
 class LeanSmolVLMConfig(PrunedConfigMixin, SmolVLMConfig):
@@ -15,10 +15,7 @@ class LeanSmolVLMConfig(PrunedConfigMixin, SmolVLMConfig):
     modeling_module = "modeling_smolvlm"
     tiled = True
     watches = True
-    auto_models: ClassVar[dict[str, str]] = {
-        "AutoModel": "LeanSmolVLMModel",
-        "AutoModelForImageTextToText": "LeanSmolVLMForConditionalGeneration",
-    }
+    auto_models: ClassVar[dict[str, str]] = auto_names("LeanSmolVLMModel", "LeanSmolVLMForConditionalGeneration")
 
     pruning: Any = None
     leanvlm_format: int = FORMAT_VERSION

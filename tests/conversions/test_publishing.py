@@ -1,17 +1,19 @@
 """Pushing through huggingface_hub, to a stand-in server."""
 
 import json
-from threading import Thread
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import HfApi, constants
-from transformers.utils import hub as transformers_hub
 
 import leanvlm
 from leanvlm.cli.main import main
 from tests.remote import run_without_leanvlm
-from tests.stand_in_hub import TOKEN, USER, StandInHub
+from tests.stand_in_hub import TOKEN, USER
 from tests.toys import LlavaToy, SmallVLMToy, assert_close, tokenizer
 
 LOAD_BY_NAME = """
@@ -24,21 +26,9 @@ print(type(AutoProcessor.from_pretrained(sys.argv[2], trust_remote_code=True))._
 """
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Everything that talks to the Hub, here and in child processes, gets the stand-in's address."""
-    with StandInHub() as server:
-        Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        environment = {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HOME": tmp_path / "home", "HF_HUB_OFFLINE": 0}
-        for name, value in (environment | {"HF_HUB_DISABLE_XET": 1, "no_proxy": "127.0.0.1"}).items():
-            monkeypatch.setenv(name, str(value))
-        for name, value in {"ENDPOINT": server.url, "HF_HUB_DISABLE_XET": True, "HF_HUB_OFFLINE": False}.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(transformers_hub, "_hf_api", HfApi(server.url))
-        monkeypatch.chdir(tmp_path)
-        LlavaToy().save(tmp_path / "stock")
-        yield server
-        server.shutdown()
+@pytest.fixture(autouse=True)
+def _a_stock_checkpoint(tmp_path):
+    LlavaToy().save(tmp_path / "stock")
 
 
 def files(folder):
@@ -61,7 +51,7 @@ def test_what_was_pushed_loads_by_name_without_leanvlm(hub, tmp_path, capfd):
 
 
 def test_a_repository_is_replaced_only_with_force(hub, tmp_path, capfd):
-    before = {"model.safetensors.index.json": b"{}", "old.py": b"", "results.md": b"mine"}
+    before = {"model.safetensors.index.json": b"{}", "results.md": b"mine"}
     hub.repositories["lab/lean"], hub.private["lab/lean"] = dict(before), True
     assert main(["convert", "stock", "out", "--push", "lab/lean"]) == 2
     assert "holds files" in capfd.readouterr().err
@@ -89,8 +79,28 @@ def test_mistakes_come_before_the_conversion(hub, tmp_path, capfd, monkeypatch, 
     assert (hub.repositories, (tmp_path / "out").exists()) == ({}, False)
 
 
-def test_a_failed_upload_keeps_the_folder(hub, capfd):
+def test_force_replaces_the_model_and_what_would_shadow_it_and_nothing_else(hub, tmp_path, monkeypatch):
+    kept = ["checkpoint-500/model.safetensors", "checkpoint-500/config.json", "scripts/train.py", "training_args.bin"]
+    kept += ["train.py", "train_config.json", "probe.safetensors", "onnx/chat_template.jinja", "old/pytorch_model.bin"]
+    stale = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "pytorch_model.bin"]
+    stale += ["preprocessor_config.json", "chat_template.json", "special_tokens_map.json"]
+    hub.repositories["lab/lean"] = dict.fromkeys([*kept, *stale, "config.json", "adapter_config.json"], b"old")
+    monkeypatch.delenv("HF_TOKEN")
+    with pytest.warns(UserWarning, match="still holds adapter_config.json"):
+        leanvlm.push(leanvlm.convert("stock", "out"), "lab/lean", force=True, token=TOKEN)
+    assert hub.repositories["lab/lean"] == files(tmp_path / "out") | dict.fromkeys(
+        [*kept, "adapter_config.json"], b"old"
+    )
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_after_a_failed_upload_the_hint_does_the_same(hub, tmp_path, capfd, public):
     hub.is_full = True
-    assert main(["convert", "stock", "out", "--push", "lean"]) == 2
-    assert f"hf upload {USER}/lean" in capfd.readouterr().err
-    assert leanvlm.load("out").config.pruning["method"] == "auto"
+    if public:
+        hub.repositories[f"{USER}/lean"] = {"model.safetensors.index.json": b"{}"}
+    assert main(["convert", "stock", "my out", "--push", "lean", *["--public", "--force"] * public]) == 2
+    words = shlex.split(capfd.readouterr().err.split("`")[1])
+    hub.is_full, hub.private = False, {}
+    environment = os.environ | {"HF_HUB_DISABLE_UPDATE_CHECK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    subprocess.run([Path(sys.executable).with_name(words[0]), *words[1:]], env=environment, check=True)
+    assert (hub.repositories[f"{USER}/lean"], hub.private[f"{USER}/lean"]) == (files(tmp_path / "my out"), not public)

@@ -4,26 +4,33 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import ModelCard
+from transformers.models.auto import modeling_auto
 
 import leanvlm
 from leanvlm.conversions import repository
+from leanvlm.models.families import find_family
 from tests.remote import run_without_leanvlm
 from tests.toy_families import only_on
 from tests.toys import assert_close
 
 SAVED_AGAIN = ("llava", "smallvlm", "megrezo", "qwen3_vl")  # the families that differ in how their code is laid out
 LOAD_SAVE_LOAD = """
+import os
 from importlib.util import find_spec
 
 import torch
-from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModel, AutoModelForImageTextToText, AutoModelForMultimodalLM, AutoProcessor
 
 inputs, results = torch.load("inputs.pt"), []
 if find_spec("torchvision") or "video_processor" not in open("converted/processor_config.json").read():
     AutoProcessor.from_pretrained("converted", trust_remote_code=True).save_pretrained("processor")
+    again = type(AutoProcessor.from_pretrained("processor", trust_remote_code=True))
+    assert again.__module__.startswith("transformers.") != any(name.endswith(".py") for name in os.listdir("processor"))
 for name in sys.argv[1:]:
-    model = AutoModelForImageTextToText.from_pretrained(name, trust_remote_code=True)
+    auto = AutoModelForMultimodalLM if name.startswith("converted") else AutoModelForImageTextToText
+    model = auto.from_pretrained(name, trust_remote_code=True)
     backbone = AutoModel.from_pretrained(name, trust_remote_code=True)
     tokens = model.generate(**inputs, max_new_tokens=4, pruning={"keep": 0.7})
     results.append((model(**inputs).logits, model.lm_head(backbone(**inputs).last_hidden_state), tokens))
@@ -34,6 +41,23 @@ torch.save(results, "results.pt")
 
 def files(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def auto_classes_of(toy):
+    """Those that transformers has for the stock model, or else for one like it."""
+    like = type(toy.config()) if find_family(toy.family).stock_model else transformers.SmolVLMConfig
+    autos = {name: auto for name, auto in vars(modeling_auto).items() if name.startswith("AutoModel")}
+    names = {name for name, auto in autos.items() if like in auto._model_mapping}
+    return names | ({"AutoModelForCausalLM"} if toy.family == "megrezo" else set())
+
+
+def test_every_auto_class_of_the_stock_model_gives_ours(toy, checkpoint, tmp_path):
+    family, out = find_family(toy.family), leanvlm.convert(checkpoint, tmp_path / "out")
+    assert "AutoModelForMultimodalLM" in auto_classes_of(toy)
+    for name in auto_classes_of(toy):
+        model = getattr(transformers, name).from_pretrained(out)
+        assert type(model) is (family.backbone if name == "AutoModel" else family.model)
+        assert model.config.auto_map[name].endswith(f".{type(model).__name__}")
 
 
 def test_repositories_load_without_leanvlm_and_still_do_after_saving(toy, checkpoint, tmp_path):
@@ -48,7 +72,7 @@ def test_repositories_load_without_leanvlm_and_still_do_after_saving(toy, checkp
         assert_close(torch.load(tmp_path / "results.pt"), [(logits, logits, tokens)] * 2)
 
 
-def test_what_a_repository_holds(checkpoint, tmp_path):
+def test_what_a_repository_holds(toy, checkpoint, tmp_path):
     source = shutil.copytree(checkpoint, tmp_path / "source")
     (source / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
     (source / "LICENSE").write_text("terms")
@@ -57,11 +81,7 @@ def test_what_a_repository_holds(checkpoint, tmp_path):
     assert written["LICENSE"] == b"terms"
     config = json.loads(written["config.json"])
     assert (config["leanvlm_format"], config["pruning"]["retained_tokens"]) == (1, 64)
-    assert set(config["auto_map"]) - {"AutoModelForCausalLM"} == {
-        "AutoConfig",
-        "AutoModel",
-        "AutoModelForImageTextToText",
-    }
+    assert config["auto_map"].keys() == {"AutoConfig", *auto_classes_of(toy)}
     card = ModelCard(written["README.md"].decode())
     assert card.data.license == "apache-2.0"
     assert "2410.04417" in card.text

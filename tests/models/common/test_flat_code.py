@@ -1,14 +1,22 @@
 import ast
 import sys
+from pathlib import Path
 
 import pytest
+from transformers.dynamic_module_utils import get_relative_import_files, get_relative_imports
 
 from leanvlm import ChunkedImageModel
-from leanvlm.models.common.flat_code import flat_sources
+from leanvlm.models.common.flat_code import ENTRY_POINTS, flat_sources, shipped_sources
+from leanvlm.models.common.processing_stock import StockProcessor
 from leanvlm.models.families import FAMILIES
 from leanvlm.processors.shipped_processor import ShippedProcessor
 
-SHIPPED = [*(family.model for family in FAMILIES), ChunkedImageModel, *ShippedProcessor.__subclasses__()]
+SHIPPED = [
+    *(family.model for family in FAMILIES),
+    ChunkedImageModel,
+    StockProcessor,
+    *ShippedProcessor.__subclasses__(),
+]
 
 
 def test_no_two_shipped_modules_share_a_name():
@@ -37,6 +45,18 @@ def test_shipped_code_is_flat_and_needs_only_transformers(kind):
                 *optional,
                 *sys.stdlib_module_names,
             }
+
+
+@pytest.mark.parametrize("kind", SHIPPED)
+def test_an_entry_point_names_every_module_that_it_needs(kind, tmp_path):
+    """From a folder, transformers 4.57 and 5.5 copy the modules that it names, and then read all that it needs."""
+    sources = shipped_sources(kind.__module__)
+    for name, text in sources.items():
+        (tmp_path / name).write_text(text)
+    for entry in (tmp_path / name for name in sources if name.startswith(ENTRY_POINTS)):
+        named = set(get_relative_imports(entry))
+        assert named == {Path(file).stem for file in get_relative_import_files(entry)}
+        assert ast.parse(entry.read_text()).body[1].module == "version_check"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+from tests.stand_in_hub import hub  # noqa: F401
