@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
+from ..models.common.own_processor import input_device
 from ..models.pruning.methods import Pruning
 from ..processors.control_tokens import tokenizer_of
 from ..processors.image_reading import ImageSource
@@ -176,7 +177,7 @@ class PromptArrayGenerator:
         steps = min(wanted, room_after(self.model, max(len(row.ids) for row in rows)) or wanted)
         stops = [MaxLengthCriteria(length + steps), *([EosTokenCriteria(list(special.eos))] if special.eos else [])]
         reader = VariantReader(self.model, rows, sequences, special.pad, self.use_cache)
-        ids = torch.tensor([rows[0].ids], device=self.model.device).repeat(sequences, 1)
+        ids = torch.tensor([rows[0].ids], device=input_device(self.model)).repeat(sequences, 1)
         for step in replace(decoder, is_done=StoppingCriteriaList(stops)).steps(reader, ids) if steps else ():
             ids = step.ids
         if ids.shape[1] - length == steps < wanted:

@@ -7,6 +7,7 @@ import torch
 from transformers import BatchFeature
 
 from ..models.common.image_output import PER_TOKEN, LeanImageOutput
+from ..models.common.own_processor import input_device
 from ..models.pruning.settings import PruningSettings
 from .image_operands import Picture
 
@@ -75,7 +76,7 @@ class ImageEncoder:
         return alone == self.processed[pictures].visual_tokens
 
     def _on_device(self, values: dict[str, Any]) -> dict[str, Any]:
-        return dict(BatchFeature(values).to(self.model.device, self.model.dtype))
+        return dict(BatchFeature(values).to(device=input_device(self.model), dtype=self.model.dtype))
 
 
 def joined(outputs: Sequence[Any]) -> LeanImageOutput:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..models.common.own_processor import input_device
 from ..models.pruning.settings import PruningSettings
 from .image_encoder import joined
 from .prefixes import plan_passes
@@ -23,7 +24,7 @@ class LeanBatch:
         self.model, self.rows, self.pad, self.use_cache, self.settings = model, rows, pad, use_cache, settings
         self.extras = {name for row in rows for name in row.extras}
         self.cache: Any = None
-        self.mask = torch.zeros(1, 0, dtype=torch.long, device=model.device)  # of what the cache holds
+        self.mask = torch.zeros(1, 0, dtype=torch.long, device=input_device(model))  # of what the cache holds
         self.answers = self.mask  # (sequences, steps), without a cache
 
     def start(self, sequences: int) -> Tensor:
@@ -66,7 +67,7 @@ class LeanBatch:
         pairs = list(zip(rows, starts or [0] * len(rows), strict=True))
 
         def batched(values: Any, filler: int = 0) -> Tensor:
-            return left_padded([values(row)[start:] for row, start in pairs], filler, self.model.device)
+            return left_padded([values(row)[start:] for row, start in pairs], filler, input_device(self.model))
 
         images = [row.encoded for row, start in pairs if row.pictures and start <= row.span[0]]
         return {

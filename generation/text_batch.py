@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from ..models.common.own_processor import input_device
+
 READ_IN_ONE_PASS = ("cpmant", "prophetnet", "xlm")  # their caches look plain, but take only single tokens later
 
 
-def left_padded(rows: Sequence[Sequence[int]], filler: int, device: torch.device) -> Tensor:
+def left_padded(rows: Sequence[Sequence[int]], filler: int, device: torch.device | None) -> Tensor:
     tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
     return pad_sequence(tensors, batch_first=True, padding_value=filler, padding_side="left").to(device)
 
@@ -58,8 +60,8 @@ class TextBatch:
         self, model: Any, rows: Sequence[Sequence[int]], pad: int, use_cache: bool, prefix: DynamicCache | None = None
     ) -> None:
         self.model, self.use_cache, self.rows = model, use_cache, len(rows)
-        self.ids = left_padded(rows, pad, model.device)
-        self.mask = left_padded([[1] * len(row) for row in rows], 0, model.device)
+        self.ids = left_padded(rows, pad, input_device(model))
+        self.mask = left_padded([[1] * len(row) for row in rows], 0, input_device(model))
         self.is_padded = len(set(map(len, rows))) > 1
         self.parameters = signature(model.forward).parameters
         self.cache = new_cache(model) if use_cache else None

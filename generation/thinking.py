@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList
 
+from ..models.common.own_processor import input_device
 from .checks import require_count
 from .model_facts import SpecialIds, as_ids, room_after
 from .variant_rows import Row
@@ -65,7 +66,9 @@ class Thinker:
 
     def _generate(self, row: Row, limit: int, marker: AnswerMarker) -> list[int]:
         lists = {"input_ids": row.ids, "attention_mask": [1] * len(row.ids), **row.extras}
-        inputs: dict[str, Any] = {name: torch.tensor([own], device=self.model.device) for name, own in lists.items()}
+        inputs: dict[str, Any] = {
+            name: torch.tensor([own], device=input_device(self.model)) for name, own in lists.items()
+        }
         if row.pictures:
             inputs |= {"mm_encoder_outputs": {"image": row.encoded}, "pruning": row.settings}
         output = self.model.generate(

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Mapping
 
 import torch
+from transformers import BatchFeature, PreTrainedModel
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 CPU_BFLOAT16 = ("avx512_bf16", "amx_bf16", "bf16")  # without one of these it is emulated, and slower than float32
@@ -46,6 +47,21 @@ def _cpu_capabilities() -> Mapping[str, object]:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def devices_of(model: PreTrainedModel) -> list[torch.device]:
+    """Where it computes, the main device first. `model.device` is `meta` if the first module is offloaded."""
+    places = getattr(model, "hf_device_map", None) or {"": model.device}
+    devices = dict.fromkeys(torch.device(place) for place in places.values() if place != "disk")
+    return [device for device in devices if device.type != "cpu"] or [torch.device("cpu")]
+
+
+def device_of(model: PreTrainedModel) -> torch.device:
+    return devices_of(model)[0] if model.device.type == "meta" else model.device
+
+
+def to_model(inputs: BatchFeature, model: PreTrainedModel) -> BatchFeature:
+    return inputs.to(device_of(model), model.dtype)
 
 
 def synchronize(device: torch.device) -> None:

@@ -12,6 +12,7 @@ from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from PIL import Image
 from torch import OutOfMemoryError
 
+from ..hardware import to_model
 from ..processors.chat_inputs import Dialogue
 from .answerer import Answerer
 from .request_file import Request
@@ -76,7 +77,7 @@ class BatchRunner:
             return errors
         model = self.load_model()
         try:
-            replies = self.answerer.replies(model, inputs.to(model.device, model.dtype))
+            replies = self.answerer.replies(model, to_model(inputs, model))
         except (ValueError, RuntimeError, MemoryError) as error:
             if not isinstance(error, ValueError) and not is_out_of_memory(error):
                 raise  # the model or the device is at fault, not the request

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ..hardware import to_model
 from ..processors.chat_inputs import Dialogue, Media
 from ..processors.control_tokens import without_control_tokens
 from .answerer import Answerer, Reply
@@ -25,7 +26,7 @@ class Chat:
     def ask(self, question: str, **options: Any) -> Reply:
         """A question that is refused leaves the conversation as it was. `options` go to `generate`."""
         model, turns = self.model, [*self.turns, question]
-        batch = self.answerer.inputs([Dialogue(self.media, turns)]).to(model.device, model.dtype)
+        batch = to_model(self.answerer.inputs([Dialogue(self.media, turns)]), model)
         inputs, media = model.model.separate_media(batch)
         if self.encoded is None and any(self.media):
             self.encoded = model.model.encode_media(inputs, media, self.settings)

@@ -39,9 +39,9 @@ def _setup(asking: Asking) -> dict[str, Any]:
     """All that an answer depends on beside its request."""
     answerer = asking.answerer
     return {
-        "model": identity(asking.arguments.model)[:16],
+        "model": identity(asking.loader.source)[:16],
         "pruning": short_digest(asking.settings.to_dict()),
-        "dtype": dtype_name(asking.dtype),
+        "dtype": dtype_name(asking.loader.dtype),
         "max_new_tokens": answerer.max_new_tokens,
         **({"frames": answerer.frames} if answerer.config.watches else {}),
     }

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import torch
 from PIL.Image import Image
 from transformers import TextStreamer
 
 from ..answering.answerer import Answerer, Reply, Sources
-from ..conversions.loading import load, load_config, load_processor
+from ..conversions.loading import load_config, load_processor
 from ..evaluation.timing import TokenClock
-from ..hardware import dtype_name, pick_dtype
+from ..hardware import device_of, dtype_name, to_model
 from ..models.pruning.report import RowReport
 from ..models.pruning.settings import PruningSettings
 from ..processes import ALONE, Team
@@ -21,7 +20,8 @@ from ..processors.chat_inputs import Dialogue
 from ..processors.image_reading import read_image
 from ..processors.video_reading import FRAMES
 from .limit_flags import chosen_limits
-from .options import DEFAULT_MODEL, add_hardware_flags, add_pruning_flags, chosen_settings, positive_integer
+from .loading_flags import Loader, add_loading_flags, chosen_source
+from .options import DEFAULT_MODEL, add_pruning_flags, chosen_settings, positive_integer
 
 
 class Answered(NamedTuple):
@@ -42,7 +42,7 @@ def add_asking_flags(parser: ArgumentParser, needs_question: bool = True) -> Non
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming")
     parser.add_argument("--allow-urls", action="store_true", help="fetch media that are http or https addresses")
-    add_hardware_flags(parser)
+    add_loading_flags(parser)
     add_pruning_flags(parser)
 
 
@@ -65,19 +65,20 @@ class Asking(NamedTuple):
     arguments: Namespace
     answerer: Answerer
     settings: PruningSettings
-    device: torch.device
-    dtype: torch.dtype
+    loader: Loader
 
     @classmethod
     def from_flags(cls, arguments: Namespace, team: Team = ALONE) -> "Asking":
-        device, config = team.device(arguments.device), load_config(arguments.model)
+        source = chosen_source(arguments)
+        config = load_config(source)
+        loader = Loader.from_flags(source, config, arguments, team)
         settings, frames = chosen_settings(config, arguments), getattr(arguments, "frames", FRAMES)
         options = arguments.max_new_tokens, chosen_limits(arguments), frames, arguments.allow_urls
-        answerer = Answerer(config, load_processor(arguments.model), *options)
-        return cls(arguments, answerer, settings, device, pick_dtype(device, config.dtype, arguments.dtype))
+        answerer = Answerer(config, load_processor(source), *options)
+        return cls(arguments, answerer, settings, loader)
 
     def load_model(self) -> Any:
-        return load(self.arguments.model, self.settings, dtype=self.dtype, device_map=self.device)
+        return self.loader.load(self.settings)
 
     def clock(self) -> TokenClock:
         """Without `--json`, it prints the answer as it comes."""
@@ -88,7 +89,7 @@ class Asking(NamedTuple):
         return {
             **reply.to_dict(),
             "model": self.arguments.model,
-            "device": str(model.device),
+            "device": str(device_of(model)),
             "dtype": dtype_name(model.dtype),
             "pruning": self.settings.to_dict(),
             "time_to_first_token": time_to_first_token,
@@ -110,6 +111,6 @@ def answer(
     preparing = perf_counter() - start
     model, clock = asking.load_model(), asking.clock()
     start = perf_counter()
-    (reply,) = asking.answerer.replies(model, inputs.to(model.device, model.dtype), streamer=clock)
+    (reply,) = asking.answerer.replies(model, to_model(inputs, model), streamer=clock)
     result = asking.result(model, reply, preparing + clock.times[0] - start)
     return Answered(result, media.images, model, asking.answerer.processor, inputs, asking.settings, reply.report)

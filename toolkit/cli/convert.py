@@ -9,6 +9,7 @@ from ..conversions.chunked_conversion import retrieval_config
 from ..conversions.model_card import NEEDS_TRAINING, NOT_FOR_RETRIEVAL, read_card
 from ..conversions.publishing import push, require_pushable
 from ..conversions.repository import convert, is_for_retrieval, source_config
+from .loading_flags import at_revision
 from .options import add_pruning_flags, chosen_settings, say
 
 CONVERTING, ASSEMBLING = "SOURCE OUT", "--family smallvlm --vision TOWER --text LM OUT"
@@ -26,6 +27,7 @@ def add_flags(parser: ArgumentParser) -> None:
     # With --family, the only folder lands in `source`. nargs="?" would forbid flags between the two.
     parser.add_argument("source", metavar="SOURCE", help="a Hub id or a folder").required = False
     parser.add_argument("out", metavar="OUT", help="the new folder").required = False
+    parser.add_argument("--revision", help="of SOURCE, or of LM, on the Hub: a branch, a tag or a commit")
     parser.add_argument("--force", action="store_true", help="replace OUT and all that it holds, and the model in REPO")
     parser.add_argument("--push", metavar="REPO", help="also upload OUT to this Hub repository; a new one is private")
     parser.add_argument("--public", action="store_true", help="with --push, make a new repository public")
@@ -44,6 +46,7 @@ def add_flags(parser: ArgumentParser) -> None:
         metavar="TOWER",
         help="a SigLIP2 NaFlex model's Hub id or folder; for the original LLaVA-1.5, its CLIP",
     )
+    parts.add_argument("--vision-revision", metavar="REVISION", help="of TOWER on the Hub")
     parts.add_argument("--text", metavar="LM", help="a Llama's Hub id or folder")
     add_pruning_flags(parser)
 
@@ -52,25 +55,20 @@ def run(arguments: Namespace) -> None:
     _require_one_form(arguments)
     if arguments.push is not None:
         require_pushable(arguments.push, arguments.force)  # before the long work
+    source = at_revision(arguments.text or arguments.source, arguments.revision)
+    vision = arguments.vision and at_revision(arguments.vision, arguments.vision_revision)
     if arguments.family == "smallvlm":
-        settings = chosen_settings(assembled_config(arguments.vision, arguments.text), arguments)
-        out = assemble(arguments.vision, arguments.text, arguments.source, settings, force=arguments.force)
+        settings = chosen_settings(assembled_config(vision, source), arguments)
+        out = assemble(vision, source, arguments.source, settings, force=arguments.force)
         say(NEEDS_TRAINING)
-    elif arguments.markers is None and not arguments.vision and is_for_retrieval(arguments.source, arguments.family):
-        settings = chosen_settings(retrieval_config(arguments.source), arguments)
-        out = convert(arguments.source, arguments.out, settings, force=arguments.force, family="chunked")
+    elif arguments.markers is None and not vision and is_for_retrieval(source, arguments.family):
+        settings = chosen_settings(retrieval_config(source), arguments)
+        out = convert(source, arguments.out, settings, force=arguments.force, family="chunked")
         if NOT_FOR_RETRIEVAL in read_card(out).text:
             say(NOT_FOR_RETRIEVAL)
     else:
-        settings = chosen_settings(source_config(arguments.source, arguments.vision), arguments)
-        out = convert(
-            arguments.source,
-            arguments.out,
-            settings,
-            force=arguments.force,
-            markers=arguments.markers,
-            vision=arguments.vision,
-        )
+        settings = chosen_settings(source_config(source, vision), arguments)
+        out = convert(source, arguments.out, settings, force=arguments.force, markers=arguments.markers, vision=vision)
     result = {"out": str(out), "pruning": settings.to_dict()}
     if arguments.push is not None:
         result["pushed"] = push(out, arguments.push, public=arguments.public, force=arguments.force)
@@ -85,5 +83,7 @@ def _require_one_form(arguments: Namespace) -> None:
         fits = arguments.out and not (arguments.text or (arguments.vision and arguments.family))
     if not fits or (arguments.family and arguments.markers is not None):
         raise ValueError(f"The required arguments are either {CONVERTING}, or {ASSEMBLING}.")
+    if arguments.vision_revision and not arguments.vision:
+        raise ValueError("--vision-revision is the revision of --vision. Give both, or leave it out.")
     if arguments.public and arguments.push is None:
         raise ValueError("--public is for the repository of --push. Give both, or leave it out.")

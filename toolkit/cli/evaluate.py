@@ -10,10 +10,11 @@ from ..evaluation.naming import named_settings
 from ..evaluation.questions import spread_sample
 from ..evaluation.score_plot import plot_scores, require_plottable
 from ..evaluation.scoreboard import scoreboard
-from ..hardware import describe
+from ..hardware import describe, device_of
 from ..processes import Team, joined_team
 from .examining import add_examining_flags, chosen_questions, make_examiner
 from .limit_flags import pixel_limit
+from .loading_flags import chosen_source
 from .options import listed_settings, whole_number
 from .tables import markdown_table, share_cell, speedup_cell
 
@@ -43,7 +44,7 @@ def _evaluate(arguments: Namespace, team: Team) -> None:
         raise ValueError("The plot shows time, and --timed 0 measures none. Raise it, or leave out --plot.")
     if arguments.plot:
         require_plottable(arguments.plot)
-    config = load_config(arguments.model)
+    config = load_config(chosen_source(arguments))
     settings = listed_settings(config, arguments) or [
         config.pruning_settings(values) for values in (own_or_auto(config), *(BASELINES if config.tiled else ()))
     ]
@@ -57,7 +58,7 @@ def _evaluate(arguments: Namespace, team: Team) -> None:
         return
     report = {
         **examiner.setup,
-        "hardware": describe(examiner.model.device),
+        "hardware": describe(device_of(examiner.model)),
         "max_new_tokens": arguments.max_new_tokens,
         "without_answers": sum(not question.answers for question in questions),
         "pruning": {name: one.to_dict() for name, one in named.items()},

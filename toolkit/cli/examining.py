@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from ..answering.answerer import Answerer
-from ..checkpoints import identity
-from ..conversions.loading import load, load_processor
+from ..checkpoints import identity, revision
+from ..conversions.loading import load_processor
 from ..evaluation.examiner import Examiner
 from ..evaluation.questions import Question, by_image, read_questions, spread_sample
 from ..evaluation.work_folder import WorkFolder
-from ..hardware import dtype_name, pick_dtype
+from ..hardware import dtype_name
 from ..processes import ALONE, Team
 from .limit_flags import add_limit_flags, chosen_limits
-from .options import DEFAULT_MODEL, add_hardware_flags, add_pruning_flags, positive_integer, progress_bar, say
+from .loading_flags import Loader, add_loading_flags, chosen_source
+from .options import DEFAULT_MODEL, add_pruning_flags, positive_integer, progress_bar, say
 
 
 def add_examining_flags(parser: ArgumentParser) -> None:
@@ -30,7 +31,7 @@ def add_examining_flags(parser: ArgumentParser) -> None:
         help="keeps finished work, to resume from and to share between runs (default: %(default)s)",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of the table")
-    add_hardware_flags(parser)
+    add_loading_flags(parser)
     add_pruning_flags(parser, several=True, methods=True)
     add_limit_flags(parser, "image_pixels", "prompt_tokens")
 
@@ -44,21 +45,25 @@ def chosen_questions(arguments: Namespace) -> list[Question]:
 
 
 def make_examiner(arguments: Namespace, config: Any, questions: Sequence[Question], team: Team = ALONE) -> Examiner:
-    device, processor, limits = team.device(arguments.device), load_processor(arguments.model), chosen_limits(arguments)
-    answerer, dtype = Answerer(config, processor, limits=limits), pick_dtype(device, config.dtype, arguments.dtype)
+    loader = Loader.from_flags(chosen_source(arguments), config, arguments, team)
+    processor, limits = load_processor(loader.source), chosen_limits(arguments)
+    answerer = Answerer(config, processor, limits=limits)
     for question in questions:
         try:
             answerer.check_question(question.prompt)
         except ValueError as error:
             raise ValueError(f"{question.where}: {error}") from error
     if team.size > 1:
-        team.require_alike({"model": identity(arguments.model), "dtype": dtype_name(dtype)})
+        team.require_alike({"model": identity(loader.source), "dtype": dtype_name(loader.dtype)})
     work = WorkFolder(arguments.work)
     if team.leads:
         say(f"{len(questions)} questions about {len(by_image(questions))} images; work is kept in {work.path}")
-    model = load(arguments.model, dtype=dtype, device_map=device)
+    model = loader.load()
 
     def progress(items: Sequence[Any], title: str) -> Any:
         return progress_bar(title, "question", iterable=items, disable=not (items and team.leads))
 
-    return Examiner(arguments.model, model, processor, work, arguments.max_new_tokens, progress, team, limits)
+    examiner = Examiner(arguments.model, model, processor, work, arguments.max_new_tokens, progress, team, limits)
+    examiner.setup["revision"] = revision(loader.source)
+    examiner.setup |= {name: value for name, value in loader.speed_flags.items() if value is not None}
+    return examiner

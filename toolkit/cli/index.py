@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints import fingerprint
-from ..conversions.loading import load, load_processor, load_retriever_config
-from ..hardware import pick_dtype
+from ..conversions.hub_source import Source
+from ..conversions.loading import load_processor, load_retriever_config
 from ..processes import ALONE, Team, joined_team
 from ..retrieval.index_store import INDEX_FORMAT, MANIFEST, read_manifest, write_manifest
 from ..retrieval.indexing import IndexWriter, locked, require_same_model
 from ..retrieval.page_encoding import Finding, PageEncoder, ShareDone, Skipped, shares
 from ..retrieval.page_files import find_files
 from .limit_flags import add_limit_flags, pixel_limit
+from .loading_flags import Loader, add_loading_flags, at_revision, chosen_device
 from .options import (
     SOME_FAILED,
-    add_hardware_flags,
     add_pruning_flags,
     chosen_settings,
     note,
@@ -38,21 +38,24 @@ def add_flags(parser: ArgumentParser) -> None:
             f"--{name.replace('_', '-')}", type=positive_integer, metavar="N", help="default: the model's"
         )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    add_hardware_flags(parser)
+    add_loading_flags(parser)
     add_pruning_flags(parser)
     add_limit_flags(parser, "image_pixels")
 
 
-def load_retriever(source: str, arguments: Namespace, team: Team = ALONE) -> Any:
-    device = team.device(arguments.device)
-    return load(
-        source, dtype=pick_dtype(device, load_retriever_config(source).dtype, arguments.dtype), device_map=device
-    )
+def load_retriever(source: Source, arguments: Namespace, team: Team = ALONE) -> Any:
+    return Loader.from_flags(source, load_retriever_config(source), arguments, team).load()
+
+
+def named_model(arguments: Namespace, manifest: dict[str, Any]) -> tuple[str, str | None]:
+    """The model and its revision: those of the flags, or else the index's own."""
+    name = arguments.model or manifest.get("model", "")
+    return name, arguments.revision or (manifest.get("revision") if name == manifest.get("model") else None)
 
 
 def run(arguments: Namespace) -> int:
     with pixel_limit(arguments), joined_team() as team:
-        team.device(arguments.device)
+        chosen_device(arguments, team)
         if not team.leads:
             team.help_with(_encoder(arguments, team, None).findings)
             return 0
@@ -65,9 +68,10 @@ def run(arguments: Namespace) -> int:
 def _encoder(arguments: Namespace, team: Team, writer: Any) -> PageEncoder:
     """Only the leader has a `writer`, and tells the others what the index holds."""
     folder, manifest, pages = team.from_leader(lambda: (writer.folder, writer.manifest, writer.pages))
+    source = at_revision(manifest["model"], manifest.get("revision"))
     if not team.leads:  # on another machine, the same path may hold another model
-        require_same_model(folder, manifest, manifest["model"])
-    return PageEncoder(folder, manifest, pages, cache(lambda: load_retriever(manifest["model"], arguments, team)))
+        require_same_model(folder, manifest, source)
+    return PageEncoder(folder, manifest, pages, cache(lambda: load_retriever(source, arguments, team)))
 
 
 def _update(arguments: Namespace, team: Team) -> dict[str, Any]:
@@ -116,8 +120,10 @@ def _stored_manifest(folder: Path) -> dict[str, Any] | None:
 
 def _manifest(arguments: Namespace, stored: dict[str, Any] | None) -> dict[str, Any]:
     """An index keeps its settings: flags may repeat them, but not change them."""
-    if not (source := str(arguments.model or (stored or {}).get("model", ""))):
+    name, revision = named_model(arguments, stored or {})
+    if not name:
         raise ValueError("A new index needs --model: a retrieval model that leanvlm convert wrote.")
+    source = at_revision(name, revision)
     config, asked = load_retriever_config(source), {name: getattr(arguments, name) for name in ENCODING}
     if stored is not None:
         require_same_model(arguments.out, stored, source)
@@ -130,6 +136,7 @@ def _manifest(arguments: Namespace, stored: dict[str, Any] | None) -> dict[str, 
     }
     if stored is not None and settings != (own := {"encoding": stored["encoding"], "pruning": before}):
         raise ValueError(f"The index {arguments.out} has the settings {own}. Keep to them, or index into a new folder.")
-    name = str(Path(source).resolve()) if Path(source).is_dir() else source
+    model = {"model": str(Path(name).resolve()) if Path(name).is_dir() else name}
+    model |= {"revision": revision} if revision else {}
     weights = fingerprint(source) if stored is None else stored["fingerprint"]  # that one was checked above
-    return {"format": INDEX_FORMAT, "model": name, "fingerprint": weights, **settings}
+    return {"format": INDEX_FORMAT, **model, "fingerprint": weights, **settings}

@@ -71,8 +71,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with _command_line_manners():
             return COMMANDS[arguments.command].run(arguments) or 0
-    except (ValueError, OSError, RuntimeError, MemoryError) as error:
-        if not isinstance(error, ValueError | OSError) and not is_out_of_memory(error):
+    except (ValueError, OSError, ImportError, RuntimeError, MemoryError) as error:
+        if not isinstance(error, ValueError | OSError | ImportError) and not is_out_of_memory(error):
             raise
         message = f"{OUT_OF_MEMORY} {error}" if is_out_of_memory(error) else str(error)
         say(f"leanvlm {arguments.command}: error: {' '.join(message.split())}")

@@ -15,8 +15,9 @@ from ..generation.model_facts import DEFAULT_NEW_TOKENS
 from ..generation.prompt_error import PromptError
 from ..generation.sampling import logits_processors
 from .limit_flags import add_limit_flags, pixel_limit
+from .loading_flags import add_loading_flags
 from .mix_loading import bindings, load_for_mixing
-from .options import DEFAULT_MODEL, MISTAKE, add_hardware_flags, add_pruning_flags, positive_integer, say, whole_number
+from .options import DEFAULT_MODEL, MISTAKE, add_pruning_flags, positive_integer, say, whole_number
 
 SAMPLING = ("temperature", "top_k", "top_p")
 
@@ -37,7 +38,7 @@ def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming")
     _add_merging_flags(parser.add_argument_group("merging"))
     _add_sampling_flags(parser.add_argument_group("sampling", "Greedy, unless one of the first four is given."))
-    add_hardware_flags(parser)
+    add_loading_flags(parser)
     add_pruning_flags(parser)
     add_limit_flags(parser, "image_pixels")
 

@@ -8,15 +8,17 @@ from typing import Any
 
 from PIL import ImageDraw
 
+from ..conversions.hub_source import Source
 from ..conversions.loading import load_processor, load_retriever_config
 from ..files import digest_of, require_writable, staged_file
 from ..processors.control_tokens import require_valid_text
 from ..retrieval.indexing import require_same_model
 from ..retrieval.page_files import open_pages
 from ..retrieval.page_index import Hit, PageIndex, file_of
-from .index import load_retriever
+from .index import load_retriever, named_model
 from .limit_flags import add_limit_flags, chosen_limits, pixel_limit
-from .options import add_hardware_flags, positive_integer, say
+from .loading_flags import add_loading_flags, at_revision
+from .options import positive_integer, say
 from .show import FORMATS
 from .tables import markdown_table
 
@@ -37,7 +39,7 @@ def add_flags(parser: ArgumentParser) -> None:
         help="mark each hit on its page, in this folder (default: hits); or the best one, in this image file",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of the table")
-    add_hardware_flags(parser)
+    add_loading_flags(parser)
     add_limit_flags(parser, "image_pixels", "prompt_tokens")
 
 
@@ -45,7 +47,7 @@ def run(arguments: Namespace) -> None:
     if not arguments.query.strip():
         raise ValueError("The query is empty. Say what you are looking for.")
     index = PageIndex.open(arguments.index)
-    source = arguments.model or index.manifest["model"]
+    source = at_revision(*named_model(arguments, index.manifest))
     try:
         context = load_retriever_config(source).text_config.max_position_embeddings
     except FileNotFoundError as error:
@@ -67,7 +69,7 @@ def run(arguments: Namespace) -> None:
                 _draw(hit, target)
 
 
-def _query_vector(source: str, context: int, arguments: Namespace) -> Any:
+def _query_vector(source: Source, context: int, arguments: Namespace) -> Any:
     limits, query = chosen_limits(arguments), arguments.query
     limits.check_characters(query, context)
     require_valid_text(query, "query")

@@ -9,6 +9,7 @@ from ..evaluation.drawing import draw, panels
 from ..files import require_writable, staged_file
 from .asking import add_asking_flags, answer
 from .limit_flags import add_limit_flags, pixel_limit
+from .loading_flags import chosen_source
 from .options import say
 
 FORMATS = (".png", ".jpg", ".jpeg", ".webp")
@@ -28,7 +29,7 @@ def run(arguments: Namespace) -> None:
     if out.exists() and Path(arguments.image).exists() and out.samefile(arguments.image):
         raise ValueError(f"Writing {out} would replace the image. Give another --out.")
     require_writable(out)
-    if hasattr(load_config(arguments.model), "query_num"):
+    if hasattr(load_config(chosen_source(arguments)), "query_num"):
         raise ValueError(
             "Each of this model's tokens sums up a whole slice, so it has no place in the picture. "
             "For the numbers, use ask --json."

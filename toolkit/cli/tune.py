@@ -9,11 +9,12 @@ from ..conversions.loading import load_config
 from ..evaluation import tuning
 from ..evaluation.naming import named_settings
 from ..files import require_writable
-from ..hardware import describe
+from ..hardware import describe, device_of
 from ..processes import Team, joined_team
 from ..pruning_files import read_pruning, write_pruning
 from .examining import add_examining_flags, chosen_questions, make_examiner
 from .limit_flags import pixel_limit
+from .loading_flags import chosen_source
 from .options import listed_settings, positive_integer
 from .tables import markdown_table, share_cell, speedup_cell
 
@@ -50,7 +51,7 @@ def _tune(arguments: Namespace, team: Team) -> None:
     questions = team.from_leader(lambda: chosen_questions(arguments))
     tuning.split_questions(questions)
     _require_replaceable(arguments.out)
-    config = load_config(arguments.model)
+    config = load_config(chosen_source(arguments))
     named = named_settings(config, listed_settings(config, arguments) or tuning.usual_candidates(config))
     examiner = make_examiner(arguments, config, questions, team)
     candidates = [examiner.contender(name, one) for name, one in named.items()]
@@ -59,7 +60,7 @@ def _tune(arguments: Namespace, team: Team) -> None:
         return
     found = {
         **examiner.setup,
-        "hardware": describe(examiner.model.device),
+        "hardware": describe(device_of(examiner.model)),
         "quality": arguments.quality,
         "without_answers": sum(not question.answers for question in questions),
         "name": tuned.name,

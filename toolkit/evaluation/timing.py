@@ -11,12 +11,14 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from accelerate.hooks import add_hook_to_module
+from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile, record_function
-from transformers import BatchFeature
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from transformers import BatchFeature, PreTrainedModel
 from transformers.generation import BaseStreamer
 
-from ..hardware import synchronize
+from ..hardware import device_of, devices_of, synchronize, to_model
 from ..models.common.modeling_pruned import PrunedBackbone
 from ..models.families import find_family
 from ..models.pruning.rows import PROFILER_LABEL
@@ -67,12 +69,40 @@ def stock_twin(model: Any) -> Any:
     config.pruning = NoPruning()
     with torch.device("meta"):
         twin = (family.stock_model or family.model)(config)
-    twin.load_state_dict(model.state_dict(), assign=True)
-    for name, buffer in model.named_buffers():  # those that no state_dict holds
-        owner, _, attribute = name.rpartition(".")
-        setattr(twin.get_submodule(owner), attribute, buffer)
+    _share(model, twin)
     twin.generation_config = model.generation_config
+    if hasattr(model, "hf_device_map"):
+        twin.hf_device_map = model.hf_device_map
     return twin.eval()
+
+
+def _share(ours: nn.Module, twin: nn.Module) -> None:
+    """Linear layers are taken whole, since quantizers replace them. accelerate places the twin as it does ours."""
+    for name, child in [*twin.named_children()]:
+        if isinstance(child, nn.Linear):
+            setattr(twin, name, ours.get_submodule(name))
+        else:
+            _share(ours.get_submodule(name), child)
+    for name, tensor in (*ours.named_parameters(recurse=False), *ours.named_buffers(recurse=False)):
+        setattr(twin, name, tensor)
+    if placement := getattr(ours, "_hf_hook", None):
+        add_hook_to_module(twin, copy(placement))
+
+
+def weight_bytes(model: PreTrainedModel) -> int:
+    """Quantized weights count as they are held, with their scales. Tied ones count once."""
+    return sum(map(_held_bytes, {id(one): one for one in model.state_dict(keep_vars=True).values()}.values()))
+
+
+def _held_bytes(tensor: Tensor) -> int:
+    if is_traceable_wrapper_subclass(tensor):
+        return sum(_held_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    return tensor.nbytes
+
+
+def wait_for(model: PreTrainedModel) -> None:
+    for device in devices_of(model):
+        synchronize(device)
 
 
 def _run_tower(contender: Contender, inputs: BatchFeature) -> dict[str, Any]:
@@ -96,13 +126,13 @@ def _generate(contender: Contender, inputs: dict[str, Any], new_tokens: int, **o
 def time_request(contender: Contender, prepare: Callable[[], BatchFeature], new_tokens: int) -> dict[str, float]:
     """Seconds for each part of the time to the first token, and for a decoding step."""
     model, clock = contender.model, TokenClock()
-    synchronize(model.device)
+    wait_for(model)
     start = perf_counter()
-    inputs = prepare().to(model.device, model.dtype)
-    synchronize(model.device)
+    inputs = to_model(prepare(), model)
+    wait_for(model)
     prepared = perf_counter()
     encoded = _run_tower(contender, inputs)
-    synchronize(model.device)
+    wait_for(model)
     seen = perf_counter()
     _generate(contender, encoded, new_tokens, streamer=clock)
     times = {
@@ -121,19 +151,19 @@ def profile_request(contender: Contender, inputs: BatchFeature) -> dict[str, Any
     """What a stopwatch cannot see, from one profiled run up to the first token."""
     model = contender.model
     options = {"return_dict_in_generate": True} if contender.settings is None else {"output_pruning": True}
-    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if model.device.type == "cuda" else [])]
-    inputs = inputs.to(model.device, model.dtype)
+    activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device_of(model).type == "cuda" else [])]
+    inputs = to_model(inputs, model)
     with profile(activities=activities, profile_memory=True) as profiler:
         encoded = _run_tower(contender, inputs)
-        synchronize(model.device)
+        wait_for(model)
         with record_function(PREFILL_LABEL):
             outputs = _generate(contender, encoded, 1, use_cache=True, **options)
-            synchronize(model.device)
+            wait_for(model)
     events = trace_events(profiler)
     return {
         "keep": 1.0 if contender.settings is None else outputs.pruning[0].keep,
         "cache_bytes": sum(layer.keys.nbytes + layer.values.nbytes for layer in outputs.cache.layers),
-        "peak_bytes": peak_bytes(events, model.device),
+        "peak_bytes": peak_bytes(events, device_of(model)),
         "pruning_share": _duration(events, PROFILER_LABEL) / _duration(events, PREFILL_LABEL),
     }
 
