@@ -101,7 +101,7 @@ def test_another_dtype_for_quantized_weights_is_one_warning(cli, run, llava):
     )
 
 
-def test_offloaded_weights(run, monkeypatch):
+def test_offloaded_weights(cli, run, monkeypatch):
     toy = Idefics3Toy(side=2)
     plain = "--model", toy.save(Path("model")), "--dtype", "float32"
     expected = answers(run, monkeypatch, "plain", *plain)
@@ -111,6 +111,8 @@ def test_offloaded_weights(run, monkeypatch):
     assert (result["answer"], result["device"]) == (expected["ask"], "cpu")
     resumed = run("ask", "--batch", "q.jsonl", "--out", "plain.jsonl", *SHORT, *plain, *ON_DISK)
     assert (resumed["earlier"], resumed["answered"]) == (2, 0)
+    status, _, err = cli("bench", *plain, *ON_DISK)
+    assert (status, "Keep model.vision_model on the main device" in err) == (2, True)
     Path("map.json").write_text(json.dumps(device_map(toy.lean(), "cpu", "disk", 2)))
     split = *plain, "--device-map", "map.json", "--offload-folder", "offload"
     assert measures(run, *split) == measures(run, *plain)
@@ -170,12 +172,13 @@ def test_a_journal_is_of_one_attention_and_an_older_one_resumes(cli, run, llava)
         (["--device-map", '{"": cpu}'], "not valid JSON"),
         (["--device-map", '{"": null}'], "a device for each module"),
         (["--device-map", "absent.json"], "Cannot read absent.json"),
-        (["--device-map", '{"model.vision_tower": "cpu", "lm_head": "disk"}', "--offload-folder", "o"], "device_map"),
+        (["--device-map", '{"model": "cpu"}'], "does not give any device for the following parameters: lm_head"),
         (["--max-memory", "cpu=1GB"], "Add --device-map auto"),
         (["--device-map", "auto", "--max-memory", "cpu=much"], "such as 0=20GiB"),
         (["--offload-folder", "offload"], "Add --device-map"),
         (["--attn-implementation", "flash_attention_2", "--device", "cpu"], "needs a GPU"),
         (["--attn-implementation", "quick"], "quick"),
+        (["--attn-implementation", "paged|eager"], "continuous batching"),
     ],
 )
 def test_a_mistake_exits_2_with_one_line(cli, run, llava, flags, reason):

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from accelerate.utils import check_device_map
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..conversions.hub_source import Source, with_options
 from ..conversions.loading import load
 from ..conversions.quantized import fixed_dtype
-from ..hardware import DTYPES, pick_device, pick_dtype
+from ..hardware import pick_device, pick_dtype
 from ..models.pruning.methods import Pruning
 from ..processes import ALONE, Team
 from .device_maps import STRATEGIES, device_map, main_device, max_memory
@@ -61,6 +62,16 @@ def chosen_device(arguments: Namespace, team: Team = ALONE) -> torch.device:
     return main_device(named) if named else pick_device()
 
 
+def _check_attention(name: str, device: torch.device, dtype: torch.dtype) -> None:
+    """For what transformers would load, and then run wrongly or not at all."""
+    if name.startswith("paged"):
+        raise ValueError(f"{name} is for continuous batching, and gives wrong answers without it. Use sdpa or eager.")
+    if name.startswith("flash_attention") and device.type == "cpu":
+        raise ValueError(f"{name} needs a GPU, and the model goes to the CPU. Use sdpa there.")
+    if name.startswith("flash_attention") and dtype == torch.float32:
+        raise ValueError(f"{name} does not take float32. Give --dtype bfloat16, or use sdpa.")
+
+
 class Loader(NamedTuple):
     """What the flags ask for, checked. No weights are read until `load`."""
 
@@ -73,11 +84,7 @@ class Loader(NamedTuple):
     def from_flags(cls, source: Source, config: PreTrainedConfig, arguments: Namespace, team: Team = ALONE) -> "Loader":
         device = chosen_device(arguments, team)
         dtype = fixed_dtype(config, arguments.dtype) or pick_dtype(device, config.dtype, arguments.dtype)
-        if (attention := arguments.attn_implementation or "").startswith("flash_attention"):
-            if device.type == "cpu":
-                raise ValueError(f"{attention} needs a GPU, and the model goes to the CPU. Use sdpa there.")
-            if dtype == DTYPES["float32"]:
-                raise ValueError(f"{attention} does not take float32. Give --dtype bfloat16, or use sdpa.")
+        _check_attention(arguments.attn_implementation or "", device, dtype)
         return cls(source, arguments, device, dtype)
 
     @property
@@ -94,4 +101,10 @@ class Loader(NamedTuple):
         return {"dtype": self.dtype, "device_map": self.device, **given}
 
     def load(self, pruning: Pruning | None = None) -> PreTrainedModel:
-        return load(self.source, pruning, **self.options)
+        return self.checked(load(self.source, pruning, **self.options))
+
+    def checked(self, model: PreTrainedModel) -> PreTrainedModel:
+        """If a map names only one device, transformers leaves on the CPU whatever it misses."""
+        if isinstance(self.arguments.device_map, dict):
+            check_device_map(model, self.arguments.device_map)
+        return model

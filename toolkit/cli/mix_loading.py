@@ -64,7 +64,6 @@ def _load_causal(source: Source, arguments: Namespace) -> tuple[Any, Any]:
     # Merging takes differences of logits, and those of models trained in float32 can be too large for half precision.
     if arguments.dtype == "auto" and config.dtype in (None, torch.float32):
         arguments = Namespace(**vars(arguments) | {"dtype": "float32"})
-    options = Loader.from_flags(source, config, arguments).options
-    return load_exactly(AutoModelForCausalLM, source, may_hold_more=True, trust_remote_code=False, **options)[
-        0
-    ], tokenizer
+    loader = Loader.from_flags(source, config, arguments)
+    model, _ = load_exactly(AutoModelForCausalLM, source, may_hold_more=True, trust_remote_code=False, **loader.options)
+    return loader.checked(model), tokenizer

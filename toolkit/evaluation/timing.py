@@ -66,6 +66,11 @@ def stock_twin(model: Any) -> Any:
     For a family that transformers lacks, it is ours with pruning off, which runs the stock tower and Llama.
     """
     family, config = find_family(model.config.model_type), copy(model.config)
+    if family.name == "idefics3" and model.device.type == "meta":
+        raise ValueError(
+            "transformers' own Idefics3, which is compared with, fails if its first module is offloaded. "
+            "Keep model.vision_model on the main device in the device map."
+        )
     config.pruning = NoPruning()
     with torch.device("meta"):
         twin = (family.stock_model or family.model)(config)
