@@ -6,10 +6,11 @@ import posixpath
 import shutil
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import HfApi, try_to_load_from_cache
 from transformers import PreTrainedTokenizerFast
 
 from .hub_source import Source, find_file, from_pretrained, required_file, with_options
@@ -42,13 +43,21 @@ def optional_files(source: Source, names: Sequence[str]) -> list[str]:
 
 
 def _unknown(source: Source, names: Sequence[str]) -> list[str]:
-    """Files of which the cache knows nothing after a look for them. It also remembers those that the Hub lacks."""
+    """Files that were looked for and not found, though the source may have them.
+
+    The cache remembers those that the Hub lacks. Behind a mirror it may not, and the list of files settles it.
+    """
     if Path(source).is_dir():
         return []
     options = with_options(source).options
     cache, revision = Path(folder) if (folder := options.get("cache_dir")) else None, options.get("revision")
     paths = {name: posixpath.join(options.get("subfolder") or "", name) for name in names}
-    return [name for name in names if not try_to_load_from_cache(str(source), paths[name], cache, revision)]
+    unknown = [name for name in names if not try_to_load_from_cache(str(source), paths[name], cache, revision)]
+    if unknown and not options.get("local_files_only"):
+        with suppress(Exception):  # which HTTP library raises depends on huggingface_hub's version
+            listed = HfApi().list_repo_files(str(source), revision=revision, token=options.get("token"))
+            return [name for name in unknown if paths[name] in listed]
+    return unknown
 
 
 def _warn_of(source: Source, unknown: Sequence[str], what: str) -> None:

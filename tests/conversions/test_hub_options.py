@@ -15,7 +15,7 @@ from leanvlm.cli.main import main
 from tests.conversions.test_assembly import save_llama, save_tower
 from tests.conversions.test_llava_original import edit_config, parts, published, source  # noqa: F401
 from tests.qwen_toys import page, save_published
-from tests.stand_in_hub import TOKEN
+from tests.stand_in_hub import TOKEN, Handler
 from tests.toy_families import TOYS
 from tests.toys import LlavaToy
 
@@ -119,6 +119,13 @@ def test_offline_a_licence_is_not_lost_without_a_word(hub, options, monkeypatch,
     leanvlm.convert(name, "online", **options)
     out = convert_offline("second")
     assert ((out / "LICENSE").read_text(), ModelCard.load(out / "README.md").data.license) == ("terms", "apache-2.0")
+    assert not [one for one in recwarn if "may lack" in str(one.message)]
+
+
+def test_a_mirror_that_does_not_say_why_a_file_is_not_found(hub, options, monkeypatch, recwarn):
+    monkeypatch.setattr(Handler, "not_found", lambda request: request.send({}, 404))
+    leanvlm.convert(hub.publish("lab/model", licensed(LlavaToy().save(Path("source")))), "out", **options)
+    assert Path("out/LICENSE").exists()
     assert not [one for one in recwarn if "may lack" in str(one.message)]
 
 

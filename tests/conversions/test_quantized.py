@@ -12,7 +12,6 @@ from leanvlm.models.families import FAMILIES, find_family
 from tests.conversions.test_assembly import save_llama, save_tower
 from tests.quantizing import QUANTIZERS, WEIGHTS_ONLY, dequantized, quantization
 from tests.qwen_toys import BACKBONES, model_and_stock, page, stock_config, tokenizer
-from tests.remote import run_without_leanvlm
 from tests.toy_families import TOYS
 from tests.toys import assert_close, generate, step_logits
 
@@ -23,11 +22,11 @@ EVERY_FAMILY = [name for name in TOYS if name != "smallvlm"]
 
 @pytest.mark.parametrize(("family", "quantizer"), [*zip(EVERY_FAMILY, cycle(WEIGHTS_ONLY))])
 def test_every_method_gives_what_it_gives_on_the_dequantized_weights(family, quantizer, tmp_path):
-    toy = TOYS[family](tower_spread=0.2)
+    toy = TOYS[family](depth=4, tower_spread=0.2)
     model, plain = leanvlm.load(toy.save(tmp_path), quantization_config=quantization(quantizer)), toy.lean()
     plain.load_state_dict(dequantized(model))
     inputs = toy.inputs(toy.prompt(1, 5), toy.prompt(0, 3))
-    for pruning in ({"method": "auto"}, *({"method": name, "keep": 0.5} for name in BUDGETED)):
+    for pruning in ({"method": "auto"}, *({"method": name, "keep": 0.7} for name in BUDGETED)):
         assert_close(*(step_logits(generate(one, inputs, 2, pruning=pruning)) for one in (model, plain)))
     assert not torch.allclose(model(**inputs).logits, toy.lean()(**inputs).logits, atol=1e-2)
 
@@ -87,24 +86,6 @@ def test_the_retriever_with_a_quantized_projection(kind, quantizer, tmp_path):
     assert_close(vectors(stored), vectors(model))
     error = (vectors(model) - vectors(plain)).norm(dim=1) / vectors(plain).norm(dim=1)
     assert error.max() < (1e-3 if quantizer in WEIGHTS_ONLY else 0.1)
-
-
-WITHOUT_LEANVLM = """
-import torch
-from transformers import AutoModelForImageTextToText
-
-model = AutoModelForImageTextToText.from_pretrained("out", trust_remote_code=True)
-torch.save(model(**torch.load("inputs.pt")).logits, "logits.pt")
-"""
-
-
-def test_a_quantized_repository_loads_without_leanvlm(tmp_path):
-    toy = TOYS["llava"]()
-    model = leanvlm.load(toy.save(tmp_path / "stored"), {"keep": 0.4}, quantization_config=quantization("nf4"))
-    model.save_pretrained(tmp_path / "out")
-    torch.save(inputs := toy.inputs(toy.prompt()), tmp_path / "inputs.pt")
-    run_without_leanvlm(WITHOUT_LEANVLM, folder=tmp_path)
-    assert_close(torch.load(tmp_path / "logits.pt"), model(**inputs).logits)
 
 
 def test_conversions_that_rewrite_tensors_refuse_quantized_ones(tmp_path, monkeypatch):

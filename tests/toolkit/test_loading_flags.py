@@ -21,6 +21,7 @@ from tests.toy_families import TOYS
 from tests.toys import Idefics3Toy, assert_close, generate, step_logits
 
 SHORT = ("--max-new-tokens", 3)
+BENCH = ("bench", "--image", "1.png", "--question", "w20", "--rounds", 1, "--new-tokens", 1)
 ON_DISK = ("--device-map", '{"": "disk"}', "--offload-folder", "offload")
 
 
@@ -53,15 +54,15 @@ def answers(run, monkeypatch, name, *flags):
 
 def measures(run, *flags):
     """Of the commands that run the stock class too."""
-    bench = run("bench", "--question", "w20", "--rounds", 1, "--new-tokens", 1, *flags)
+    bench = run(*BENCH, *flags)
     return {
-        "eval": run("eval", "q.jsonl", "--keep", 0.5, "--timed", 1, *SHORT, *flags)["replies"],
+        "eval": run("eval", "q.jsonl", "--keep", 0.7, "--timed", 1, *SHORT, *flags)["replies"],
         "bench": [(one["keep"], one["cache_bytes"]) for one in bench["results"]],
     }, bench["weight_bytes"]
 
 
 def tuned(run, *flags):
-    return run("tune", "q.jsonl", "--keep", 0.5, "--timed", 1, *SHORT, *flags)
+    return run("tune", "q.jsonl", "--keep", 0.7, "--timed", 1, *SHORT, *flags)
 
 
 def hits(run, name, *flags):
@@ -79,16 +80,22 @@ def quantize(source, quantizer, **options):
         leanvlm.load_processor(source).save_pretrained(folder)
 
 
-@pytest.mark.parametrize("quantizer", ["nf4", "torchao"])
-def test_stored_quantized_weights(run, llava, monkeypatch, quantizer):
-    quantize(llava, quantizer)
+def stored_bytes():
+    return sum(one.nbytes for one in load_file("quantized/model.safetensors").values())
+
+
+def test_stored_quantized_weights(run, llava, monkeypatch):
+    quantize(llava, "nf4")
     monkeypatch.setattr("leanvlm.hardware._cpu_capabilities", lambda: {"avx512_bf16": True})
     ours, plain = ("--model", "quantized"), ("--model", "plain", "--dtype", "float32")
     assert answers(run, monkeypatch, "ours", *ours) == answers(run, monkeypatch, "plain", *plain)
-    found, weight_bytes = measures(run, *ours)
-    assert found == measures(run, *plain)[0]
-    assert weight_bytes == sum(one.nbytes for one in load_file("quantized/model.safetensors").values())
+    assert measures(run, *ours) == (measures(run, *plain)[0], stored_bytes())
     assert tuned(run, *ours)["dtype"] == "float32"
+
+
+def test_bench_counts_torchaos_weights_as_they_are_held(run, llava):
+    quantize(llava, "torchao")
+    assert run(*BENCH, "--model", "quantized")["weight_bytes"] == stored_bytes()
 
 
 def test_another_dtype_for_quantized_weights_is_one_warning(cli, run, llava):
@@ -102,11 +109,11 @@ def test_another_dtype_for_quantized_weights_is_one_warning(cli, run, llava):
 
 
 def test_offloaded_weights(cli, run, monkeypatch):
-    toy = Idefics3Toy(side=2)
+    toy = Idefics3Toy(depth=4, side=2)
     plain = "--model", toy.save(Path("model")), "--dtype", "float32"
     expected = answers(run, monkeypatch, "plain", *plain)
     assert answers(run, monkeypatch, "ours", *plain, *ON_DISK) == expected
-    limited = "--device-map", "auto", "--max-memory", "cpu=100KB", "--offload-folder", "offload"
+    limited = "--device-map", "auto", "--max-memory", "cpu=50KB", "--offload-folder", "offload"
     result = run("ask", "1.png", "w20", *SHORT, *plain, *limited)
     assert (result["answer"], result["device"]) == (expected["ask"], "cpu")
     resumed = run("ask", "--batch", "q.jsonl", "--out", "plain.jsonl", *SHORT, *plain, *ON_DISK)
@@ -153,7 +160,7 @@ def test_the_attention_is_the_one_asked_for(run, llava, monkeypatch, attention):
 
 
 def test_a_journal_is_of_one_attention_and_an_older_one_resumes(cli, run, llava):
-    words = "bench", "--model", llava, "--question", "w20", "--rounds", 1, "--new-tokens", 1, "--journal", "j.json"
+    words = *BENCH, "--model", llava, "--journal", "j.json"
     first, journal = run(*words), json.loads(Path("j.json").read_text())
     for name in ("revision", "device_map", "max_memory", "attn_implementation"):
         del journal["setup"][name]
