@@ -4,8 +4,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel, Siglip2VisionModel
+from transformers import Cache, PreTrainedModel, Siglip2VisionConfig, Siglip2VisionModel
 from transformers.activations import ACT2FN
+from transformers.models.siglip2.modeling_siglip2 import Siglip2VisionEmbeddings
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
@@ -18,6 +19,24 @@ from ..llama.modeling_llama import LeanLlamaModel
 from ..pruning.methods import Pruning
 from ..pruning.settings import PruningSettings
 from .configuration_smallvlm import SmallVLMConfig
+
+
+class PatchEmbeddings(Siglip2VisionEmbeddings):
+    """The stock class casts the pixels to its linear layer's dtype, which is an integer once that is quantized."""
+
+    def forward(self, pixel_values: Tensor, spatial_shapes: Tensor) -> Tensor:
+        table = self.position_embedding.weight.unflatten(0, (self.position_embedding_size, -1))
+        patches = self.patch_embedding(pixel_values.to(table.dtype))
+        return patches + self.resize_positional_embeddings(table, spatial_shapes, max_length=patches.shape[1])
+
+
+class SmallVLMTower(Siglip2VisionModel):
+    _no_split_modules: ClassVar[list[str]] = ["PatchEmbeddings", *Siglip2VisionModel._no_split_modules]
+
+    def __init__(self, config: Siglip2VisionConfig) -> None:
+        super().__init__(config)
+        self.embeddings = PatchEmbeddings(config)
+        self.post_init()
 
 
 class SmallVLMProjector(nn.Module):
@@ -55,7 +74,7 @@ class SmallVLMModel(SmallVLMPreTrainedModel, PrunedBackbone):
                 f"image_token_id is {config.image_token_id}, and the embeddings have {config.text_config.vocab_size} "
                 "rows. Set it to the processor's image_token_id, and text_config.vocab_size above that."
             )
-        self.vision_tower = Siglip2VisionModel._from_config(config.vision_config)
+        self.vision_tower = SmallVLMTower._from_config(config.vision_config)
         self.multi_modal_projector = SmallVLMProjector(config)
         self.language_model = LeanLlamaModel._from_config(config.text_config)
         self.post_init()

@@ -139,6 +139,7 @@ def test_the_commands_take_a_revision(hub, capfd):
     name = hub.publish("lab/model", LlavaToy().save(Path("source")))
     page(40, 30).save("a.png")
     Path("q.jsonl").write_text('{"image": "a.png", "question": "w20"}\n')
+    hub.repositories[name].clear()
     pinned, short = ["--model", name, "--revision", "v1", "--json"], ["--max-new-tokens", 2]
     answer = run(capfd, "ask", "a.png", "w20", "--model", "source", "--json", *short)["answer"]
     assert run(capfd, "ask", "a.png", "w20", *pinned, *short)["answer"] == answer

@@ -17,10 +17,9 @@ from tests.toys import assert_close, generate, step_logits
 
 STOCK = [family.name for family in FAMILIES if family.stock_model]
 BUDGETED = ("sparsevlm", "visionzip", "fastv", "divprune", "dart", "pyramiddrop", "random")
-EVERY_FAMILY = [name for name in TOYS if name != "smallvlm"]
 
 
-@pytest.mark.parametrize(("family", "quantizer"), [*zip(EVERY_FAMILY, cycle(WEIGHTS_ONLY))])
+@pytest.mark.parametrize(("family", "quantizer"), [*zip(TOYS, cycle(WEIGHTS_ONLY))])
 def test_every_method_gives_what_it_gives_on_the_dequantized_weights(family, quantizer, tmp_path):
     toy = TOYS[family](depth=4, tower_spread=0.2)
     model, plain = leanvlm.load(toy.save(tmp_path), quantization_config=quantization(quantizer)), toy.lean()

@@ -126,6 +126,12 @@ def test_offloaded_weights(cli, run, monkeypatch):
     assert tuned(run, *split)["device_map"]["lm_head"] == "disk"
 
 
+def test_eval_with_the_first_module_offloaded(run, llava):
+    words = "eval", "q.jsonl", "--model", llava, "--dtype", "float32", "--timed", 1, *SHORT
+    offloaded = run(*words, *ON_DISK)
+    assert (offloaded["replies"], offloaded["device"]) == (run(*words)["replies"], "cpu")
+
+
 def test_the_retriever_quantized_and_offloaded(run, retriever):
     quantize(retriever, "nf4", skip=["nothing"])
     expected = pytest.approx(hits(run, "a", "--model", "plain", "--dtype", "float32"), abs=1e-2)

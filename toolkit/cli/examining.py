@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..answering.answerer import Answerer
-from ..checkpoints import identity, revision
+from ..checkpoints import identity
 from ..conversions.loading import load_processor
 from ..evaluation.examiner import Examiner
 from ..evaluation.questions import Question, by_image, read_questions, spread_sample
@@ -63,7 +63,6 @@ def make_examiner(arguments: Namespace, config: Any, questions: Sequence[Questio
     def progress(items: Sequence[Any], title: str) -> Any:
         return progress_bar(title, "question", iterable=items, disable=not (items and team.leads))
 
-    examiner = Examiner(arguments.model, model, processor, work, arguments.max_new_tokens, progress, team, limits)
-    examiner.setup["revision"] = revision(loader.source)
+    examiner = Examiner(loader.source, model, processor, work, arguments.max_new_tokens, progress, team, limits)
     examiner.setup |= {name: value for name, value in loader.speed_flags.items() if value is not None}
     return examiner

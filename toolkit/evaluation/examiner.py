@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..answering.answerer import Answerer
 from ..checkpoints import revision
-from ..hardware import describe, dtype_name, synchronize
+from ..conversions.hub_source import Source
+from ..hardware import describe, device_of, dtype_name, to_model
 from ..models.common.image_output import PER_TOKEN, LeanImageOutput
 from ..models.pruning.settings import NoPruning, PruningSettings
 from ..processes import ALONE, Team
@@ -21,7 +22,7 @@ from ..processors.chat_inputs import Dialogue, Media
 from ..processors.image_reading import read_image
 from ..processors.input_limits import DEFAULT_LIMITS, Limits
 from .questions import Question, by_image
-from .timing import Contender, stock_twin
+from .timing import Contender, stock_twin, wait_for
 from .work_folder import WorkFolder
 
 Reply = dict[str, Any]  # text, cache_bytes, keep and tower_keep
@@ -33,7 +34,7 @@ class Examiner:
 
     def __init__(
         self,
-        source: str,
+        source: Source,
         model: Any,
         processor: Any,
         work: WorkFolder,
@@ -47,9 +48,9 @@ class Examiner:
         self.stock = Contender("stock", stock_twin(model))
         self.greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new_tokens}
         self.setup = {
-            "model": source,
+            "model": str(source),
             "revision": revision(source),
-            "device": model.device.type,
+            "device": device_of(model).type,
             "dtype": dtype_name(model.dtype),
             "versions": {name: version(name) for name in ("leanvlm", "torch", "transformers")},
         }
@@ -92,7 +93,7 @@ class Examiner:
 
         rounds = []
         for turn, question in enumerate(self.progress(questions, "timing")):
-            key = describe(self.model.device), {one.name: self._key(question, one.settings) for one in contenders}
+            key = describe(device_of(self.model)), {one.name: self._key(question, one.settings) for one in contenders}
             rounds.append(self.work.value("times", key, partial(measure, turn, question)))
         return {one.name: [seconds[one.name] for seconds in rounds] for one in contenders}
 
@@ -104,14 +105,14 @@ class Examiner:
             inputs = self.answerer.inputs([Dialogue(Media([read_image(question.image)]), [question.prompt])])
         except ValueError as error:
             raise ValueError(f"{question.where}: {error}") from error
-        return inputs.to(self.model.device, self.model.dtype)
+        return to_model(inputs, self.model)
 
     def _text(self, sequences: Tensor, inputs: Any) -> str:
         return self.processor.decode(sequences[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
 
     @torch.no_grad()
     def _time(self, contender: Contender, question: Question) -> float:
-        synchronize(self.model.device)
+        wait_for(self.model)
         start = perf_counter()
         inputs = self._inputs(question)
         self._text(contender.model.generate(**inputs, **contender.options, **self.greedy), inputs)
@@ -126,7 +127,7 @@ class Examiner:
             self.features_key(question, settings),
             partial(self._encode, inputs, pixels, settings),
         )
-        images = LeanImageOutput(**{name: [tensor.to(self.model.device)] for name, tensor in stored.items()})
+        images = LeanImageOutput(**{name: [tensor.to(device_of(self.model))] for name, tensor in stored.items()})
         if contender.settings is None and "places" in stored:  # a stock class with such positions cannot read these
             inputs = make_inputs()
         else:

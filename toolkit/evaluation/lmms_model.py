@@ -9,7 +9,9 @@ from lmms_eval.api.model import lmms
 from PIL.Image import Image
 
 from ..answering.answerer import Answerer, Sources
+from ..conversions.hub_source import with_options
 from ..conversions.loading import load, load_config, load_processor, own_or_auto
+from ..conversions.quantized import fixed_dtype
 from ..hardware import pick_device, pick_dtype
 from ..processors.chat_inputs import Dialogue
 from ..pruning_files import read_pruning
@@ -34,18 +36,19 @@ class LeanVLM(lmms):
         device: str | None = None,
         dtype: str = "auto",
         max_batch_size: int | None = None,
+        revision: str | None = None,
         **fields: Any,
     ) -> None:
         super().__init__()
         if pruning is not None and fields:
             raise ValueError(f"Give either the file {pruning} or the settings {', '.join(fields)}, not both.")
-        config, processes = load_config(pretrained), PartialState()
+        source = with_options(pretrained, revision=revision)
+        config, processes = load_config(source), PartialState()
         settings = fields or own_or_auto(config) if pruning is None else read_pruning(pruning)
         self.device = processes.device if processes.num_processes > 1 else pick_device(device or "auto")
-        self.model = load(
-            pretrained, settings, dtype=pick_dtype(self.device, config.dtype, dtype), device_map=self.device
-        )
-        self.answerer, self.batch_size = Answerer(config, load_processor(pretrained)), int(batch_size)
+        chosen = fixed_dtype(config, dtype) or pick_dtype(self.device, config.dtype, dtype)
+        self.model = load(source, settings, dtype=chosen, device_map=self.device)
+        self.answerer, self.batch_size = Answerer(config, load_processor(source)), int(batch_size)
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         return [
