@@ -12,6 +12,10 @@ from .media_sources import open_source, source_name
 
 ImageSource = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | np.ndarray | torch.Tensor
 
+IMAGE_SUFFIXES = {
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"),
+    *(".heic", ".heif", ".hif", ".jp2", ".pbm", ".pgm", ".ppm"),
+}
 CHANNELS = (1, 2, 3, 4)  # grey and RGB, each without and with alpha
 WHITES = (1, 255, 65535)
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pydoc import locate
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import leanvlm
@@ -65,6 +66,25 @@ def test_requests_get_the_answers_of_plain_calls(model_class, folder):
     assert expected != plain_answers(folder, {"method": "none"})
     with pytest.raises(ValueError, match="not both"):
         model_class(str(folder), pruning="pruning.json", keep=0.4)
+
+
+def test_paths_of_images_and_the_default_stop(model_class, folder, tmp_path, monkeypatch):
+    model = model_class(str(folder), device="cpu", dtype="float32", method="none")
+    model.task_dict, path = {"toy": {"test": [0]}}, tmp_path / "a.PNG"
+    page(30, 30).save(path)
+
+    def answer(visual, **options):
+        args = QUESTIONS[0], {"max_new_tokens": 4, **options}, lambda _: [visual], 0, "toy", "test"
+        return model.generate_until([SimpleNamespace(args=args)])[0]
+
+    expected = plain_answers(folder, {"method": "none"})[0]
+    assert [answer(visual) for visual in (path, str(path), np.asarray(page(30, 30)))] == [expected] * 3
+    for name, kind in (("a.mp4", "video"), ("a.wav", "audio")):
+        with pytest.raises(ValueError, match=f"takes no {kind}"):
+            answer(name)
+    monkeypatch.setattr(model.answerer.processor, "batch_decode", lambda *_, **__: ["Think.\n\nB\nQ: more"])
+    assert answer(path, until=["\n\n"]) == "Think.\n\nB\nQ: more"
+    assert answer(path, until=["\n\n", "Q:"]) == "Think.\n\nB"
 
 
 @pytest.mark.skipif(not find_spec("lmms_eval"), reason="lmms-eval is not installed")

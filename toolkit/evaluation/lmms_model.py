@@ -1,12 +1,13 @@
 """Our models as lmms-eval calls them. Its own `huggingface` model would load them without their heads."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from accelerate import PartialState
 from lmms_eval.api.model import lmms
-from PIL.Image import Image
 
 from ..answering.answerer import Answerer, Sources
 from ..conversions.hub_source import with_options
@@ -14,9 +15,12 @@ from ..conversions.loading import load, load_config, load_processor, own_or_auto
 from ..conversions.quantized import fixed_dtype
 from ..hardware import pick_device, pick_dtype
 from ..processors.chat_inputs import Dialogue
+from ..processors.image_reading import IMAGE_SUFFIXES
 from ..pruning_files import read_pruning
 
 DECODING = ("max_new_tokens", "num_beams", "do_sample", "temperature", "top_p", "top_k")
+DEFAULT_STOP = "\n\n"  # lmms-eval gives it to every task that names none, and its own models do not stop there
+AUDIO_SUFFIXES = {".wav", ".mp3", ".m4a", ".aac", ".flac", ".ogg", ".opus"}
 
 
 class LeanVLM(lmms):
@@ -69,18 +73,31 @@ class LeanVLM(lmms):
         rows = self.model.generate(**inputs.to(self.device, self.model.dtype), **options)
         texts = self.answerer.processor.batch_decode(rows[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         until = asked.get("until") or []
-        for stop in filter(None, [until] if isinstance(until, str) else until):
-            texts = [text.strip().partition(stop)[0] for text in texts]
+        for stop in [until] if isinstance(until, str) else until:
+            if stop and stop != DEFAULT_STOP:
+                texts = [text.strip().partition(stop)[0] for text in texts]
         return [text.strip() for text in texts]
 
     def _dialogue(self, question: str, _: Any, to_visuals: Any, index: int, task: str, split: str) -> Dialogue:
-        """A task gives images as pictures and videos as paths, and may mark the images' places, which come first."""
+        """A task may mark the images' places, but they come first."""
         visuals = to_visuals(self.task_dict[task][split][index]) or []
-        images = [one for one in visuals if isinstance(one, Image)]
-        sources = Sources(images, videos=[one for one in visuals if not isinstance(one, Image)])
+        sources = Sources(*([one for one in visuals if _kind(one) == kind] for kind in Sources._fields))
         return Dialogue(self.answerer.read(sources), [question.replace("<image>", "").strip()])
 
     def loglikelihood(self, requests: Sequence[Any]) -> Any:
         raise NotImplementedError("leanvlm answers only tasks whose output_type is generate_until.")
 
     generate_until_multi_round = loglikelihood
+
+
+def _kind(visual: object) -> str:
+    """The field of `Sources`. As in lmms-eval, a file is a video unless its suffix says otherwise."""
+    if isinstance(visual, str | os.PathLike):
+        name = os.fsdecode(visual)
+        suffix = Path(name).suffix.lower()
+        if suffix in IMAGE_SUFFIXES or name.startswith("data:image/"):
+            return "images"
+        return "clips" if suffix in AUDIO_SUFFIXES else "videos"
+    if isinstance(visual, Mapping):
+        return "clips" if "array" in visual else "videos"
+    return "videos" if isinstance(visual, bytes) else "images"
