@@ -1,18 +1,23 @@
 """`eval`, `tune`, `show` and `--pruning`, from the command line."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 import leanvlm
 from leanvlm.conversions.loading import load_processor
 from leanvlm.evaluation import drawing, examiner, score_plot, tuning
-from leanvlm.evaluation.questions import Question
+from leanvlm.evaluation.metrics import METRICS
+from leanvlm.evaluation.questions import Question, read_questions
 from leanvlm.evaluation.timing import Contender, stock_twin
+from leanvlm.evaluation.work_folder import WorkFolder
 from leanvlm.processors.chat_inputs import chat_inputs
 from tests.toy_families import only_on
 from tests.toys import SAMPLE_IMAGE, Idefics3Toy, SmallVLMToy, tokenizer
@@ -102,6 +107,50 @@ def test_replies_share_the_tower_and_resume(command, calls, tmp_path):
     assert (calls.count("_encode"), calls.count("_reply")) == (1, 6)
 
 
+@only_on("llava")
+def test_long_answers_get_partial_credit(command, questions, tmp_path, monkeypatch):
+    texts = iter(["one two six", "one two ten"] * 2 + ["one two six"] * 4)  # the stock model's and ours, in turn
+    monkeypatch.setattr(examiner.Examiner, "_text", lambda *_: next(texts, ""))
+    monkeypatch.setattr(examiner.Examiner, "_time", lambda _, one, question: 1 if one.settings else 2)
+    lines = [json.loads(line) for line in questions.read_text().splitlines()]
+
+    def run(name, *flags, **fields):
+        questions.write_text("\n".join(json.dumps(line | fields) for line in lines))
+        status, out, err = command(name, "--method", "fastv", "--json", *flags)
+        assert status == 0
+        return json.loads(out), err
+
+    assert [one["right"] for one in run("eval", metric="contains", answers="six")[0]["results"]] == [4, 2]
+    long = {"metric": "words", "answers": ["other words", "one two six and ten"]}  # the stored replies are rescored
+    report, err = run("eval", "--plot", tmp_path / "plot.svg", **long)
+    assert [one["score"] for one in report["results"]] == pytest.approx([0.75, 0.75])
+    assert report["results"][1]["agreement"] == pytest.approx(5 / 6)
+    assert report["results"][1]["share"]["high"] > 1
+    assert "4 of the stock model's long replies reached the most new tokens" in err
+    (trial,) = run("tune", "--quality", 0.6, "--out", tmp_path / "p.json", metric="words", answers=None)[0]["tried"]
+    assert sorted(trial[half]["share"]["value"] for half in ("search", "check")) == pytest.approx([2 / 3, 1])
+
+
+@only_on("llava")
+def test_each_metric_has_its_own_length_of_reply(toy, checkpoint, questions, tmp_path, monkeypatch):
+    monkeypatch.setattr(examiner, "METRICS", METRICS | {"words": METRICS["words"]._replace(new_tokens=24)})
+    model, processor, (short, *_) = toy.lean(), load_processor(checkpoint), read_questions([questions])
+    model.generation_config.suppress_tokens = processor.tokenizer.all_special_ids
+    asker = examiner.Examiner(str(checkpoint), model, processor, WorkFolder(tmp_path / "w"), None, lambda all, _: all)
+    replies = asker.replies([asker.contender("ours", leanvlm.FastV())], [short, replace(short, metric="words")])
+    assert [len(reply["text"].split()) for reply in replies["ours"]] == [16, 24]
+
+
+def test_special_tokens_part_the_words_of_a_reply():
+    backend = Tokenizer(models.BPE({"1": 0, "2": 1}, []))
+    backend.decoder = decoders.Fuse()
+    cells = PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=["<cell>"])
+    asker = SimpleNamespace(processor=cells, special_ids={2})
+    assert (
+        examiner.Examiner._text(asker, torch.tensor([[0, 2, 0, 1, 2, 1, 2]]), {"input_ids": np.ones((1, 1))}) == "12 2"
+    )
+
+
 @only_on("idefics3", "megrezo", "qwen3_vl")
 def test_timings_share_nothing(command, calls, toy, monkeypatch):
     command("eval", "--method", "fastv", "--timed", 0)
@@ -153,7 +202,7 @@ def test_mistakes_come_before_the_model(command, questions, monkeypatch, name, f
 @only_on("llava")
 def test_a_missing_extra_gives_the_install_line(command, monkeypatch):
     monkeypatch.setattr(score_plot, "find_spec", lambda name: None)
-    assert "pip install '.[plot]'" in command("eval", "--plot", "plot.png")[2]
+    assert "pip install matplotlib" in command("eval", "--plot", "plot.png")[2]
 
 
 @only_on("llava")

@@ -91,11 +91,12 @@ def test_a_number_keeps_its_spelling(write):
         ({**GOOD, "metric": "exact"}, "unknown metric 'exact'"),
         ({**GOOD, "metric": ["yesno"]}, "unknown metric"),
         ({**GOOD, "metric": "yesno"}, "needs the answer yes or no"),
+        ({**GOOD, "metric": "words", "answers": ["no"]}, "Use 'contains' for short answers"),
         ({**GOOD, "question": " "}, "'question' is missing"),
         ({**GOOD, "answers": [None]}, "answers must be"),
         ({"image": GOOD["image"], "question": "?", "answer": "1"}, "Did you mean 'answers'"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_line_is_named(write, line, reason):
     with pytest.raises(ValueError, match=rf"questions\.jsonl, line 3: .*{re.escape(reason)}"):

@@ -1,10 +1,11 @@
 """Putting questions to one model under several settings. Replies share work; timings share none."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import cache, partial
 from importlib.metadata import version
-from itertools import chain
+from itertools import chain, groupby
 from time import perf_counter
 from typing import Any
 
@@ -21,16 +22,20 @@ from ..processes import ALONE, Team
 from ..processors.chat_inputs import Dialogue, Media
 from ..processors.image_reading import read_image
 from ..processors.input_limits import DEFAULT_LIMITS, Limits
+from .metrics import METRICS, SHORT_TOKENS
 from .questions import Question, by_image
 from .timing import Contender, stock_twin, wait_for
 from .work_folder import WorkFolder
 
-Reply = dict[str, Any]  # text, cache_bytes, keep and tower_keep
+Reply = dict[str, Any]  # text, cache_bytes, keep, tower_keep and perhaps is_cut
 Progress = Callable[[Sequence[Any], str], Any]  # wraps a sequence, under a title
 
 
 class Examiner:
-    """With a `team`, all its processes make the same calls. They share the replies, and the leader does the timing."""
+    """With a `team`, all its processes make the same calls. They share the replies, and the leader does the timing.
+
+    Without `new_tokens`, a reply may be as long as its question's metric says.
+    """
 
     def __init__(
         self,
@@ -38,7 +43,7 @@ class Examiner:
         model: Any,
         processor: Any,
         work: WorkFolder,
-        new_tokens: int,
+        new_tokens: int | None,
         progress: Progress,
         team: Team = ALONE,
         limits: Limits = DEFAULT_LIMITS,
@@ -47,6 +52,7 @@ class Examiner:
         self.team, self.answerer = team, Answerer(model.config, processor, limits=limits)
         self.stock = Contender("stock", stock_twin(model))
         self.greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new_tokens}
+        self.special_ids = {index for index, token in processor.tokenizer.added_tokens_decoder.items() if token.special}
         self.setup = {
             "model": str(source),
             "revision": revision(source),
@@ -58,6 +64,10 @@ class Examiner:
     def contender(self, name: str, settings: PruningSettings) -> Contender:
         return Contender(name, self.model, self.model.config.pruning_settings(settings))
 
+    def decoding(self, question: Question) -> dict[str, int | None]:
+        """The options of `generate`."""
+        return self.greedy | {"max_new_tokens": self.greedy["max_new_tokens"] or METRICS[question.metric].new_tokens}
+
     def replies(self, contenders: Sequence[Contender], questions: Sequence[Question]) -> dict[str, list[Reply]]:
         """Each contender's replies. The tower runs once per image for all settings that use it alike."""
 
@@ -68,6 +78,10 @@ class Examiner:
         next(steps, None)  # a step counts as done when the next is taken
         results = self.team.map(groups, about_image, lambda own: [next(steps, None) for _ in own])
         found = dict(zip(chain(*groups), chain(*results), strict=True))
+        if self.team.leads:
+            _warn_of_cuts(
+                [question for question in questions if found[question].get(self.stock.name, {}).get("is_cut")]
+            )
         return {one.name: [found[question][one.name] for question in questions] for one in contenders}
 
     def _replies_to(self, question: Question, contenders: Sequence[Contender]) -> dict[str, Reply]:
@@ -98,7 +112,13 @@ class Examiner:
         return {one.name: [seconds[one.name] for seconds in rounds] for one in contenders}
 
     def _key(self, question: Question, settings: PruningSettings | None) -> Any:
-        return self.setup, self.greedy, question.image_digest, question.prompt, settings and settings.to_dict()
+        return (
+            self.setup,
+            self.decoding(question),
+            question.image_digest,
+            question.prompt,
+            settings and settings.to_dict(),
+        )
 
     def _inputs(self, question: Question) -> Any:
         try:
@@ -108,14 +128,17 @@ class Examiner:
         return to_model(inputs, self.model)
 
     def _text(self, sequences: Tensor, inputs: Any) -> str:
-        return self.processor.decode(sequences[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).strip()
+        """Special tokens count as a space: they may be all that parts the cells of a table."""
+        runs = groupby(sequences[0, inputs["input_ids"].shape[1] :].tolist(), self.special_ids.__contains__)
+        parts = (self.processor.decode([*run], skip_special_tokens=True) for is_special, run in runs if not is_special)
+        return " ".join(parts).strip()
 
     @torch.no_grad()
     def _time(self, contender: Contender, question: Question) -> float:
         wait_for(self.model)
         start = perf_counter()
         inputs = self._inputs(question)
-        self._text(contender.model.generate(**inputs, **contender.options, **self.greedy), inputs)
+        self._text(contender.model.generate(**inputs, **contender.options, **self.decoding(question)), inputs)
         return perf_counter() - start
 
     @torch.no_grad()
@@ -132,8 +155,9 @@ class Examiner:
             inputs = make_inputs()
         else:
             inputs |= {"mm_encoder_outputs": {"image": images}}
+        decoding = self.decoding(question)
         options = {"output_pruning": True} if contender.settings else {"return_dict_in_generate": True}
-        outputs = contender.model.generate(**inputs, use_cache=True, **contender.options, **self.greedy, **options)
+        outputs = contender.model.generate(**inputs, use_cache=True, **contender.options, **decoding, **options)
         report = outputs.pruning[0] if contender.settings else None
         answered = outputs.sequences.shape[1] - inputs["input_ids"].shape[1] - 1  # cached tokens beyond the prompt
         parts = [part[:, :, answered:] for layer in outputs.cache.layers for part in (layer.keys, layer.values)]
@@ -142,6 +166,7 @@ class Examiner:
             "cache_bytes": sum(part.nbytes for part in parts),
             "keep": report.keep if report else 1.0,
             "tower_keep": report.tower_keep if report else 1.0,
+            "is_cut": answered + 1 == decoding["max_new_tokens"],
         }
 
     def features_key(self, question: Question, settings: PruningSettings) -> Any:
@@ -153,6 +178,16 @@ class Examiner:
     def _encode(self, inputs: dict[str, Any], pixels: dict[str, Any], settings: PruningSettings) -> dict[str, Tensor]:
         images = self.model.model.encode_media(inputs, pixels, settings)["image"]
         return {name: torch.cat([*images[name]]).cpu() for name in PER_TOKEN if name in images}
+
+
+def _warn_of_cuts(cut: Sequence[Question]) -> None:
+    """A short answer stands at a reply's start, but a long one needs all of it."""
+    if long := [question for question in cut if METRICS[question.metric].new_tokens > SHORT_TOKENS]:
+        warnings.warn(
+            f"{len(long)} of the stock model's long replies reached the most new tokens, first at {long[0].where}. "
+            "What is cut off counts as missing. Raise --max-new-tokens.",
+            stacklevel=3,
+        )
 
 
 def _unlike(contenders: Sequence[Contender]) -> list[Contender]:

@@ -1,38 +1,34 @@
-"""When a reply counts as right, and the prompts that get replies short enough to judge."""
+"""How right a reply is, and the prompts that get replies which can be judged."""
 
 import re
-import unicodedata
-from collections.abc import Callable, Mapping
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
+
+from .terms import Term, folded, is_unspaced, quantity, terms
 
 SHORT_ANSWER = (
     "Answer with as few words as possible, a number without units if it is one.\nQuestion: {question}\nShort answer:"
 )
+SHORT_TOKENS, LONG_TOKENS = 16, 1500
 TOLERANCE = 0.05
-NUMBER = re.compile(r"([-+]?)[$€£¥]?\s*(\d{1,3}(?:[ ,]\d{3})+|\d*)(\.\d+)?\s*%?")
-
-
-def _folded(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("\N{MINUS SIGN}", "-").split())
+LEAST_LETTERS = 3
+TAG = re.compile(r"<[/|]?[^\W\d][^\s<>]*(?: [\w:-]+=[^<>]*| /)?>")  # but not the middle of "a < b or b > c"
+QUOTES = " \"'`*_\u201c\u201d\u2018\u00ab\u00bb\u300c\u300d"
 
 
 def _bare(text: str) -> str:
-    """Without case, and without the full stop that ends a sentence."""
-    return _folded(text).rstrip(". ")
+    """Without case, quotation marks or Markdown's emphasis around it, and the mark that ends a sentence."""
+    return " ".join(folded(text).split()).lstrip(QUOTES).rstrip(f"{QUOTES}.!\u3002")
 
 
 def yes_or_no(text: str) -> str | None:
-    found = re.search(r"\b(yes|no)\b", text.casefold())
-    return found[1] if found else None
+    return next((term.text for term in terms(text) if term.text in ("yes", "no")), None)
 
 
 def as_number(text: str) -> float | None:
-    found = NUMBER.fullmatch(_bare(text))
-    if not found or not (found[2] or found[3]):
-        return None
-    return float(found[1] + re.sub("[ ,]", "", found[2]) + (found[3] or ""))
+    return quantity(_bare(text))
 
 
 def same_yes_or_no(reply: str, answer: str) -> bool:
@@ -40,16 +36,23 @@ def same_yes_or_no(reply: str, answer: str) -> bool:
 
 
 def contains(reply: str, answer: str) -> bool:
-    """Punctuation and spaces may differ or be missing, except that digits apart are not digits together."""
-    parts = re.findall(r"\d+|[^\W_]", _folded(answer))
-    if not parts:
-        return False
-    pattern = parts[0]
-    for earlier, part in pairwise(parts):
-        pattern += (r"[\W_]+" if earlier.isdigit() and part.isdigit() else r"[\W_]*") + part
-    before = r"(?<!\d)(?<!\d[.,])" if parts[0].isdigit() else ""
-    after = r"(?![.,]?\d)" if parts[-1].isdigit() else ""
-    return re.search(before + pattern + after, _folded(reply)) is not None
+    """As whole words and numbers. Punctuation may differ, and a space between two words may be missing."""
+    if not (wanted := terms(answer)):  # such as a currency's sign
+        return bool(mark := folded(answer).strip()) and mark in folded(reply)
+    listed = terms(answer, lists=True)
+    is_list = sum(term.is_number for term in listed) > 1  # a date or a telephone number, however its parts are joined
+    return _occurs(wanted, terms(reply)) or (is_list and _occurs(listed, terms(reply, lists=True)))
+
+
+def _occurs(wanted: Sequence[Term], given: Sequence[Term]) -> bool:
+    """The given terms are written out, with < where a phrase can start, > where it can end, and numbers in ()."""
+
+    def spelled(term: Term) -> str:
+        return f"({term.text})" if term.is_number else term.text
+
+    text = "".join(" " * one.after_space + "<" * one.can_start + spelled(one) + ">" * one.can_end for one in given)
+    pattern = "[<> ]*".join("[<>]*".join(map(re.escape, spelled(term))) for term in wanted)
+    return re.search(f"<{pattern}>", text) is not None
 
 
 def relaxed(reply: str, answer: str) -> bool:
@@ -60,16 +63,33 @@ def relaxed(reply: str, answer: str) -> bool:
 
 
 def same_reply(one: str, other: str) -> bool:
-    """Whether two replies say the same: the same number, or else the same letters and digits."""
-    if as_number(one) is not None and as_number(other) is not None:
-        return as_number(one) == as_number(other)
-    return re.findall(r"[^\W_]+", _folded(one)) == re.findall(r"[^\W_]+", _folded(other))
+    """Whether two replies have the same words and numbers; or, without any, the same marks."""
+    first, second = ([term.text for term in terms(text)] or _bare(text) for text in (one, other))
+    return first == second
+
+
+def bag_of_words(text: str) -> Counter[str]:
+    """Numbers, words of three or more letters, and each character of a script without spaces."""
+    found = terms(TAG.sub(" ", folded(text)), lists=True)  # neighbouring cells of a table are not one number
+    counted = (term for term in found if term.is_number or len(term.text) >= LEAST_LETTERS or is_unspaced(term.text))
+    return Counter(term.text for term in counted)
+
+
+def words(reply: str, answer: str) -> float:
+    """The F1 of the two bags of words."""
+    given, wanted = bag_of_words(reply), bag_of_words(answer)
+    if not given and not wanted:
+        return float(same_reply(reply, answer))
+    return 2 * (given & wanted).total() / (given.total() + wanted.total())
 
 
 class Metric(NamedTuple):
+    """Its two functions give a truth value, or a score from 0 to 1."""
+
     prompt: str
-    is_right: Callable[[str, str], bool]  # of a reply and one accepted answer
-    agree: Callable[[str, str], bool] = same_reply
+    is_right: Callable[[str, str], float]  # of a reply and one accepted answer
+    agree: Callable[[str, str], float] = same_reply
+    new_tokens: int = SHORT_TOKENS  # the longest reply, unless the caller says otherwise
 
 
 METRICS: Mapping[str, Metric] = MappingProxyType(
@@ -81,5 +101,6 @@ METRICS: Mapping[str, Metric] = MappingProxyType(
         ),
         "contains": Metric(SHORT_ANSWER, contains),
         "relaxed": Metric(SHORT_ANSWER, relaxed),
+        "words": Metric("{question}", words, words, LONG_TOKENS),
     }
 )

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..json_lines import file_named, numbered_lines, parse_object, refuse_slips
 from ..processors.image_reading import read_image
-from .metrics import METRICS, yes_or_no
+from .metrics import METRICS, bag_of_words, yes_or_no
 
 DEFAULT_METRIC = "contains"
 FIELDS = ("id", "image", "question", "answers", "metric", "prompt")
@@ -27,14 +27,17 @@ class Question:
     answers: tuple[str, ...]
     metric: str
 
-    def agree(self, reply: str, other: str) -> bool:
+    def agree(self, reply: str, other: str) -> float:
         return METRICS[self.metric].agree(reply, other)
 
-    def is_right(self, reply: str, stock_reply: str) -> bool:
-        """Without answers, the stock model's reply is the right one."""
+    def score(self, reply: str, stock_reply: str) -> float:
+        """From 0 to 1, by the best of the answers. Without any, the stock model's reply is the right one."""
         if not self.answers:
             return self.agree(reply, stock_reply)
-        return any(METRICS[self.metric].is_right(reply, answer) for answer in self.answers)
+        return max(METRICS[self.metric].is_right(reply, answer) for answer in self.answers)
+
+    def is_right(self, reply: str, stock_reply: str) -> bool:
+        return self.score(reply, stock_reply) == 1
 
 
 def read_questions(paths: Sequence[Path]) -> list[Question]:
@@ -93,6 +96,11 @@ def _answers(given: Any, metric: str) -> tuple[str, ...]:
         raise ValueError(f'answers must be texts or numbers, such as ["30.90"]; got {json.dumps(given)}.')
     if metric == "yesno" and not all(map(yes_or_no, answers)):
         raise ValueError(f"metric 'yesno' needs the answer yes or no; got {json.dumps(given)}.")
+    if metric == "words" and not all(map(bag_of_words, answers)):
+        raise ValueError(
+            f"metric 'words' counts numbers and words of three or more letters, and {json.dumps(given):.80} has an "
+            "answer with none. Use 'contains' for short answers."
+        )
     return tuple(answers)
 
 

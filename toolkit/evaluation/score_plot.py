@@ -13,7 +13,7 @@ MARKERS = "osD^vP<X>*h"
 
 def require_plottable(path: Path) -> None:
     if find_spec("matplotlib") is None:
-        raise ValueError("Plotting needs matplotlib. In leanvlm's folder, run: pip install '.[plot]'")
+        raise ValueError("Plotting needs matplotlib. Run: pip install matplotlib")
     if path.suffix.lower() not in FORMATS:
         raise ValueError(f"Cannot plot to {path}. End its name in one of: {', '.join(FORMATS)}.")
     require_writable(path)

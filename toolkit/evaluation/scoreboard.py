@@ -34,14 +34,14 @@ def quality(questions: Sequence[Question], ours: Sequence[Reply], stock: Sequenc
     rows = [
         (question, own["text"], theirs["text"]) for question, own, theirs in zip(questions, ours, stock, strict=True)
     ]
-    right = [question.is_right(own, theirs) for question, own, theirs in rows]
-    stock_right = [question.is_right(theirs, theirs) for question, _, theirs in rows]
+    right = [question.score(own, theirs) for question, own, theirs in rows]
+    stock_right = [question.score(theirs, theirs) for question, _, theirs in rows]
     share = paired_share(right, stock_right, [question.image_digest for question in questions])
-    if share and all(stock_right):  # there is nothing to gain
+    if share and min(stock_right) == 1:  # there is nothing to gain
         share["high"] = min(share["high"], 1.0)
     return {
         "questions": len(questions),
-        "right": sum(right),
+        "right": round(sum(right), 2),  # a whole number, unless a metric gives partial credit
         "score": fmean(right),
         "share": share,
         "agreement": fmean(question.agree(own, theirs) for question, own, theirs in rows),
