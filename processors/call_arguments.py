@@ -9,6 +9,7 @@ from typing import Any
 
 from PIL.Image import Image
 
+from .image_limits import require_few_pixels
 from .image_reading import read_image
 
 TOKEN_KEYS = ("input_ids", "attention_mask", "assistant_masks", "prompt_mask", "offset_mapping")
@@ -170,5 +171,7 @@ def read_each(sources: list[Any], read: Callable[[Any], Any], title: str) -> lis
 
 def read_images(groups: list[list[Any]], allow_urls: bool) -> list[Image]:
     """All samples' images in one list."""
+    for group in groups:
+        require_few_pixels(group)
     read = partial(read_image, allow_urls=allow_urls)
     return [image for number, group in enumerate(groups) for image in read_each(group, read, f"Sample {number}, image")]

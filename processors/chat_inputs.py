@@ -8,6 +8,7 @@ from unicodedata import normalize
 from PIL.Image import Image
 
 from .control_tokens import require_plain_text
+from .image_limits import require_few_pixels
 from .video_reading import Video
 
 
@@ -38,6 +39,7 @@ def dialogue_inputs(processor: Any, dialogues: Sequence[Dialogue], **clip_option
         raise ValueError("The checkpoint's processor has no chat template. Add a chat_template.jinja to its folder.")
     options: dict[str, Any] = {"padding": "longest" if len(dialogues) > 1 else False, "padding_side": "left"}
     for media, turns in dialogues:
+        require_few_pixels(media.images)
         if not (media.clips and turns == [""]):  # a clip may be the question
             check_question(processor, turns[-1])
         options |= clip_options if media.clips else {}

@@ -1,23 +1,38 @@
-"""Reading an image as a person sees it: upright, in RGB, with transparency laid on white."""
+"""Reading an image as a person sees it: upright, with square pixels, in RGB, with transparency laid on white."""
 
 import os
+import re
 import warnings
-from typing import Any, BinaryIO
+from contextlib import suppress
+from io import BytesIO
+from typing import BinaryIO
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
+from PIL.ExifTags import Base as Tag
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 
-from .media_sources import open_source, source_name
+from .image_files import named_faults, open_image, page_frames, seek_page
+from .image_levels import channels_last, from_array, to_bytes, to_rgb
+from .media_sources import is_read_once, open_source, source_name
 
 ImageSource = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | np.ndarray | torch.Tensor
 
-IMAGE_SUFFIXES = {
-    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"),
-    *(".heic", ".heif", ".hif", ".jp2", ".pbm", ".pgm", ".ppm"),
+TURNS = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
 }
-CHANNELS = (1, 2, 3, 4)  # grey and RGB, each without and with alpha
-WHITES = (1, 255, 65535)
+METADATA = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")  # each can hold an orientation
+MOST_STRETCH = 5  # resolutions that differ more are a slip of the writer
+JPEG_END = b"\xff\xd9"
+JPEG_FILLER = b"".join(bytes(range(1, 255)) + bytes([0xFF, restart]) for restart in range(0xD0, 0xD8))
 
 
 def read_image(path: ImageSource, *, allow_urls: bool = False) -> Image.Image:
@@ -31,86 +46,104 @@ def read_image(path: ImageSource, *, allow_urls: bool = False) -> Image.Image:
         ValueError: If that cannot be done, or the image has over `PIL.Image.MAX_IMAGE_PIXELS`. It names the source.
     """
     if isinstance(path, np.ndarray | torch.Tensor):
-        return _to_rgb(_from_array(path))
+        return to_rgb(from_array(path))
     if isinstance(path, Image.Image):
-        return _decoded(path, getattr(path, "filename", None) or "given as a PIL image")
+        return as_shown(path, getattr(path, "filename", None) or "given as a PIL image")
     with open_source(path, "image", allow_urls) as file:
-        return _decoded(file, source_name(path))
+        name = source_name(path)
+        image, pages = _first_page(file, name)
+        if pages > 1:
+            warnings.warn(f"The image {name} has {pages} pages. Only the first is read.", stacklevel=2)
+        return _without_metadata(as_shown(image, name))
 
 
-def _decoded(source: Image.Image | BinaryIO, name: str) -> Image.Image:
-    try:
-        image = source if isinstance(source, Image.Image) else _opened(source)
-        if Image.MAX_IMAGE_PIXELS and image.width * image.height > Image.MAX_IMAGE_PIXELS:  # known from the header
+def header_size(source: ImageSource) -> tuple[int, int] | None:
+    """The width and height that `read_image` would give, or None for a URL or a pipe. Nothing is decoded."""
+    if isinstance(source, np.ndarray | torch.Tensor):
+        height, width, _ = channels_last(source).shape
+        return width, height
+    if isinstance(source, Image.Image):
+        return _upright_size(source)
+    if is_read_once(source):
+        return None
+    with open_source(source, "image", allow_urls=False) as file:
+        return _upright_size(_first_page(file, source_name(source))[0])
+
+
+def as_shown(image: Image.Image, name: str) -> Image.Image:
+    """Its current frame."""
+    with named_faults(name):
+        size = _square_size(image)
+        if Image.MAX_IMAGE_PIXELS and size[0] * size[1] > Image.MAX_IMAGE_PIXELS:  # known from the header
             raise Image.DecompressionBombError
         if not image.width or not image.height:
             raise ValueError("it has no pixels")
+        is_stretched, shown = size != image.size, _colours(image)
+        shown = shown.resize(size, Image.Resampling.BICUBIC) if is_stretched else shown
+        shown = shown if (turn := _turn(image)) is None else shown.transpose(turn)
+        return image if shown is image else _without_metadata(shown)
+
+
+def _first_page(file: BinaryIO, name: str) -> tuple[Image.Image, int]:
+    image = open_image(file, name)
+    frames = page_frames(image)
+    seek_page(image, frames[0], name)
+    return image, len(frames)
+
+
+def _without_metadata(image: Image.Image) -> Image.Image:
+    """Or a stock processor would turn it again, or fail on what is sloppy there."""
+    image.info = {key: value for key, value in image.info.items() if key not in METADATA}
+    return image
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    """Pillow's `exif_transpose` also writes all other tags anew, and fails on sloppy ones."""
+    with suppress(Exception):  # a viewer shows the pixels whatever the metadata hold
+        return TURNS.get(image.getexif().get(Tag.Orientation, 1))
+    return None
+
+
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    width, height = _square_size(image)
+    if isinstance(image, TiffImageFile) or image.info.keys().isdisjoint(METADATA):  # a PNG would be decoded to find it
+        return width, height
+    return (height, width) if _turn(image) in [TURNS[orientation] for orientation in range(5, 9)] else (width, height)
+
+
+def _square_size(image: Image.Image) -> tuple[int, int]:
+    """A TIFF or a bilevel image may be a fax, with fewer dots down than across. Viewers heed no other's resolution."""
+    dots = image.info.get("dpi") if image.mode == "1" else None
+    if isinstance(image, TiffImageFile):
+        dots = image.tag_v2.get(Tag.XResolution), image.tag_v2.get(Tag.YResolution)
+        dots = dots if image.width == image.tag_v2.get(Tag.ImageWidth) else dots[::-1]  # Pillow turns a TIFF itself
+    with suppress(TypeError, ValueError, ZeroDivisionError):
+        ratio = float(dots[0]) / float(dots[1]) if dots else 1
+        if 1 / MOST_STRETCH <= ratio <= MOST_STRETCH:
+            return round(image.width * max(1, 1 / ratio)), round(image.height * max(1, ratio))
+    return image.size
+
+
+def _colours(image: Image.Image) -> Image.Image:
+    is_deep = any(re.search(r";16[BLN]", str(tile[3])) for tile in getattr(image, "tile", ()))
+    colours = to_rgb(_loaded(image))
+    if image.mode == "RGB" and is_deep and np.max(colours) < 64:  # Pillow gives the upper 8 of 16 bits
+        return Image.fromarray(to_bytes(np.asarray(colours) * np.uint16(256)))
+    is_negative = isinstance(image, TiffImageFile) and image.tag_v2.get(Tag.PhotometricInterpretation) == 0
+    return ImageOps.invert(colours) if is_negative and image.mode[0] in "IF" else colours  # Pillow inverts the others
+
+
+def _loaded(image: Image.Image) -> Image.Image:
+    """A JPEG that lacks only its end marker is whole. Then it does not matter what is put before that marker."""
+    try:
         image.load()
-        is_turned = image.getexif().get(ExifTags.Base.Orientation, 1) != 1
-        return _to_rgb(ImageOps.exif_transpose(image) if is_turned else image)
-    except UnidentifiedImageError as error:
-        raise ValueError(f"The file {name} is not an image that Pillow reads. Save it as PNG or JPEG.") from error
-    except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
-        raise ValueError(
-            f"The image {name} has over {Image.MAX_IMAGE_PIXELS} pixels. "
-            "Scale it down first, or raise the limit with --max-image-pixels (in Python, PIL.Image.MAX_IMAGE_PIXELS)."
-        ) from error
-    except (AssertionError, AttributeError) as error:  # how Pillow finds a closed file
-        raise ValueError(f"The image {name} was closed before it was read. Open it again.") from error
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise ValueError(f"The image {name} is damaged ({error}). Save or copy it again.") from error
-
-
-def _opened(file: BinaryIO) -> Image.Image:
-    with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
-        return Image.open(file)
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these at 255
-        values = np.asarray(image)
-        grey = _to_bytes(np.nan_to_num(values).clip(min=0), (65535,) if image.mode.startswith("I;16") else WHITES)
-        image = Image.fromarray(np.where(values == image.info.get("transparency"), np.uint8(255), grey))
-    if image.has_transparency_data:
-        straight = image.convert("LA") if image.mode == "La" else image
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), straight.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_bytes(values: np.ndarray, whites: tuple[int, ...]) -> np.ndarray:
-    """White is the first of `whites` that no value passes by more than rounding would, or else the largest value."""
-    largest = float(values.max())
-    white = next((level for level in whites if largest <= level * 1.001), largest)
-    return (values.astype(np.float32) * (255 / white)).round().astype(np.uint8)
-
-
-def _from_array(array: Any) -> Image.Image:
-    values = _channels_last(array)
-    if values.dtype.kind not in "buif":
-        raise ValueError(f"An image array must hold numbers; got {values.dtype}.")
-    if values.dtype != np.uint8:
-        if not np.isfinite(values).all() or values.min() < 0:
-            raise ValueError(
-                f"An image array has values from {values.min()} to {values.max()}. "
-                "Give pixels from 0 to 1 or from 0 to 255, not normalised ones."
-            )
-        whites = WHITES if values.dtype.kind in "bf" else WHITES[1:]
-        values = _to_bytes(values, (65535,) if values.dtype.str[1:] == "u2" else whites)
-    return Image.fromarray(values[..., 0] if values.shape[2] == 1 else values)
-
-
-def _channels_last(array: Any) -> np.ndarray:
-    """Where both would fit, a tensor's channels come first and an array's last, as is usual for each."""
-    values, axes = array, (2, 0)
-    if isinstance(array, torch.Tensor):
-        values, axes = (array.float() if array.is_floating_point() else array).numpy(force=True), (0, 2)
-    if values.size and values.ndim == 2:
-        return values[..., None]
-    if values.size and values.ndim == 3:
-        for counts in ((3,), CHANNELS):
-            for axis in axes:
-                if values.shape[axis] in counts:
-                    return np.moveaxis(values, axis, 2)
-    raise ValueError(
-        f"An image array must be (height, width), with 1 to 4 channels before or after; got {tuple(values.shape)}."
-    )
+    except OSError:
+        if not isinstance(image, JpegImageFile) or image.fp is None:
+            raise
+        image.fp.seek(0)
+        content = image.fp.read().removesuffix(JPEG_END[:1])
+        ended, filled = (Image.open(BytesIO(content + filler + JPEG_END)) for filler in (b"", JPEG_FILLER))
+        if ended.tobytes() != filled.tobytes():
+            raise
+        return ended
+    return image

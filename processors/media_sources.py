@@ -33,6 +33,15 @@ def source_name(source: Any) -> str:
     return name if isinstance(name := getattr(source, "name", None), str) else "given as a file object"
 
 
+def is_read_once(source: object) -> bool:
+    """Whether a look at its header would use it up, as with a pipe, or cost a download."""
+    if isinstance(source, str) and URL.match(source):
+        return True
+    if isinstance(source, str | os.PathLike):
+        return os.path.exists(source) and not os.path.isfile(source)  # noqa: PTH110, PTH113 - Path raises on long text
+    return hasattr(source, "read") and not getattr(source, "seekable", bool)()
+
+
 @contextmanager
 def open_source(source: Any, kind: str, allow_urls: bool) -> Iterator[BinaryIO]:
     """A seekable file. One that the caller gave is read from its start, and left open and where it was."""
@@ -44,7 +53,7 @@ def open_source(source: Any, kind: str, allow_urls: bool) -> Iterator[BinaryIO]:
         yield _from_base64(source[start:], kind)
     elif isinstance(source, str | os.PathLike):
         with _open_path(Path(source), kind) as file:
-            yield file
+            yield file if file.seekable() else BytesIO(file.read())
     elif not hasattr(source, "read"):
         raise ValueError(f"Cannot read the {kind} from a {type(source).__name__}. Give a path, bytes or an array.")
     elif isinstance(source, TextIOBase) or getattr(source, "closed", False):

@@ -10,6 +10,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 from transformers import TensorType, WhisperFeatureExtractor
+from transformers.processing_utils import MultiModalData
 
 from .audio_reading import audio_name, read_audio
 from .call_arguments import Lengths, checked_side, flattened, image_list, positive, read_each
@@ -25,6 +26,7 @@ from .conversations import (
     with_media,
 )
 from .image_processing_megrezo import MegrezOImageProcessor
+from .image_limits import require_few_pixels
 from .image_reading import read_image
 from .input_limits import DEFAULT_LIMITS
 from .megrezo_batches import AudioBatchFeature, ImageBatchFeature, MegrezOBatch, collate, pad_strips, truncated
@@ -206,6 +208,7 @@ class MegrezOProcessor(ShippedProcessor):
         """One image or a list of them. The pieces are always padded to the largest, whatever `do_pad` says."""
         _require_torch(return_tensors)
         allow_urls = kwargs.get("allow_urls", False)
+        require_few_pixels(image_list(image_input))
         images = read_each(image_list(image_input), lambda one: read_image(one, allow_urls=allow_urls), "Image")
         if not images:
             raise ValueError("No image was given. Give one, or a list of them.")
@@ -215,6 +218,15 @@ class MegrezOProcessor(ShippedProcessor):
         features = ImageBatchFeature({"pixel_values": pixels, "tgt_sizes": sizes, "patch_attention_mask": mask})
         features["image_sizes"], features.max_slice_nums = torch.tensor(image_sizes), max_slice_nums
         return features
+
+    def _get_num_multimodal_tokens(
+        self, image_sizes: Sequence[tuple[int, int]] = (), max_slice_nums: int | None = None, **kwargs: object
+    ) -> MultiModalData:
+        """As in transformers, the sizes are heights and widths."""
+        grids = [self.image_processor.get_sliced_grid(size[::-1], max_slice_nums) or (0, 0) for size in image_sizes]
+        pieces = [1 + columns * rows for columns, rows in grids]
+        tokens = [count * self.image_processor.image_feature_size for count in pieces]
+        return MultiModalData(num_image_tokens=tokens, num_image_patches=pieces)
 
     def pad_images(self, pixel_values_list: Sequence[Any], tgt_sizes: Any) -> tuple[Tensor, Tensor]:
         """`pixel_values` and `patch_attention_mask`."""

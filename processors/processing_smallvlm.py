@@ -1,6 +1,6 @@
 """SmallVLM's processor: each image keeps its aspect ratio, and each of its patches becomes one token."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import BatchFeature
+from transformers.models.siglip2.image_processing_pil_siglip2 import get_image_size_for_max_num_patches
+from transformers.processing_utils import MultiModalData
 
 from .call_arguments import Lengths, checked_side, flattened, image_list, media_by_sample, read_images, token_rows
 from .shipped_processor import ShippedProcessor
@@ -150,6 +152,15 @@ class SmallVLMProcessor(ShippedProcessor):
         """Each image's number of tokens."""
         shapes = inputs.get("spatial_shapes")
         return [] if shapes is None else [int(rows) * int(columns) for rows, columns in shapes]
+
+    def _get_num_multimodal_tokens(
+        self, image_sizes: Sequence[tuple[int, int]] = (), **kwargs: object
+    ) -> MultiModalData:
+        """As in transformers, the sizes are heights and widths."""
+        edge, most = self.image_processor.patch_size, self.image_processor.max_num_patches
+        scaled = [get_image_size_for_max_num_patches(height, width, edge, most) for height, width in image_sizes]
+        tokens = [height * width // edge**2 for height, width in scaled]
+        return MultiModalData(num_image_tokens=tokens, num_image_patches=[1] * len(tokens))
 
     def process_inputs(self, inputs: Sample) -> Sample:
         """Repeat each image token, and its values in the masks, once for each patch of its image."""

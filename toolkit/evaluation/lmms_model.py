@@ -15,7 +15,7 @@ from ..conversions.loading import load, load_config, load_processor, own_or_auto
 from ..conversions.quantized import fixed_dtype
 from ..hardware import pick_device, pick_dtype
 from ..processors.chat_inputs import Dialogue
-from ..processors.image_reading import IMAGE_SUFFIXES
+from ..processors.image_files import IMAGE_SUFFIXES
 from ..pruning_files import read_pruning
 
 DECODING = ("max_new_tokens", "num_beams", "do_sample", "temperature", "top_p", "top_k")

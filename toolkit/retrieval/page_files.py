@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from math import sqrt
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,23 +10,10 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from ..files import digest_of as digest_of
-from ..processors.image_reading import read_image
+from ..processors.image_files import IMAGE_SUFFIXES, NotAnImage, open_image, page_frames, seek_page
+from ..processors.image_reading import as_shown
 
-SUFFIXES = {
-    ".pdf",
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".bmp",
-    ".gif",
-    ".avif",
-    ".heic",
-    ".jp2",
-}
+SUFFIXES = {".pdf", *IMAGE_SUFFIXES}
 PDF_DPI, MOST_PDF_PIXELS = 150, 25_000_000
 
 
@@ -51,22 +38,28 @@ def find_files(places: Sequence[Path], on_error: Callable[[OSError], None]) -> l
 
 @contextmanager
 def open_pages(path: Path) -> Iterator[Pages]:
-    with path.open("rb") as file:
-        head = file.read(1024)
-    if head.lstrip().startswith(b"%PDF-") or (path.suffix.lower() == ".pdf" and b"%PDF-" in head):
-        with _open_pdf(path) as pages:
-            yield pages
-    elif head.startswith((b"II*\0", b"MM\0*")):
-        read_image(path)  # it names what is wrong with a file
-        with Image.open(path) as tiff:
-            yield Pages(_guarded(path, lambda: getattr(tiff, "n_frames", 1)), lambda page: _frame(path, tiff, page))
-    else:
-        yield Pages(1, lambda _: read_image(path))
+    """Pillow and PDFium tell the format by the contents. If both refuse, the name decides whose reason is given."""
+    with ExitStack() as stack:
+        try:
+            pages = _image_pages(open_image(stack.enter_context(path.open("rb")), str(path)), str(path))
+        except NotAnImage as refusal:
+            try:
+                pages = stack.enter_context(_open_pdf(path))
+            except ValueError as error:
+                raise (error if path.suffix.lower() == ".pdf" else refusal) from error.__cause__
+        yield pages
 
 
-def _frame(path: Path, tiff: Image.Image, page: int) -> Image.Image:
-    _guarded(path, lambda: tiff.seek(page - 1))
-    return read_image(tiff).copy()
+def _image_pages(image: Image.Image, name: str) -> Pages:
+    frames = page_frames(image)
+
+    def read(page: int) -> Image.Image:
+        if not 0 < page <= len(frames):
+            raise ValueError(f"{name} has no page {page}: it has {len(frames)}. Index it again, into a new folder.")
+        seek_page(image, frames[page - 1], name)
+        return as_shown(image, name).copy()
+
+    return Pages(len(frames), read)
 
 
 def _guarded(path: Path, call: Callable[[], Any]) -> Any:
@@ -81,7 +74,7 @@ def _open_pdf(path: Path) -> Iterator[Pages]:
     try:
         import pypdfium2
     except ImportError as error:
-        raise ValueError(f"{path} is a PDF, which needs the [pdf] extra: pip install pypdfium2") from error
+        raise ValueError(f"{path} is a PDF, which needs PDFium: pip install pypdfium2") from error
     try:
         document = pypdfium2.PdfDocument(path)
     except pypdfium2.PdfiumError as error:
