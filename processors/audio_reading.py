@@ -1,21 +1,26 @@
 """Reading sound as one channel at the rate that a model hears."""
 
 import warnings
-from collections.abc import Mapping
-from math import gcd
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from fractions import Fraction
+from itertools import groupby
+from math import gcd, inf
 from numbers import Integral, Real
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 
-from .audio_decoding import Sound, as_floats, decode, require_short
+from .audio_decoding import Sound, as_floats, require_short, sound_blocks
 from .input_limits import DEFAULT_LIMITS, Limits
 from .media_sources import Unreadable, open_source, source_name
 
 RATES = range(1000, 768_001)
 PASSBAND = 0.9  # of the lower Nyquist frequency. From there on, the filter falls to nothing at that frequency
 MARGIN_SECONDS = 0.1  # the filter's reach is far shorter
+BLOCK_SAMPLES = 2**21  # about so many are resampled at once
 LOUDEST = 16.0  # floats may pass 1 a little; far more means that they are on an integer scale
 
 
@@ -41,21 +46,32 @@ def read_audio(
     Raises:
         ValueError: If the source is empty, cut off or not audio. It names the source.
     """
-    name, enough = audio_name(source), None if max_seconds is None else max_seconds + MARGIN_SECONDS
+    name, enough = audio_name(source), inf if max_seconds is None else max_seconds + MARGIN_SECONDS
+    content = bytearray()  # it grows in place, where joining the blocks would take twice the memory
     try:
-        if is_array_clip(source):
-            samples, rate = _from_array(source, array_rate or sample_rate)
-        else:
-            with open_source(source, "audio clip", allow_urls) as file:
-                samples, rate = decode(file, enough, limits)
-        _check(samples, rate, sample_rate)
-        require_short(len(samples) / rate, limits)
+        with _blocks(source, array_rate or sample_rate, allow_urls, limits) as blocks:
+            for rate, run in groupby(_checked(blocks, sample_rate, enough, limits), attrgetter("rate")):
+                for samples in _resampled((block.samples for block in run), rate, sample_rate):
+                    content += samples.tobytes()
+        if not content:
+            raise Unreadable("holds no sound. Record or copy it again.")
     except Unreadable as error:
         raise ValueError(f"The audio clip {name} {error}") from error
-    if max_seconds is None or enough is None or len(samples) <= max_seconds * rate:
-        return resample(samples, rate, sample_rate)
+    samples = np.frombuffer(content, np.float32)
+    if max_seconds is None or len(samples) <= round(max_seconds * sample_rate):
+        return samples
     warnings.warn(f"The audio clip {name} is longer than {max_seconds:g} seconds. The rest is left out.", stacklevel=2)
-    return resample(samples[: int(enough * rate)], rate, sample_rate)[: round(max_seconds * sample_rate)]
+    return samples[: round(max_seconds * sample_rate)]
+
+
+@contextmanager
+def _blocks(source: object, array_rate: int, allow_urls: bool, limits: Limits) -> Iterator[Iterable[Sound]]:
+    if is_array_clip(source):
+        yield [_from_array(source, array_rate)]
+        return
+    name = audio_name(source)
+    with open_source(source, "audio clip", allow_urls) as file, closing(sound_blocks(file, name, limits)) as blocks:
+        yield blocks
 
 
 def audio_name(source: Any) -> str:
@@ -89,14 +105,36 @@ def _from_array(source: Any, rate: Any) -> Sound:
     return Sound(samples, int(rate) if isinstance(rate, float) and rate.is_integer() else rate)
 
 
-def _check(samples: np.ndarray, *rates: Any) -> None:
-    if not len(samples):
-        raise Unreadable("holds no sound. Record or copy it again.")
-    for rate in rates:
-        if not isinstance(rate, Integral) or int(rate) not in RATES:
-            raise Unreadable(f"cannot have a rate of {rate!r}. Give {RATES[0]} to {RATES[-1]} samples a second.")
-    if not (peak := np.abs(samples).max()) <= LOUDEST:
-        raise Unreadable(f"has samples of size {peak}. Scale them to lie from -1 to 1.")
+def _checked(blocks: Iterable[Sound], sample_rate: int, enough: float, limits: Limits) -> Iterator[Sound]:
+    """Up to `enough` seconds."""
+    seconds = Fraction()
+    for samples, rate in blocks:
+        for one in (rate, sample_rate):
+            if not isinstance(one, Integral) or int(one) not in RATES:
+                raise Unreadable(f"cannot have a rate of {one!r}. Give {RATES[0]} to {RATES[-1]} samples a second.")
+        if not (peak := np.abs(samples).max(initial=0)) <= LOUDEST:
+            raise Unreadable(f"has samples of size {peak}. Scale them to lie from -1 to 1.")
+        wanted, seconds = min(len(samples), (enough - seconds) * rate), seconds + Fraction(len(samples), int(rate))
+        require_short(float(seconds), limits)  # a file need not state its length
+        yield Sound(samples[: int(wanted)], rate)
+        if seconds >= enough:
+            return
+
+
+def _resampled(blocks: Iterable[np.ndarray], rate: int, new_rate: int) -> Iterator[np.ndarray]:
+    """In steps of whole seconds, each with a second of its neighbours, so that no seam shows."""
+    step, before = max(2, BLOCK_SAMPLES // rate), 0  # seconds
+    waiting, count = [np.zeros(0, np.float32)], 0
+    for block in blocks:
+        waiting.append(block)
+        count += len(block)
+        while count >= (needed := (before + step + 1) * rate):
+            samples = np.concatenate(waiting) if len(waiting) > 1 else waiting[0]
+            yield resample(samples[:needed], rate, new_rate)[before * new_rate : (before + step) * new_rate]
+            waiting, before = [samples[needed - 2 * rate :]], 1
+            count = len(waiting[0])
+    if count:
+        yield resample(np.concatenate(waiting), rate, new_rate)[before * new_rate :]
 
 
 def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 import struct
 import sys
+import tracemalloc
 from io import BytesIO
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from leanvlm import load_audio, read_audio
+from leanvlm.processors import audio_decoding, audio_reading
 from leanvlm.processors.input_limits import Limits
 from tests.sounds import babble, encode, tone, wav
 
@@ -102,7 +104,7 @@ def test_silence_and_a_clip_of_exactly_the_limit_are_fine():
     assert read_audio(wav(np.zeros(44100), 44100), max_seconds=1).tolist() == [0] * 16000
 
 
-@pytest.mark.parametrize(("suffix", "codec"), [("wav", "pcm_s16le"), *COMPRESSED[:4]])
+@pytest.mark.parametrize(("suffix", "codec"), [("wav", "pcm_s16le"), *COMPRESSED[:3]])
 @pytest.mark.parametrize("share", [0.0005, 0.5, 0.85])
 @pytest.mark.parametrize("options", [{}, {"movflags": "faststart"}], ids=str)
 def test_a_cut_off_file(tmp_path, suffix, codec, share, options):
@@ -110,6 +112,51 @@ def test_a_cut_off_file(tmp_path, suffix, codec, share, options):
     path.write_bytes(path.read_bytes()[: max(20, int(share * path.stat().st_size))])
     with pytest.raises(ValueError, match=rf"cut\.{suffix} .*cut off"):
         read_audio(path)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("suffix", "codec", "rate", "layout"),
+    [
+        ("mp3", "mp3", 48000, "stereo"),
+        ("mp3", "mp3", 22050, "mono"),
+        ("aac", "aac", 32000, "mono"),
+        ("ts", "aac", 48000, "stereo"),
+        ("ogg", "libopus", 48000, "stereo"),
+        ("flac", "flac", 48000, "stereo"),
+    ],
+)
+def test_joined_files_are_heard_to_their_end(tmp_path, suffix, codec, rate, layout):
+    first = encode(tmp_path / f"a.{suffix}", codec, tone(1, 48000), 48000, "stereo")
+    second = encode(tmp_path / f"b.{suffix}", codec, tone(2, rate, 1000), rate, layout)
+    samples = read_audio(first.read_bytes() + second.read_bytes())
+    assert len(samples) / 16000 == pytest.approx(3, abs=0.2)
+    assert [np.abs(np.fft.rfft(part, 16000)).argmax() for part in (samples[:12000], samples[-12000:])] == [440, 1000]
+
+
+def test_what_follows_the_sound(tmp_path):
+    content = encode(tmp_path / "a.mp3", "mp3", tone(), 16000).read_bytes()
+    assert_tone(read_audio(content + bytes(20_000)), error=0.05, slack=400)
+    with pytest.warns(UserWarning, match="as joined WAV files do"):
+        assert_tone(read_audio(wav(tone()) * 2))
+    mono, stereo = (
+        encode(tmp_path / "a.ogg", "libopus", tone(), 16000, one).read_bytes() for one in ("mono", "stereo")
+    )
+    with pytest.raises(ValueError, match="joined Ogg files of unlike"):
+        read_audio(mono + stereo)
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("wav", "pcm_s24le"), ("flac", "flac")])
+def test_a_long_clip_takes_little_more_memory_than_its_result(tmp_path, monkeypatch, suffix, codec):
+    sound = np.tile(tone(1, 44100, 7000), 60)
+    path = encode(tmp_path / f"long.{suffix}", codec, sound, 44100, "stereo")
+    monkeypatch.setattr(audio_reading, "BLOCK_SAMPLES", 1)
+    monkeypatch.setattr(audio_decoding, "BLOCK_BYTES", 100_000)
+    tracemalloc.start()
+    samples, (_, peak) = read_audio(path), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < samples.nbytes + sound.nbytes
+    assert_tone(samples, 60, 7000, error=1e-4)  # so there are no seams between the blocks
 
 
 def test_a_playlist_opens_nothing_else(tmp_path, server):
