@@ -1,22 +1,24 @@
-"""Reading evenly spaced frames of a video, upright and in RGB, with the times that a processor needs."""
+"""Reading evenly spaced frames of a video, as a player shows them, with the times that a processor needs."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from fractions import Fraction
+from math import inf
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from .call_arguments import positive
-from .input_limits import DEFAULT_LIMITS, Limits, how_to_raise
+from .image_files import RAISING_PIXELS
+from .input_limits import DEFAULT_LIMITS, IMAGES_OF_PIXELS, Limits, how_to_raise
 from .media_sources import Unreadable, open_source, source_name
 
 FRAMES = 16
 # Only containers that hold their own pictures: a playlist would have FFmpeg's libraries open other files or addresses.
 CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,asf,ogg,gif"
 INDEXED = ("mov", "matroska")  # in these, a seek lands on the very key frame, and all frames have their times
-IMAGES_OF_PIXELS = 16  # the chosen frames together may be as large as so many images of the largest size
+ROUNDING_SECONDS = 0.0015  # many containers keep times in milliseconds
 SLACK_SECONDS = 1  # between the length that a file states and that of its frames
 
 
@@ -36,6 +38,15 @@ class Timeline(NamedTuple):
     @property
     def seconds(self) -> float:
         return float((self.end - self.starts[0]) * self.tick)
+
+    @property
+    def rate(self) -> float:
+        return len(self.starts) / self.seconds
+
+    def index_at(self, place: int) -> float:
+        """Processors take index / fps for a frame's time. Where the frame rate varies, that needs a fraction."""
+        index = float((self.starts[place] - self.starts[0]) * self.tick) * self.rate
+        return round(index) if abs(index - round(index)) <= ROUNDING_SECONDS * self.rate else index
 
     def even_places(self, count: int) -> list[int]:
         """The frames that are on show at evenly spaced times from the first to the last; or all, if they are few."""
@@ -71,19 +82,18 @@ def _read(file: BinaryIO, count: int, limits: Limits) -> Video:
     try:
         import av
     except ImportError as error:
-        raise Unreadable("needs PyAV, the [video] extra of leanvlm: pip install av") from error
+        raise Unreadable("needs PyAV: pip install av") from error
     try:
         with _opened(av, file) as container:
             timeline = _timeline(container, limits)
         places = timeline.even_places(count)
         with _opened(av, file) as container:
-            pictures = _pictures(_frames_at(container, timeline, places), len(places))
+            aspect = _stream(container).sample_aspect_ratio or Fraction(1)
+            pictures = _pictures(_frames_at(container, timeline, places), len(places), aspect)
     except (av.FFmpegError, OSError) as error:
         raise Unreadable(f"is cut off or damaged: {error.strerror}. Save or copy it again.") from error
-    rate = len(timeline.starts) / timeline.seconds
-    # Processors take index / fps for a frame's time. That must also hold where the frame rate varies.
-    indices = [round((timeline.starts[place] - timeline.starts[0]) * timeline.tick * rate) for place in places]
-    times = {"total_num_frames": len(timeline.starts), "fps": rate, "duration": timeline.seconds}
+    indices = [*map(timeline.index_at, places)]
+    times = {"total_num_frames": len(timeline.starts), "fps": timeline.rate, "duration": timeline.seconds}
     sizes = {"height": pictures.shape[1], "width": pictures.shape[2]}
     return Video(pictures, {**times, **sizes, "frames_indices": indices, "video_backend": "pyav"})
 
@@ -109,14 +119,15 @@ def _timeline(container: Any, limits: Limits) -> Timeline:
     stated = float(stream.duration * stream.time_base) if stream.duration else (container.duration or 0) / 1e6
     _require_short(stated, limits)
     starts, keys, end = [], [], 0
-    for packet in container.demux(stream):
-        start = packet.dts if packet.pts is None else packet.pts
-        if packet.size and packet.is_keyframe and start is not None:
+    for packet, start in _timed_packets(container, stream):
+        if packet.is_keyframe:
             keys.append(start)
-        if packet.size and not packet.is_discard:  # a trimmed file keeps frames that are not shown
-            starts.append(end if start is None else start)
-            end = max(end, starts[-1] + (packet.duration or 1))
+        if not packet.is_discard:  # a trimmed file keeps frames that are not shown
+            starts.append(start)
+            end = max(end, start + (packet.duration or 1))
             _require_short(float((end - starts[0]) * stream.time_base), limits)
+    if keys and starts and starts[0] != keys[0]:  # a recording may begin between two key frames
+        starts = [start for start in starts if start >= keys[0]]
     if not starts:
         raise Unreadable("has no frames. Save or copy it again.")
     timeline = Timeline(sorted(starts), sorted(keys), end, stream.time_base)
@@ -124,6 +135,19 @@ def _timeline(container: Any, limits: Limits) -> Timeline:
     if is_own_length and float(end * stream.time_base) < stated - SLACK_SECONDS:
         raise Unreadable(f"is cut off: it has {timeline.seconds:.1f} of {stated:.1f} seconds. Save or copy it again.")
     return timeline
+
+
+def _timed_packets(container: Any, stream: Any) -> Iterator[tuple[Any, int]]:
+    """Each frame's packet and its start. Where the clock starts anew, as in joined files, time goes on."""
+    shift, end, clock = 0, 0, -inf
+    is_in_order = container.format.name == "avi" and not stream.codec_context.has_b_frames  # its pts are only guesses
+    for packet in (packet for packet in container.demux(stream) if packet.size):
+        start = packet.dts if packet.pts is None or is_in_order else packet.pts
+        if packet.dts is not None and not container.format.name.startswith(INDEXED):
+            shift, clock = end - start if packet.dts < clock else shift, packet.dts
+        start = end if start is None else start + shift
+        end = max(end, start + (packet.duration or 1))
+        yield packet, start
 
 
 def _require_short(seconds: float, limits: Limits) -> None:
@@ -136,8 +160,7 @@ def _require_few_pixels(pixels: int, frames: int) -> None:
     if most and (pixels > most or pixels * frames > IMAGES_OF_PIXELS * most):
         raise Unreadable(
             f"has {pixels} pixels in a frame. The limit is {most}, and {IMAGES_OF_PIXELS * most} for all that are "
-            "taken. Scale it down, take fewer frames, or raise the limit with --max-image-pixels "
-            "(in Python, PIL.Image.MAX_IMAGE_PIXELS)."
+            f"taken. Scale it down, take fewer frames, or {RAISING_PIXELS}"
         )
 
 
@@ -161,12 +184,24 @@ def _frames_at(container: Any, timeline: Timeline, places: list[int]) -> Iterato
         yield frame
 
 
-def _pictures(frames: Iterator[Any], count: int) -> np.ndarray:
-    """All get the first one's size, and are turned as a player turns them."""
+def _pictures(frames: Iterator[Any], count: int, aspect: Fraction) -> np.ndarray:
+    """All get the first one's size. `aspect` is a stored pixel's width over its height."""
     pictures = None
     for place, frame in enumerate(frames):
         if pictures is None:
-            _require_few_pixels(frame.width * frame.height, count)
-            pictures, turns = np.empty((count, frame.height, frame.width, 3), np.uint8), round(frame.rotation / 90)
-        pictures[place] = frame.to_ndarray(format="rgb24", height=pictures.shape[1], width=pictures.shape[2])
-    return np.ascontiguousarray(np.rot90(np.asarray(pictures), turns, (1, 2)))
+            size = {"height": frame.height, "width": max(1, round(frame.width * aspect))}
+            _require_few_pixels(size["height"] * size["width"], count)
+            matrix = frame.side_data.get("DISPLAYMATRIX")
+        picture = frame.to_ndarray(format="rgb24", **size)
+        picture = picture if matrix is None else _displayed(picture, np.frombuffer(matrix, np.int32))
+        pictures = np.empty((count, *picture.shape), np.uint8) if pictures is None else pictures
+        pictures[place] = picture
+    return np.asarray(pictures)
+
+
+def _displayed(picture: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Turned and mirrored, to the nearest quarter: a point (x, y) is shown at (a x + c y, b x + d y)."""
+    a, b, _, c, d, *_ = matrix.tolist()
+    if abs(b) > abs(a):
+        picture, a, d = picture.swapaxes(0, 1), c, b
+    return picture[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]

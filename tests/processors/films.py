@@ -21,11 +21,13 @@ def numbers(frames):
     return (bits << np.arange(BITS)).sum(1).tolist()
 
 
-def film(path, count=61, codec="libx264", rate=10, starts=None, rotation=0, **options):
+def film(path, count=61, codec="libx264", rate=10, starts=None, rotation=0, aspect=None, b_frames=2, **options):
     """`starts` gives each frame's time, in frames."""
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, rate=rate, width=WIDTH, height=HEIGHT, gop_size=12)
-        stream.pix_fmt, stream.codec_context.max_b_frames = ("rgb8", 0) if codec == "gif" else ("yuv420p", 2)
+        stream.pix_fmt, stream.codec_context.max_b_frames = ("rgb8", 0) if codec == "gif" else ("yuv420p", b_frames)
+        if aspect:
+            stream.codec_context.sample_aspect_ratio = aspect
         if rotation:
             stream.set_display_rotation(rotation)
         for number, start in enumerate(starts or range(count)):

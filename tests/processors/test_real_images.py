@@ -65,7 +65,9 @@ def test_missing_data_and_a_single_dot():
 def test_a_dark_photo_stays_as_it_is(brightest):
     levels = np.random.default_rng(0).integers(5, brightest, (40, 60, 3))
     deep = [levels.astype("u2") * 257, levels / 255, torch.tensor(levels) / 255]
-    for array in deep + [levels, levels * 1.0] * (brightest > 64) + [np.uint16(levels * 4095 / 255)] * (brightest > 160):
+    for array in (
+        deep + [levels, levels * 1.0] * (brightest > 64) + [np.uint16(levels * 4095 / 255)] * (brightest > 160)
+    ):
         assert np.array_equal(read_image(array), levels)
     hot = levels / 255
     hot[0, 0] = 1.02

@@ -1,3 +1,4 @@
+import struct
 import sys
 from fractions import Fraction
 
@@ -51,7 +52,49 @@ def test_a_rate_whose_times_are_rounded(tmp_path):
 def test_a_varying_rate_is_sampled_by_time(tmp_path):
     frames, metadata = read_video(film(tmp_path / "a.mkv", starts=[*range(40), *range(40, 161, 10)]), 5)
     assert numbers(frames) == [0, 40, 44, 48, 52]
-    assert VideoMetadata(**metadata).timestamps == pytest.approx([0, 4, 8, 12, 16], abs=0.2)
+    assert VideoMetadata(**metadata).timestamps == pytest.approx([0, 4, 8, 12, 16], abs=0.002)
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "flv", "avi"])
+def test_each_frame_has_its_true_time_at_any_rate(tmp_path, suffix):
+    uneven = [0, *np.random.default_rng(0).choice([1, 1, 2, 50, 200], 20).cumsum().tolist()]
+    for rate, starts in [(30, uneven), *((rate, range(20)) for rate in (Fraction(1, 5), Fraction(24000, 1001), 240))]:
+        frames, metadata = read_video(film(tmp_path / f"a.{suffix}", rate=rate, starts=starts, b_frames=0), 7)
+        times = [float((starts[number] - starts[0]) / rate) for number in numbers(frames)]
+        assert VideoMetadata(**metadata).timestamps == pytest.approx(times, abs=0.003)
+        assert starts is uneven or metadata["frames_indices"] == numbers(frames)
+
+
+def test_streams_that_were_joined_or_entered_late(tmp_path):
+    content = film(tmp_path / "a.ts", 50).read_bytes()
+    frames, metadata = read_video(content * 2, 4)
+    assert numbers(frames) == [0, 33, 16, 49]
+    assert VideoMetadata(**metadata).timestamps == pytest.approx([0, 3.3, 6.6, 9.9])
+    frames, metadata = read_video(content[188 * 16 :], 4)
+    shown = np.array(numbers(frames))
+    assert (shown[0] > 0, shown[-1]) == (True, 49)
+    assert VideoMetadata(**metadata).timestamps == pytest.approx((shown - shown[0]) / 10)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "shown"),
+    [
+        ((-1, 0, 0, 1), Image.Transpose.FLIP_LEFT_RIGHT),
+        ((1, 0, 0, -1), Image.Transpose.FLIP_TOP_BOTTOM),
+        ((-1, 0, 0, -1), Image.Transpose.ROTATE_180),
+        ((0, -1, 1, 0), Image.Transpose.ROTATE_90),
+        ((0, 1, 1, 0), Image.Transpose.TRANSPOSE),
+        ((0, -1, -1, 0), Image.Transpose.TRANSVERSE),
+    ],
+)
+def test_wide_pixels_are_stretched_and_then_turned_or_mirrored(tmp_path, matrix, shown):
+    content = bytearray(film(tmp_path / "a.mp4", 16, aspect=Fraction(3, 2)).read_bytes())
+    a, b, c, d = (value << 16 for value in matrix)
+    struct.pack_into(">5i", content, content.index(b"tkhd") + 44, a, b, 0, c, d)
+    frames, metadata = read_video(content)
+    expected = Image.fromarray(still(15)).resize((96, 32)).transpose(shown)
+    assert (metadata["width"], metadata["height"]) == expected.size
+    assert np.abs(frames[15].astype(int) - expected).mean() < 10
 
 
 def test_a_trimmed_video_starts_where_a_player_does(tmp_path):
