@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from .call_arguments import positive
+from .control_tokens import require_valid_text
 from .image_chunks import (
     VISION_TOKENS,
     ChunkedBatch,
@@ -18,6 +19,8 @@ from .image_chunks import (
     vocabulary_id,
 )
 from .shipped_processor import ShippedProcessor
+
+AS_TEXT = {"add_special_tokens": False, "split_special_tokens": True}
 
 
 @dataclass(frozen=True)
@@ -109,14 +112,19 @@ class ChunkedImageProcessor(ShippedProcessor):
         return ChunkedBatch(_rows(rows, self.mapper.pad_id))
 
     def prepare_documents(self, documents: Sequence[str | Sequence[str]]) -> ChunkedBatch:
-        """For text: the document prefix, then each document's chunks with the marker between them."""
+        """For text: the document prefix, then each document's chunks with the marker between them.
+
+        The ids are those of that whole string, as in the published model. There, unlike before a page, the prefix is
+        spelled out, and its space goes with the first word.
+        """
         mapper, rows, spans = self.mapper, [], []
         for number, document in enumerate(_listed(documents, "documents")):
             ids: list[int] = []
             own = []
             for place, chunk in enumerate(_listed(document, f"chunks of document {number}")):
                 words = self._ids(chunk, f"Chunk {place} of document {number}")
-                ids += [mapper.marker_id if place else mapper.prefix_id, *words]
+                lead, words = ([mapper.marker_id], words) if place else self._opening(chunk, words)
+                ids += [*lead, *words]
                 own.append((len(ids) - len(words), len(ids)))
             if len(ids) > positive("document_length", self.document_length, len(ids)):
                 raise ValueError(f"Document {number} has {len(ids)} tokens, over {self.document_length}. Split it.")
@@ -124,12 +132,22 @@ class ChunkedImageProcessor(ShippedProcessor):
             spans.append(own)
         return ChunkedBatch(_rows(rows, mapper.pad_id) | padded_spans(spans))
 
+    def _opening(self, chunk: str, words: list[int]) -> tuple[list[int], list[int]]:
+        """The prefix's ids and the first chunk's. A token that has a part of both is the chunk's."""
+        joined = self.tokenizer(self.document_prefix + chunk, return_offsets_mapping=True, **AS_TEXT)
+        ids, start = joined["input_ids"], sum(end <= len(self.document_prefix) for _, end in joined["offset_mapping"])
+        if self.tokenizer.unk_token_id in ids[:start]:  # a vocabulary of whole words cannot spell it
+            return [self.mapper.prefix_id], words
+        return ids[:start], ids[start:]
+
     def _ids(self, text: Any, name: str) -> list[int]:
         if not isinstance(text, str) or not text.strip():
             raise ValueError(f"{name} must be a string that is not empty; got {text!r:.80}.")
-        ids = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-        if self.tokenizer.convert_tokens_to_ids(VISION_TOKENS["image_token"]) in ids:
-            raise ValueError(f"{name} contains {VISION_TOKENS['image_token']}, the model's mark for images. Remove it.")
+        require_valid_text(text, name.lower())
+        ids = self.tokenizer.encode(text, **AS_TEXT)
+        for mark in (*VISION_TOKENS.values(), self.boundary_marker, self.query_prefix, self.document_prefix):
+            if mark in text and self.tokenizer.convert_tokens_to_ids(mark) in ids:  # only special tokens are split
+                raise ValueError(f"{name} contains {mark!r}, which the model would take for its own mark. Remove it.")
         return ids
 
 

@@ -7,10 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from transformers import AutoProcessor, BatchEncoding, Qwen2VLImageProcessorPil
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from transformers import AutoProcessor, BatchEncoding, PreTrainedTokenizerFast, Qwen2VLImageProcessorPil
 
 from leanvlm import ChunkedImageProcessor, ImageEncodingConfig, ImageInputMapper
-from tests.qwen_toys import make_processor, page, tokenizer
+from tests.qwen_toys import WORDS, make_processor, page, tokenizer
 
 SMALL, PAGES = ImageEncodingConfig(chunks=2, min_pixels=1024), [page(64, 96), page(96, 32)]
 pytestmark = pytest.mark.filterwarnings("error")  # also of deprecated keywords
@@ -183,6 +184,44 @@ def test_queries_and_text_documents(side):
     documents = processor.prepare_documents([["a b", "c"], "d"])
     assert documents["input_ids"].tolist() == [[2, 8, 9, 6, 10], [2, 11, 0, 0, 0]]
     assert documents["chunk_token_spans"].tolist() == [[[1, 3], [4, 5]], [[1, 2], [0, 0]]]
+
+
+@pytest.fixture(scope="module")
+def published():
+    """Byte pairs, special prefixes and a marker that is only added, as in the published tokenizer."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
+    backend.train_from_iterator(["the total, the total\n\n"], trainer)
+    words = PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=[*WORDS[2:6], "[Q] "])
+    words.add_tokens(["<|chunk_sep|>"])
+    return ChunkedImageProcessor(Qwen2VLImageProcessorPil(), words)
+
+
+PIECES = st.sampled_from(["the", " total", " ", "\n", ",", "30", "é", "北", "[Q] ", "[D] ", "<|image_pad|>"])
+
+
+@settings(max_examples=60)
+@given(st.lists(st.lists(PIECES, max_size=4).map("".join).filter(str.strip), min_size=1, max_size=3))
+def test_a_text_document_is_tokenized_as_one_string(published, chunks):
+    whole = published.tokenizer("[D] " + "<|chunk_sep|>".join(chunks), split_special_tokens=True)
+    batch, start, spans = published.prepare_documents([chunks]), len("[D] "), []
+    for chunk in chunks:
+        inside = [at for at, (a, b) in enumerate(whole.encodings[0].offsets) if a < start + len(chunk) and b > start]
+        spans.append([inside[0], inside[-1] + 1])
+        start += len(chunk) + len("<|chunk_sep|>")
+    assert (batch["input_ids"].tolist(), batch["chunk_token_spans"].tolist()) == ([whole["input_ids"]], [spans])
+
+
+def test_only_pages_and_queries_start_with_a_special_token(published):
+    batches = published(PAGES[0]), published(text="the [D] "), published.prepare_documents(["the"])
+    starts = [published.tokenizer.convert_ids_to_tokens(batch["input_ids"][0, :4]) for batch in batches]
+    assert [own[:2] for own in starts[:2]] == [["[D] ", "<|vision_start|>"], ["[Q] ", "the"]]
+    assert starts[2] == ["[", "D", "]", "Ġthe"]
+    for prepare in (published.prepare_queries, published.prepare_documents):
+        for text, reason in (("a<|chunk_sep|>b", "contains '<.chunk_sep.>'"), ("\udce9", "not valid text")):
+            with pytest.raises(ValueError, match=reason):
+                prepare([text])
 
 
 def test_the_settings_are_saved(tmp_path):
