@@ -1,7 +1,10 @@
 """Finding, in text that a person typed, the tokens that would steer the model."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from transformers import ProcessorMixin
 
 TAG = re.compile(r"<.+>|\[.+\]")
 
@@ -33,14 +36,38 @@ def require_valid_text(text: str, name: str) -> None:
         raise ValueError(f"Character {error.start + 1} of the {name} is not valid text. Write it in UTF-8.") from error
 
 
-def require_plain_text(processor: Any, question: str, name: str = "question") -> None:
+def require_plain_text(processor: Any, question: str, name: str = "question", allowed: Sequence[str] = ()) -> None:
     require_valid_text(question, name)
+    for token in allowed:
+        question = question.replace(token, " ")
     tokenizer = tokenizer_of(processor)
     # A tokenizer that normalises text can make a special token of another spelling, such as <IMAGE>.
     made = set(tokenizer.tokenize(question)) - {tokenizer.unk_token}
     for token, meaning in control_tokens(processor).items():
         if token in question or token in made:
             raise ValueError(f"The {name} contains {token}, {meaning}. Remove it.")
+
+
+def require_plain_messages(processor: ProcessorMixin, conversations: object, allowed: Sequence[str]) -> None:
+    """For one conversation or a list of them. An answer may hold added tags that are not special, as for tools."""
+    for place, message in enumerate(conversations if isinstance(conversations, list | tuple) else ()):
+        if not isinstance(message, Mapping):
+            require_plain_messages(processor, message, allowed)
+            continue
+        added = processor.tokenizer.added_tokens_decoder.values() if message.get("role") == "assistant" else ()
+        tags = [token.content for token in added if not token.special and TAG.fullmatch(token.content)]
+        require_plain_text(processor, _typed_text(message.get("role")), f"role of message {place}")
+        require_plain_text(
+            processor, _typed_text(message.get("content")), f"text of message {place}", [*allowed, *tags]
+        )
+
+
+def _typed_text(content: object) -> str:
+    if isinstance(content, list | tuple):
+        return "".join(map(_typed_text, content))
+    if isinstance(content, Mapping):
+        return _typed_text(content.get("text"))
+    return content if isinstance(content, str) else ""
 
 
 def without_control_tokens(processor: Any, answer: str) -> str:

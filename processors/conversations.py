@@ -9,6 +9,7 @@ from jinja2 import TemplateError
 
 from .audio_reading import is_array_clip
 from .call_arguments import image_list, media_by_sample
+from .image_reading import ImageSource
 
 IMAGE_TAG, AUDIO_TAG = "(<image>./</image>)", "(<audio>./</audio>)"
 CONTENT_KEYS = ("image", "audio", "text")  # in the order in which they are rendered
@@ -106,6 +107,11 @@ def render(messages: list[Any], tokenizer: Any, template: str | None, **options:
     except TemplateError as error:
         raise ValueError(f"The chat template refuses this conversation: {error}") from error
     return prompt
+
+
+def image_sources(messages: list[Mapping[str, object]]) -> list[ImageSource]:
+    parts = (part for message in messages for part in _parts(message["content"]))
+    return [source for kind, source in parts if kind == "image" and source is not None]
 
 
 def _flattened(content: Any, prompt: Prompt) -> Any:

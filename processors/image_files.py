@@ -59,7 +59,7 @@ def page_frames(image: Image.Image) -> list[int]:
     """A TIFF's frames, without thumbnails and masks. Other files have one page, be they animated or stereoscopic."""
     if not isinstance(image, TiffImageFile):
         return [image.tell()]
-    frames = []
+    frames: list[int] = []
     for frame in count():
         try:
             image.seek(frame)

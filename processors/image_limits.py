@@ -15,7 +15,7 @@ QUICKLY_READ = 20_000_000  # pixels. With fewer, the prompt itself is made, and 
 
 def require_few_pixels(images: Iterable[ImageSource]) -> list[tuple[int, int]]:
     """The sizes that the headers give. An image that cannot be read is left for `read_image` to report."""
-    sizes = []
+    sizes: list[tuple[int, int]] = []
     for image in images:
         with suppress(ValueError):
             sizes += filter(None, [header_size(image)])

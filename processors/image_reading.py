@@ -127,7 +127,7 @@ def _square_size(image: Image.Image) -> tuple[int, int]:
 def _colours(image: Image.Image) -> Image.Image:
     is_deep = any(re.search(r";16[BLN]", str(tile[3])) for tile in getattr(image, "tile", ()))
     colours = to_rgb(_loaded(image))
-    if image.mode == "RGB" and is_deep and np.max(colours) < 64:  # Pillow gives the upper 8 of 16 bits
+    if image.mode == "RGB" and is_deep and np.asarray(colours).max() < 64:  # Pillow gives the upper 8 of 16 bits
         return Image.fromarray(to_bytes(np.asarray(colours) * np.uint16(256)))
     is_negative = isinstance(image, TiffImageFile) and image.tag_v2.get(Tag.PhotometricInterpretation) == 0
     return ImageOps.invert(colours) if is_negative and image.mode[0] in "IF" else colours  # Pillow inverts the others

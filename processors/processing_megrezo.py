@@ -14,6 +14,7 @@ from transformers.processing_utils import MultiModalData
 
 from .audio_reading import audio_name, read_audio
 from .call_arguments import Lengths, checked_side, flattened, image_list, positive, read_each
+from .control_tokens import require_plain_messages
 from .conversations import (
     AUDIO_TAG,
     CHAT_TEMPLATE,
@@ -25,8 +26,8 @@ from .conversations import (
     text_prompts,
     with_media,
 )
-from .image_processing_megrezo import MegrezOImageProcessor
 from .image_limits import require_few_pixels
+from .image_processing_megrezo import MegrezOImageProcessor
 from .image_reading import read_image
 from .input_limits import DEFAULT_LIMITS
 from .megrezo_batches import AudioBatchFeature, ImageBatchFeature, MegrezOBatch, collate, pad_strips, truncated
@@ -173,6 +174,9 @@ class MegrezOProcessor(ShippedProcessor):
         own["add_generation_prompt"] = options.pop("add_generation_prompt", not own.get("continue_final_message"))
         template = self._resolve_chat_template(options.pop("chat_template", None)) if templated else None
         batch, is_batch = as_batch(conversations)
+        if templated:  # tags and markers are checked later, against the media
+            markers = [marker for name, marker in self.markers.items() if name != "unk"]
+            require_plain_messages(self, batch, [IMAGE_TAG, AUDIO_TAG, *markers])
         return [render(messages, self.tokenizer, template, **options | own) for messages in batch], is_batch
 
     def apply_chat_template(

@@ -12,6 +12,7 @@ from transformers.models.siglip2.image_processing_pil_siglip2 import get_image_s
 from transformers.processing_utils import MultiModalData
 
 from .call_arguments import Lengths, checked_side, flattened, image_list, media_by_sample, read_images, token_rows
+from .control_tokens import require_plain_messages
 from .shipped_processor import ShippedProcessor
 
 IMAGE_KEYS = ("pixel_values", "spatial_shapes", "pixel_attention_mask")
@@ -114,7 +115,11 @@ class SmallVLMProcessor(ShippedProcessor):
         return self.tokenizer.pad_token_id if self.pad_token_id is None else self.pad_token_id
 
     def apply_chat_template(self, conversation: Any, *args: Any, **kwargs: Any) -> Any:
-        """As usual. With `return_assistant_tokens_mask`, the result has `prompt_mask` beside `assistant_masks`."""
+        """As usual, but a message's text may hold no special token other than the image's.
+
+        With `return_assistant_tokens_mask`, the result has `prompt_mask` beside `assistant_masks`.
+        """
+        require_plain_messages(self, conversation, [self.image_token])
         kwargs["processor_kwargs"] = dict(kwargs.get("processor_kwargs") or {})  # transformers writes into it
         result = super().apply_chat_template(conversation, *args, **kwargs)
         if isinstance(result, Mapping) and "assistant_masks" in result:

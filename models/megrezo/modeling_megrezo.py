@@ -10,6 +10,9 @@ from transformers import Cache, GenerationConfig
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
+from ...processors.conversations import as_batch, image_sources
+from ...processors.image_limits import require_fitting_images
+from ...processors.input_limits import DEFAULT_LIMITS
 from ...processors.processing_megrezo import MegrezOProcessor
 from ..common.generation_pruned import GenerateCall, PrunedGenerationMixin, cached_tokens
 from ..common.image_output import LeanImageOutput, repeat_rows
@@ -172,9 +175,11 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
         """
         processor = processor or self.own_processor()
         reading = {name: kwargs.pop(name) for name in processor.media_options if name in kwargs}
+        limits, context = reading.get("limits") or DEFAULT_LIMITS, self.config.max_position_embeddings
+        for images in map(image_sources, as_batch(input_msgs)[0]):
+            require_fitting_images(processor, images, limits, context, max_slice_nums=reading.get("max_slice_nums"))
         batch = processor(input_msgs, padding_side="left", **reading)
-        length, context = batch["input_ids"].shape[1], self.config.max_position_embeddings
-        if length >= context:
+        if (length := batch["input_ids"].shape[1]) >= context:
             raise ValueError(
                 f"The prompt has {length} tokens, and the model reads {context}. Shorten the conversation."
             )
