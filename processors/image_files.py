@@ -79,3 +79,5 @@ def seek_page(image: Image.Image, frame: int, name: str) -> None:
         with named_faults(name):
             image.seek(0)  # after a seek that failed, Pillow takes itself to be there
             image.seek(frame)
+        if not isinstance(image.info.get("xmp", b""), bytes):  # stored as text or numbers, it fails Pillow's decoding
+            del image.info["xmp"]

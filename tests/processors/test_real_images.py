@@ -167,6 +167,12 @@ def test_a_bad_page_costs_no_other(tmp_path):
         assert np.array_equal(pages.read(3), page(9, 9, 1))
 
 
+def test_a_tiff_with_its_xmp_as_text():
+    tags = TiffImagePlugin.ImageFileDirectory_v2()
+    tags.tagtype[700], tags[700] = 2, "<x:xmpmeta/>"
+    assert np.array_equal(read_image(saved(page(8, 6), "TIFF", tiffinfo=tags)), page(8, 6))
+
+
 def test_a_fax_gets_square_pixels():
     fax, turned = Image.new("1", (204, 98), 1), Image.Exif()
     turned[0x0112] = 6
