@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 
 def all_heads(states: Tensor, projection: nn.Module, heads: int) -> Tensor:
-    """From this rank's queries or keys (batch, its heads, length, head_dim), those of all `heads`, without gradients."""
+    """From this rank's queries or keys (batch, heads, length, head_dim), those of all `heads`, without gradients."""
     if states.shape[1] == heads:
         return states
     from torch.distributed.tensor import DTensor, Shard  # not every build of torch has it

@@ -93,7 +93,7 @@ class Rows:
         return Ragged.from_host([raters + length for raters, length in pairs], device)
 
     def of_live_tokens(self, values: Tensor) -> Tensor:
-        """From a value for each of the call's columns, one for each live token. A merged token has its members' mean."""
+        """From a value for each of the call's columns, one for each live token. A merged one has its members' mean."""
         values = self.first_columns.to(values.device).masked(take(values, self.first_columns.values), 0)
         for shortening in self.history:
             values = shortening.apply(values)
