@@ -29,7 +29,7 @@ def load(source: Source, pruning: Pruning | None = None, **kwargs: Any) -> Any:
 
     Args:
         source: A Hub id or a folder, stock or converted.
-        pruning: Settings or a dict of their fields. By default a converted checkpoint's own, else SparseVLM's.
+        pruning: Settings or a dict of their fields. By default a converted checkpoint's own, else `auto`.
         **kwargs: Passed on to `from_pretrained`. Weights that are stored quantized keep their own `dtype`.
 
     Raises:
@@ -38,7 +38,11 @@ def load(source: Source, pruning: Pruning | None = None, **kwargs: Any) -> Any:
     """
     source, kind = _taking_hub_options(source, kwargs), None
     given = kwargs.pop("config", None)
-    if (given.model_type if given else read_config(source).get("model_type")) in RETRIEVERS:
+    values = given.to_dict() if given else read_config(source)
+    is_retriever = values.get("model_type") in RETRIEVERS
+    if pruning is None and "pruning" not in values and not is_retriever:
+        pruning = {"method": "auto"}
+    if is_retriever:
         kwargs["config"] = config = copy(given) or load_retriever_config(source)
         config.pruning, kind = config.pruning_settings(pruning), ChunkedImageModel
     elif given is not None:

@@ -1,14 +1,13 @@
 """Attention within each tile, when the tiles hold different numbers of groups of patches."""
 
 from math import ceil
-from typing import NamedTuple, Unpack
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionAttention
-from transformers.utils import TransformersKwargs
 
 from ..pruning.batching import length_mask, send
 
@@ -51,7 +50,7 @@ class GroupAttention(Idefics3VisionAttention):
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         tile_batches: TileBatches | None = None,
-        **kwargs: Unpack[TransformersKwargs],
+        **kwargs: object,
     ) -> tuple[Tensor, Tensor | None]:
         if tile_batches is None:
             return super().forward(hidden_states, attention_mask, **kwargs)

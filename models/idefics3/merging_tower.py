@@ -62,10 +62,10 @@ class MergingTower(Idefics3VisionTransformer):
             before_last, states = states, layer(states, None, tile_batches=batches)
         slots = np.full(count * patches, len(sizes))
         slots[computed] = group
-        slots = slots.reshape(count, patches)
+        by_tile = slots.reshape(count, patches)
         parts = self.post_layernorm(states)[0], before_last[0]
-        last, before_last = (pad(part, (0, 0, 0, 1))[send(slots, part.device)] for part in parts)
-        return GroupedStates(last, before_last, send(np.append(1 / sizes, 0).astype(np.float32)[slots], last.device))
+        last, before_last = (pad(part, (0, 0, 0, 1))[send(by_tile, part.device)] for part in parts)
+        return GroupedStates(last, before_last, send(np.append(1 / sizes, 0).astype(np.float32)[by_tile], last.device))
 
 
 def _group_means(states: Tensor, members: np.ndarray, sizes: np.ndarray) -> Tensor:

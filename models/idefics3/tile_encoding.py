@@ -48,7 +48,7 @@ class TileEncoder:
 
     def real_tiles(self, pixel_values: Tensor, pixel_mask: Tensor | None) -> list[Tensor] | None:
         """Each row's tiles, without the all-zero ones that pad it. None if they allow no savings and need none."""
-        real, edge = pixel_values.flatten(2).any(2), self.model.config.vision_config.image_size
+        real, edge = pixel_values.flatten(2).any(2).bool(), self.model.config.vision_config.image_size
         whole = real if pixel_mask is None else pixel_mask.flatten(2).all(2)
         is_real, is_whole = torch.stack([real, whole.to(real)]).cpu().numpy()
         if pixel_values.shape[-2:] == (edge, edge) and is_whole[is_real].all():

@@ -116,7 +116,8 @@ class ClipEncoder(WhisperEncoder):
         """From (clips, mel bins, frames) to the last layer's output, (clips, frames / 2, width), and its input."""
         states = gelu(self.conv2(gelu(self.conv1(mels.to(self.conv1.weight.dtype)))))
         positions = self.embed_positions(torch.arange(states.shape[2], device=states.device))
-        return _run_layers(self.layers, rearrange(states, "clips width steps -> clips steps width") + positions)
+        states = rearrange(states, "clips width steps -> clips steps width")
+        return _run_layers(self.layers, states + positions.to(states.device))
 
     def forward(self, mels: Tensor) -> tuple[Tensor, Tensor]:
         """The output, (clips, frames / 4, width), and the last layer's input."""

@@ -35,7 +35,7 @@ def retile(tiles: Tensor, grid: Grid, settings: TowerSettings) -> Retiled:
 
 def retile_images(images: Sequence[Tensor], grids: Sequence[Grid], settings: TowerSettings) -> list[Retiled]:
     """`retile` for several images. Those of one grid are judged together, and resized together if they end alike."""
-    retiled = {}
+    retiled: dict[int, Retiled] = {}
     for grid in dict.fromkeys(grids):
         places = [index for index, own in enumerate(grids) if own == grid]
         tiles = torch.stack([images[index] for index in places]) if len(places) > 1 else images[places[0]][None]

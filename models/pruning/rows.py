@@ -44,12 +44,12 @@ class Shortening(NamedTuple):
 
     merged: Tensor  # (batch, merged), indices into the rows before
     clusters: Ragged
-    count: int  # the most clusters in a row
+    most_clusters: int  # in a row
     order: Tensor  # (batch, new width), indices into the rows before, followed by the clusters
 
     def apply(self, states: Tensor) -> Tensor:
-        if self.count:
-            means = batch_cluster_means(take(states, self.merged), self.clusters.to(states.device), self.count)
+        if self.most_clusters:
+            means = batch_cluster_means(take(states, self.merged), self.clusters.to(states.device), self.most_clusters)
             states = torch.cat([states, means], dim=1)
         return take(states, self.order)
 

@@ -34,6 +34,19 @@ def test_a_stock_checkpoint_opens_as_it_is(toy, checkpoint):
     assert torch.equal(model(**inputs).logits, toy.lean({"keep": 0.4})(**inputs).logits)
 
 
+def test_the_default_is_auto_unless_the_config_has_settings(toy, checkpoint, tmp_path):
+    model = leanvlm.load(checkpoint)
+    auto = toy.lean().config.pruning_settings({"method": "auto"}).to_dict()
+    assert model.config.pruning == auto
+    stock = transformers.AutoConfig.from_pretrained(checkpoint)
+    if not hasattr(stock, "pruning"):
+        assert leanvlm.load(checkpoint, config=stock).config.pruning == auto
+    model.config.pruning = {"retained_tokens": 192}
+    model.save_pretrained(tmp_path)
+    for own in (leanvlm.load(tmp_path), leanvlm.load(checkpoint, config=model.config)):
+        assert (own.config.pruning["method"], own.config.pruning["retained_tokens"]) == ("sparsevlm", 192)
+
+
 def test_keywords_reach_from_pretrained(checkpoint):
     model, info = leanvlm.load(
         str(checkpoint), dtype=torch.float16, attn_implementation="eager", output_loading_info=True

@@ -307,6 +307,16 @@ def test_input_that_allows_no_savings_is_stock_under_auto_and_refused_otherwise(
         TOY.lean({"method": "downscale"})(**inputs)
 
 
+def test_pixels_that_the_processor_left_as_bytes(processor):
+    images = [[page(90, 70)], [page(30, 80)]]
+    inputs = processor(
+        images, ["<image> w11"] * 2, padding=True, do_rescale=False, do_normalize=False, return_tensors="pt"
+    )
+    assert inputs["pixel_values"].dtype == torch.uint8
+    model = TOY.lean({"method": "auto"})
+    assert_close(model(**inputs).logits, model(**{**inputs, "pixel_values": inputs["pixel_values"].float()}).logits)
+
+
 @settings(max_examples=25)
 @given(st.lists(st.integers(1, 70), min_size=4, max_size=4))
 def test_resizing_is_pillows_lanczos(sizes):

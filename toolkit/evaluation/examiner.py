@@ -53,7 +53,7 @@ class Examiner:
         self.stock = Contender("stock", stock_twin(model))
         self.greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new_tokens}
         self.special_ids = {index for index, token in processor.tokenizer.added_tokens_decoder.items() if token.special}
-        self.setup = {
+        self.setup: dict[str, object] = {
             "model": str(source),
             "revision": revision(source),
             "device": device_of(model).type,
