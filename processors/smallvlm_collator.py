@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..models.common.modeling_pruned import IGNORED_LABEL
+from ..models.common.pruned_loss import IGNORED_LABEL
 from .call_arguments import Lengths, image_list, token_rows
 from .processing_smallvlm import SmallVLMProcessor
 

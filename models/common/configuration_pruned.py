@@ -30,7 +30,14 @@ class PrunedConfigMixin(ShipsCode):
     watches: ClassVar[bool] = False  # whether it takes video
     language_models: ClassVar[tuple[str, ...]] = ("llama",)  # the `model_type`s that `text_config` may have
     packages: ClassVar[tuple[str, ...]] = ()  # what its shipped code needs beside torch, Pillow and transformers
-    keys_to_ignore_at_inference: ClassVar[list[str]] = ["cache", "past_key_values", "image_outputs", "pruning"]
+    keys_to_ignore_at_inference: ClassVar[list[str]] = [  # so that `Trainer` gathers the logits alone
+        "cache",
+        "past_key_values",
+        "image_outputs",
+        "video_outputs",
+        "audio_outputs",
+        "pruning",
+    ]
 
     pruning: Any
     leanvlm_format: int

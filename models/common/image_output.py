@@ -13,6 +13,10 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 PER_TOKEN = ("pooler_output", "shown", "patch_work", "cues", "places")
 
 
+class MediaMismatchError(ValueError):
+    """The placeholders are not those that the media need."""
+
+
 @dataclass
 class LeanImageOutput(BaseModelOutputWithPooling):
     """Like `pooler_output`, each added field is a list of tensors that together have an entry for every image token.
@@ -38,7 +42,7 @@ def require_matching_images(visual: Tensor, features: Sequence[Tensor], kind: st
     sizes = [part.shape[:-1].numel() for part in features]
     if sum(tokens) != sum(sizes) or not {*accumulate(tokens)} <= {0, *accumulate(sizes)}:
         media = "clips" if kind == "audio" else f"{kind}s"
-        raise ValueError(
+        raise MediaMismatchError(
             f"{kind.title()} tokens and {media} do not match: the rows hold {tokens} {kind} tokens, and the {media} "
             f"give {sizes or 'no'} features. Make text and {media} with one call of the model's processor, do not "
             f"truncate them, and on a used cache pass only the new {media}."

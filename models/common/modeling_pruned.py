@@ -2,12 +2,11 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from transformers import Cache, PreTrainedModel
 from transformers.modeling_outputs import MultimodalBaseModelOutputWithPast, MultimodalCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
@@ -16,9 +15,18 @@ from ..llama.pruning_decoder import embed
 from ..pruning.methods import Pruning
 from ..pruning.report import RowReport
 from ..pruning.settings import PruningSettings
-from .image_output import any_of, by_row, field_in_columns, in_columns, require_matching_images, with_features
+from .image_output import (
+    MediaMismatchError,
+    any_of,
+    by_row,
+    field_in_columns,
+    in_columns,
+    require_matching_images,
+    with_features,
+)
+from .prompt_from_labels import LabelledBatch, token_numbers
+from .pruned_loss import Targets, at_logits
 
-IGNORED_LABEL = -100
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
 
@@ -247,6 +255,8 @@ class PrunedBackbone(PreTrainedModel):
 class PrunedHead(PreTrainedModel):
     """`self.model`, a `PrunedBackbone`, followed by `self.lm_head`."""
 
+    closing_tokens: ClassVar[int] = 0  # how many tokens the processor writes after an image's last one
+
     def build(self, config: Any, backbone_class: Any) -> None:
         """In place of the stock `__init__`, which would build a second backbone."""
         PreTrainedModel.__init__(self, self.config_class.from_stock(config))
@@ -255,47 +265,62 @@ class PrunedHead(PreTrainedModel):
         self.post_init()
 
     def pruned_forward(
-        self,
-        *,
-        labels: Tensor | None = None,
-        logits_to_keep: int | Tensor = 0,
-        prompt_mask: Tensor | None = None,
-        **inputs: Any,
+        self, *, logits_to_keep: int | Tensor = 0, prompt_mask: Tensor | None = None, **inputs: Any
     ) -> LeanCausalLMOutput:
-        if labels is not None:
-            media = self.find_media_tokens(inputs, labels)
-            prompt_mask = within_prompt(media | (labels.to(media.device) == IGNORED_LABEL), prompt_mask)
-        loss_options = {name: inputs.pop(name) for name in ("num_items_in_batch", "shift_labels") if name in inputs}
-        outputs = self.model(**inputs, prompt_mask=prompt_mask, return_dict=True)
-        logits = self._logits(outputs, logits_to_keep)
+        targets = Targets(**{field.name: inputs.pop(field.name) for field in fields(Targets) if field.name in inputs})
+        trains = targets.num_items_in_batch is not None or (self.training and torch.is_grad_enabled())
+        if targets.are_given or (trains and prompt_mask is None):
+            outputs = self._run_labelled(self._labelled_batch(inputs, targets, logits_to_keep, prompt_mask), inputs)
+        else:
+            outputs = self.model(**inputs, prompt_mask=prompt_mask, return_dict=True)
+        if isinstance(logits_to_keep, Tensor):
+            logits_to_keep = logits_to_keep.to(outputs.last_hidden_state.device)
+        kept = None if outputs.kept_mask is None else at_logits(outputs.kept_mask, logits_to_keep)
+        logits = self._logits(slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep), kept)
         return LeanCausalLMOutput(
-            loss=None if labels is None else self._loss(logits, labels, outputs.kept_mask, **loss_options),
+            loss=targets.loss(self.loss_function, logits, kept) if targets.are_given else None,
             logits=logits,
             **{name: value for name, value in outputs.items() if name not in ("last_hidden_state", "kept_mask")},
         )
 
-    def find_media_tokens(self, inputs: Mapping[str, Any], labels: Tensor) -> Tensor:
-        """The tokens that belong to the prompt, whatever their `labels`."""
-        return any_of(self.model.find_placeholders(inputs.get("input_ids"), inputs.get("inputs_embeds")).values())
+    def find_media_tokens(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The placeholders of each kind of media, (batch, length)."""
+        return self.model.find_placeholders(inputs.get("input_ids"), inputs.get("inputs_embeds"))
 
-    def _logits(self, outputs: LeanModelOutput, logits_to_keep: int | Tensor) -> Tensor:
-        if isinstance(logits_to_keep, Tensor):
-            logits_to_keep = logits_to_keep.to(outputs.last_hidden_state.device)
-        states = slice_logits_to_keep(outputs.last_hidden_state, logits_to_keep)
-        if outputs.kept_mask is None:
+    def _labelled_batch(
+        self, inputs: Mapping[str, Any], targets: Targets, logits_to_keep: int | Tensor, prompt_mask: Tensor | None
+    ) -> LabelledBatch:
+        media = {kind: within_prompt(marks, prompt_mask) for kind, marks in self.find_media_tokens(inputs).items()}
+        like = media["image"]
+        return LabelledBatch(
+            targets.labelled_tokens(like, logits_to_keep),
+            media,
+            token_numbers(inputs.get("attention_mask"), like),
+            self.closing_tokens,
+            self.config.pruning_settings(inputs.get("pruning")),
+            None if prompt_mask is None else prompt_mask.to(like.device, torch.bool),
+        )
+
+    def _run_labelled(self, batch: LabelledBatch, inputs: Mapping[str, Any]) -> LeanModelOutput:
+        """A labelled image token is an image's if the images need it. Else it is an answer's text, as in `generate`."""
+        try:
+            outputs = self.model(**inputs, prompt_mask=batch.prompt(), return_dict=True)
+        except MediaMismatchError:
+            media = batch.media_outside_answers() if batch.labelled else batch.media
+            if all(torch.equal(marks, batch.media[kind]) for kind, marks in media.items()):
+                raise
+            batch = replace(batch, media=media)
+            outputs = self.model(**inputs, prompt_mask=batch.prompt(), return_dict=True)
+        batch.warn_if_unlike_generate()
+        return outputs
+
+    def _logits(self, states: Tensor, kept: Tensor | None) -> Tensor:
+        if kept is None:
             return self.lm_head(states)
-        kept = slice_logits_to_keep(outputs.kept_mask[..., None], logits_to_keep)[..., 0].nonzero(as_tuple=True)
-        logits = self.lm_head(states[kept])
-        index = tuple(part.to(logits.device) for part in kept)
+        places = kept.nonzero(as_tuple=True)
+        logits = self.lm_head(states[places])
+        index = tuple(part.to(logits.device) for part in places)
         return logits.new_zeros(*states.shape[:-1], logits.shape[-1]).index_put_(index, logits)
-
-    def _loss(
-        self, logits: Tensor, labels: Tensor, kept: Tensor | None, shift_labels: Tensor | None = None, **options: Any
-    ) -> Tensor:
-        targets = pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL) if shift_labels is None else shift_labels
-        if kept is not None:
-            targets = targets.masked_fill(~kept.to(targets.device), IGNORED_LABEL)
-        return self.loss_function(logits, labels, self.config.text_config.vocab_size, shift_labels=targets, **options)
 
 
 def has_pixels(pixel_values: Tensor | None) -> bool:

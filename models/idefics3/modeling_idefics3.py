@@ -25,6 +25,7 @@ class LeanIdefics3ForConditionalGeneration(PrunedGenerationMixin, Idefics3ForCon
     """An `Idefics3ForConditionalGeneration` that prunes visual tokens by `config.pruning`."""
 
     config: LeanIdefics3Config
+    closing_tokens = 1
     forward = forward_like(Idefics3ForConditionalGeneration)
 
     def __init__(self, config: LeanIdefics3Config) -> None:

@@ -32,6 +32,7 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
 
     _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.language_model.embed_tokens.weight"}
     processor_class = MegrezOProcessor
+    closing_tokens = 1
 
     def __init__(self, config: MegrezOConfig) -> None:
         super().__init__(MegrezOConfig.from_stock(config))
@@ -88,6 +89,7 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
             "audio_encoding": audio_encoding,
             "inputs_embeds": inputs_embeds,
             "labels": labels,
+            "shift_labels": kwargs.pop("shift_labels", None),
             "prompt_mask": prompt_mask,
             "mm_encoder_outputs": mm_encoder_outputs,
             "mm_token_type_ids": mm_token_type_ids,
@@ -103,9 +105,13 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
             **kwargs,
         )
 
-    def find_media_tokens(self, inputs: Mapping[str, Any], labels: Tensor) -> Tensor:
-        types = inputs["mm_token_type_ids"]
-        return torch.zeros_like(labels, dtype=torch.bool) if types is None else types != TEXT
+    def find_media_tokens(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        if (types := inputs["mm_token_type_ids"]) is None:
+            tokens = inputs["input_ids"] if inputs["inputs_embeds"] is None else inputs["inputs_embeds"]
+            if tokens is None:
+                raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+            types = torch.full(tokens.shape[:2], TEXT, device=tokens.device)
+        return {modality.name: types == modality.token_type for modality in MODALITIES}
 
     @torch.no_grad()
     def generate(

@@ -29,6 +29,7 @@ class DivPrune(Scheduled):
     """
 
     method: ClassVar[str] = "divprune"
+    needs_question: ClassVar[bool] = False
     ratio: ClassVar[float] = 0.1
 
     def batch_scores(self, step: BatchStep, view: BatchView) -> Tensor:

@@ -24,6 +24,7 @@ class RandomChoice(Scheduled):
     """
 
     method: ClassVar[str] = "random"
+    needs_question: ClassVar[bool] = False
     ratio: ClassVar[float] = 1 / 3
     seed: int = 0
     skip_in_tower: bool = False

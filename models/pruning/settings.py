@@ -31,6 +31,7 @@ class PruningSettings:
 
     method: ClassVar[str]
     needs_cues: ClassVar[bool] = False  # whether `choose` reads the tower's attention and keys
+    needs_question: ClassVar[bool] = True  # whether the choice depends on the raters
     tower_is_optional: ClassVar[bool] = False  # whether input that allows no tower savings runs without them
     keep: float | None = None
     renumber_positions: bool = False

@@ -28,6 +28,7 @@ class VisionZip(Scheduled):
     """
 
     method: ClassVar[str] = "visionzip"
+    needs_question: ClassVar[bool] = False
     ratio: ClassVar[float] = 1 / 3
     needs_cues: ClassVar[bool] = True
 

@@ -58,6 +58,8 @@ class LeanQwen2_5_VLForConditionalGeneration(QwenVLGenerationMixin, Qwen2_5_VLFo
     """A `Qwen2_5_VLForConditionalGeneration` that prunes visual tokens by `config.pruning`."""
 
     config: LeanQwen2_5_VLConfig
+    closing_tokens = 1
+    accepts_loss_kwargs = True  # unlike the stock class, so that Trainer weighs accumulated batches by their labels
     forward = forward_like(Qwen2_5_VLForConditionalGeneration)
 
     def __init__(self, config: LeanQwen2_5_VLConfig) -> None:

@@ -58,6 +58,8 @@ class LeanQwen3VLForConditionalGeneration(QwenVLGenerationMixin, Qwen3VLForCondi
     """A `Qwen3VLForConditionalGeneration` that prunes visual tokens by `config.pruning`."""
 
     config: LeanQwen3VLConfig
+    closing_tokens = 1
+    accepts_loss_kwargs = True  # unlike the stock class, so that Trainer weighs accumulated batches by their labels
     forward = forward_like(Qwen3VLForConditionalGeneration)
 
     def __init__(self, config: LeanQwen3VLConfig) -> None:

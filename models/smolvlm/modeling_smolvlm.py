@@ -25,6 +25,7 @@ class LeanSmolVLMForConditionalGeneration(PrunedGenerationMixin, SmolVLMForCondi
     """A `SmolVLMForConditionalGeneration` that prunes visual tokens by `config.pruning`."""
 
     config: LeanSmolVLMConfig
+    closing_tokens = 1
     forward = forward_like(SmolVLMForConditionalGeneration)
 
     def __init__(self, config: LeanSmolVLMConfig) -> None:
