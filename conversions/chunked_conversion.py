@@ -15,7 +15,7 @@ from ..models.chunked.modeling_chunked import ChunkedImageModel
 from ..models.pruning.methods import Pruning
 from ..processors.processing_chunked import ChunkedImageProcessor
 from .hub_source import Source, find_file, from_pretrained
-from .loading import PUBLISHED_RETRIEVER, load, read_config, valid_config
+from .loading import GETTING_A_RETRIEVER, PUBLISHED_RETRIEVER, load, read_config, valid_config
 from .model_card import retrieval_card
 from .new_tokens import with_new_rows
 from .quantized import quant_method, require_unquantized
@@ -36,7 +36,9 @@ def retrieval_config(source: Source, pruning: Pruning | None = None) -> ChunkedI
     kind = values.get("model_type")
     if kind not in (ChunkedImageConfig.model_type, PUBLISHED_RETRIEVER, *BACKBONES):
         kinds = ", ".join([PUBLISHED_RETRIEVER, *BACKBONES])
-        raise ValueError(f"{source} is a {kind!r} model. For retrieval it must be one of: {kinds}.")
+        raise ValueError(
+            f"{source} is a {kind!r} model. For retrieval it must be one of: {kinds}. {GETTING_A_RETRIEVER}"
+        )
     if kind != ChunkedImageConfig.model_type:
         require_unquantized(source, values)
     with valid_config():

@@ -77,7 +77,7 @@ def original_config(source: Source, tower: Source | None = None) -> LeanLlavaCon
     with valid_config():
         return LeanLlavaConfig(
             text_config=LlamaConfig(**{name: value for name, value in values.items() if name in known}),
-            vision_config=_tower_config(_tower_source(source, tower)),
+            vision_config=_tower_config(tower_source(source, tower)),
             vision_feature_layer=values.get("mm_vision_select_layer", -2),
             vision_feature_select_strategy="full"
             if values.get("mm_vision_select_feature") == "cls_patch"
@@ -86,7 +86,7 @@ def original_config(source: Source, tower: Source | None = None) -> LeanLlavaCon
         )
 
 
-def _tower_source(source: Source, tower: Source | None) -> Source:
+def tower_source(source: Source, tower: Source | None) -> Source:
     return reached_like(source, tower or read_config(source)["mm_vision_tower"])
 
 
@@ -109,7 +109,7 @@ def _tower_config(tower: Source) -> Any:
 
 def write_original(source: Source, tower: Source | None, config: LeanLlavaConfig, folder: Path) -> str:
     """Write all but the card, and return what it should say of the tensors. Every check comes before the weights."""
-    shards, tower = shard_names(source), _tower_source(source, tower)
+    shards, tower = shard_names(source), tower_source(source, tower)
     processor = _processor(source, tower, config)
     with torch.device("meta"):
         expected = LeanLlavaForConditionalGeneration(config).state_dict()
@@ -171,9 +171,7 @@ def _tokenizer(source: Source) -> Any:
                 f"{source} has no tokenizer.model or tokenizer.json. Save the tokenizer beside the weights."
             )
         if not (is_sentencepiece_available() and is_protobuf_available()):
-            raise ValueError(
-                f"The tokenizer of {source} needs SentencePiece. Run: pip install 'leanvlm[sentencepiece]'"
-            )
+            raise ValueError(f"The tokenizer of {source} needs SentencePiece. Run: pip install sentencepiece protobuf")
     tokenizer = from_pretrained(
         AutoTokenizer, source, config=LlamaConfig(), trust_remote_code=False, padding_side="left"
     )

@@ -1,6 +1,7 @@
 """Opening a stock or converted checkpoint as a pruned model."""
 
 import os
+import shlex
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -11,7 +12,7 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import PreTrainedConfig
 
-from ..models.chunked.configuration_chunked import ChunkedImageConfig
+from ..models.chunked.configuration_chunked import BACKBONES, ChunkedImageConfig
 from ..models.chunked.modeling_chunked import ChunkedImageModel
 from ..models.families import find_family
 from ..models.megrezo.configuration_megrezo import require_converted
@@ -21,6 +22,8 @@ from .processor_loading import processor_class
 from .quantized import fixed_dtype
 
 PUBLISHED_RETRIEVER = "pplx_contextual_qwen3_5"
+PUBLISHED_RETRIEVER_ID = "perplexity-ai/pplx-embed-v2-context-9b-preview"
+GETTING_A_RETRIEVER = f"To get a retrieval model, run: leanvlm convert {PUBLISHED_RETRIEVER_ID} retriever"
 RETRIEVERS = (ChunkedImageConfig.model_type, PUBLISHED_RETRIEVER)
 
 
@@ -95,11 +98,20 @@ def load_retriever_config(source: Source, **hub_options: Unpack[HubOptions]) -> 
     values = read_config(source, **hub_options)
     if values.get("model_type") != ChunkedImageConfig.model_type:
         raise ValueError(
-            f"{source} is a {values.get('model_type')!r} model, not a converted retrieval model. For a published one "
-            f"or a Qwen-VL, run: leanvlm convert --family chunked {source} OUT"
+            f"{source} is a {values.get('model_type')!r} model, not a converted retrieval model. "
+            + _retriever_hint(source, values)
         )
     with valid_config():
         return ChunkedImageConfig.from_dict(values)
+
+
+def _retriever_hint(source: Source, values: dict[str, Any]) -> str:
+    """Quantized weights cannot be converted."""
+    kind, name = None if values.get("quantization_config") else values.get("model_type"), shlex.quote(str(source))
+    if kind == PUBLISHED_RETRIEVER:
+        return f"It has the layout of {PUBLISHED_RETRIEVER_ID}. Convert it first: leanvlm convert {name} OUT"
+    untrained = f"`leanvlm convert --family chunked {name} OUT` makes one of it, which then needs training. "
+    return untrained * (kind in BACKBONES) + GETTING_A_RETRIEVER
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-VIDEO_EXTRA = "pip install 'leanvlm[video]'"
+VIDEO_EXTRA = "pip install av torchvision num2words"
 FOR_IMAGES = {  # a family's stock `model_type` -> the processor that writes its image prompts
     "llava_onevision": "LlavaOnevisionProcessor",
     "qwen2_5_vl": "Qwen2_5_VLProcessor",

@@ -13,7 +13,7 @@ from ..models.common.processing_stock import StockProcessor
 from ..models.pruning.methods import Pruning
 from .chunked_conversion import convert_retriever
 from .hub_source import HubOptions, Source, find_file, with_options
-from .llava_original import original_config, write_original
+from .llava_original import original_config, tower_source, write_original
 from .loading import RETRIEVERS, is_original_llava, load, load_config, load_processor, own_or_auto, read_config
 from .megrezo_original import is_original, write_converted
 from .model_card import model_card
@@ -57,7 +57,8 @@ def convert(
         raise ValueError(f"family must be 'chunked' or None; got {family!r}. For a new SmallVLM, use assemble.")
     if markers is None and vision is None and is_for_retrieval(source, family):
         return convert_retriever(source, out, pruning, force)
-    target = checked_target(out, force, source, *([vision] if vision else []))
+    has_tower = vision or is_original_llava(read_config(source))
+    target = checked_target(out, force, source, *([tower_source(source, vision)] if has_tower else []))
     config = source_config(source, vision)
     config.pruning = config.pruning_settings(own_or_auto(config) if pruning is None else pruning)
     from_original, remark = is_original(source, config), ""

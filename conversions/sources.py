@@ -5,7 +5,7 @@ import os
 import posixpath
 import shutil
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from huggingface_hub import HfApi, try_to_load_from_cache
 from transformers import PreTrainedTokenizerFast
 
 from .hub_source import Source, find_file, from_pretrained, required_file, with_options
+from .model_paths import utf8_path
 from .staging import require_free
 
 LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
@@ -71,11 +72,29 @@ def _warn_of(source: Source, unknown: Sequence[str], what: str) -> None:
 def checked_target(out: str | os.PathLike[str], force: bool, *sources: Source) -> Path:
     """The folder to write, if it is free and holds neither a source nor the current folder."""
     target = Path(out).resolve()
+    utf8_path(str(target))
     require_free(target, force)
     for what, path in (*(("the source", Path(source)) for source in sources), ("the current folder", Path.cwd())):
         if path.is_dir() and path.resolve().is_relative_to(target):
             raise ValueError(f"Writing {target} would replace {what}. Choose another folder.")
+    for source in sources if force and target.is_dir() else ():
+        require_outside(target, _files_of(source))
     return target
+
+
+def require_outside(target: Path, inputs: Iterable[str | Path]) -> None:
+    """Replacing the folder `target` deletes all that it holds, and so breaks the links that lead there."""
+    for file in map(Path, inputs):
+        if any(path.resolve().is_relative_to(target.resolve()) for path in (file, file.parent)):
+            raise ValueError(f"Writing {target} would replace the input {file}. Choose another folder.")
+
+
+def _files_of(source: Source) -> list[Path]:
+    """They may lie in a subfolder or the Hub's cache, and be links."""
+    try:
+        return [*Path(required_file(source, "config.json")).parent.iterdir()]
+    except (OSError, ValueError, TypeError):  # it is reported when the config is read
+        return []
 
 
 def read_json(source: Source, name: str) -> dict[str, Any]:

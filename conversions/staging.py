@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
 
+from .disk_space import needing_space
+from .model_paths import utf8_path
+
 
 def require_free(target: Path, force: bool) -> None:
     """Refuse a target that holds anything, unless `force` allows replacing it."""
@@ -18,12 +21,12 @@ def require_free(target: Path, force: bool) -> None:
 @contextmanager
 def staged_folder(target: Path, force: bool) -> Iterator[Path]:
     """Yield a folder beside `target`, which takes its place only if the block succeeds."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    stem = f".{target.name}.{uuid4().hex[:8]}"
+    stem = f".{target.name:.40}.{uuid4().hex[:8]}"
     new, old = target.with_name(f"{stem}.partial"), target.with_name(f"{stem}.old")
-    new.mkdir()
     try:
-        yield new
+        with needing_space(target):
+            new.mkdir(parents=True)
+            yield Path(utf8_path(str(new)))
         require_free(target, force)  # again: writing takes long
         if target.exists():
             target.rename(old)

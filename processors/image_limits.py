@@ -37,8 +37,12 @@ def require_fitting_images(
         **options: The processor's, if they change an image's tokens.
     """
     sizes = require_few_pixels(images)
-    if _pixels(sizes) > QUICKLY_READ:
+    if not is_quickly_read(sizes):
         limits.check_tokens(least_tokens(processor, sizes, **options), context, "By its images alone, the prompt")
+
+
+def is_quickly_read(sizes: list[tuple[int, int]]) -> bool:
+    return _pixels(sizes) <= QUICKLY_READ
 
 
 def least_tokens(processor: ProcessorMixin, sizes: list[tuple[int, int]], **options: object) -> int:

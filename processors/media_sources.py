@@ -73,11 +73,14 @@ def _open_path(path: Path, kind: str) -> BinaryIO:
     try:
         return path.open("rb")
     except FileNotFoundError as error:
-        raise ValueError(f"There is no {kind} file {path}. Check the path.") from error
-    except OSError as error:
-        raise ValueError(
-            f"Cannot open the {kind} {str(path)[:300]}: {error.strerror}. Give a readable file."
-        ) from error
+        raise ValueError(f"There is no {kind} file {path!s:.300}. Check the path.") from error
+    except (OSError, ValueError) as error:  # the latter for a character that no name can hold
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ValueError(f"Cannot open the {kind} {path!s:.300}: {cause}. Give a readable file.") from error
+
+
+def is_base64(text: str) -> bool:
+    return _base64_start(text) is not None
 
 
 def _base64_start(text: str) -> int | None:

@@ -1,6 +1,6 @@
 """Visual-token pruning as ordinary transformers classes. Importing this registers them with the Auto classes."""
 
-from . import models  # noqa: F401 - first, since it checks the versions of torch and transformers
+from . import interrupts, models  # noqa: F401 - first: for Ctrl-C, and to check the versions of torch and transformers
 from .answering.answerer import Answerer, Sources
 from .answering.chat import Chat
 from .auto_classes import register_auto_classes

@@ -3,7 +3,7 @@
 import codecs
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from hashlib import file_digest
 from pathlib import Path
@@ -12,12 +12,15 @@ from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
+from .conversions.disk_space import DiskFull, needing_space
 
-def read_text(path: Path) -> str:
+
+def read_text(path: Path, errors: str = "strict") -> str:
     """UTF-8 with or without its byte-order mark, or UTF-16 with one. Every kind of line end becomes a newline."""
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_wide else "utf-8-sig", errors)
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
@@ -27,23 +30,45 @@ def read_text(path: Path) -> str:
 
 
 def digest_of(path: Path) -> str:
-    if not path.is_file():
-        raise ValueError(f"{path} is not a file, or is a broken link.")
-    with path.open("rb") as file:
-        return file_digest(file, "sha256").hexdigest()[:32]
+    try:
+        if not path.is_file():
+            raise ValueError(f"{path} is not a file, or is a broken link.")
+        with path.open("rb") as file:
+            return file_digest(file, "sha256").hexdigest()[:32]
+    except OSError as error:
+        raise ValueError(f"Cannot read {path}: {error.strerror}. Give a readable file.") from error
 
 
 def require_writable(path: Path) -> None:
     """Fail before long work, not after it."""
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder. Give the name of a file.")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        probe = _beside(path)
-        probe.touch()
-        probe.unlink()
+        with needing_space(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.exists() and not path.is_file():
+                raise ValueError(f"{path} is {'a folder, ' * path.is_dir()}not a plain file. Give the name of a file.")
+            probe = _beside(path)
+            probe.touch()
+            probe.unlink()
+    except DiskFull:
+        raise
     except OSError as error:
         raise ValueError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+
+
+def require_apart(output: Path, flag: str, inputs: Iterable[str | Path], kind: str = "input") -> None:
+    """Refuse an output that is one of `inputs`, by whatever path or link."""
+    if (written := _file_id(os.path.realpath(output))) is not None:
+        for file in inputs:
+            if _file_id(file) == written:
+                raise ValueError(f"Writing {output} would replace the {kind} {file}. Give another {flag}.")
+
+
+def _file_id(path: str | Path) -> tuple[int, int] | None:
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
 
 
 @contextmanager
@@ -51,8 +76,9 @@ def staged_file(path: Path) -> Iterator[Path]:
     """Yield a name beside `path`, with its suffix. That file takes its place only if the block succeeds."""
     partial = _beside(path)
     try:
-        yield partial
-        partial.replace(path)
+        with needing_space(path):
+            yield partial
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -71,7 +97,8 @@ def write_durably(path: Path, write: Callable[[Path], Any]) -> None:
 def only_writer(lock: Path, what: str) -> Iterator[None]:
     """The system frees the lock when its process ends, however that happens."""
     try:
-        held = FileLock(lock, blocking=False).acquire()
+        with needing_space(what):
+            held = FileLock(lock, blocking=False).acquire()
     except Timeout as error:
         raise ValueError(f"Another process is writing {what}. Wait for it to end.") from error
     with held:

@@ -11,9 +11,9 @@ from unicodedata import normalize
 from .files import read_text
 
 
-def numbered_lines(path: Path) -> list[tuple[int, str]]:
+def numbered_lines(path: Path, errors: str = "strict") -> list[tuple[int, str]]:
     """Those that are not blank. Files that were joined have a byte-order mark within."""
-    lines = (line.lstrip("\ufeff") for line in read_text(path).split("\n"))
+    lines = (line.lstrip("\ufeff") for line in read_text(path, errors).split("\n"))
     return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
 
 
@@ -41,4 +41,7 @@ def file_named(name: str, listed_in: Path) -> Path:
     files = [
         listed_in.parent / one for one in (*spellings, *(normalize(form, spellings[1]) for form in ("NFC", "NFD")))
     ]
-    return next(filter(os.path.isfile, files), files[0])
+    file = next(filter(os.path.isfile, files), files[0])
+    if os.path.exists(file) and not file.is_file() and not file.is_dir():  # noqa: PTH110 - Path raises on long text
+        raise ValueError(f"{file} is a pipe or a device, which cannot be read twice. Save it as a file.")
+    return file

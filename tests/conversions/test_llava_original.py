@@ -171,5 +171,5 @@ def test_errors_name_the_remedy(published, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="only for LLaVA"):
         leanvlm.convert(LlavaToy().save(tmp_path / "stock"), tmp_path / "out", vision=published.parent / "clip")
     monkeypatch.setattr(llava_original, "is_sentencepiece_available", lambda: False)
-    with pytest.raises(ValueError, match=r"leanvlm\[sentencepiece\]"):
+    with pytest.raises(ValueError, match=r"pip install sentencepiece protobuf$"):
         leanvlm.convert(published, tmp_path / "out")

@@ -214,17 +214,8 @@ def test_answers_of_another_run_are_never_mixed_in(batch, llava):
         (["--max-new-tokens", 5], "max_new_tokens"),
     ]:
         assert f"other settings: {name}." in batch(*flags, status=2)
-    for changed, reason in [
-        ([asked[0], asked[1] | {"question": "w50"}, asked[2]], "request 2, or a file"),
-        ([asked[0] | {"id": "new"}, *asked[1:]], "request 1, or a file"),
-        (asked[::-1], "request 1, or a file"),
-        (asked[:2], "there are now 2 requests"),
-    ]:
-        write_lines(changed)
-        assert reason in batch(status=2)
-    write_lines(asked)
-    picture(9).save("2.png")
-    assert "line 3: request 3, or a file" in batch(status=2)
+    write_lines([one | {"question": "w50"} for one in asked])
+    assert "answers none of these requests" in batch(status=2)
     assert Path("answers.jsonl").read_bytes() == before
 
 

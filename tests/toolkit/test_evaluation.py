@@ -186,7 +186,7 @@ def test_timings_share_nothing(command, calls, toy, monkeypatch):
         ("eval", ["--pruning", "{x"], "", "--pruning is not valid JSON"),
         ("tune", ["--quality", 98], "", "--quality must be a share"),
         ("tune", ["--sample", 1], "", "at least two images"),
-        ("tune", ["--out", "q.jsonl"], "", "holds something other than settings"),
+        ("tune", ["--out", "q.jsonl"], "", "would replace the input"),
     ],
 )
 @only_on("idefics3", "megrezo", "qwen3_vl")

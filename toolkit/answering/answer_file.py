@@ -1,23 +1,26 @@
 """The answers to a file of requests, one JSON object per line. The file is its own journal.
 
 Lines are appended as they are finished, and put in order at the end. Each says what it was made from, so that a later
-run can tell whether it still holds. A kill can only tear the last line, which is then made again.
+run can tell which request it answers. A kill or a full disk can only tear the last line, which is then made again.
+Answers whose requests are gone wait in a second file, in case those come back.
 """
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..conversions.disk_space import needing_space
 from ..files import only_writer, require_writable, write_durably
 from ..json_lines import numbered_lines
+from .answer_matching import Stored, matched
 from .request_file import Request
 
 FORMAT_VERSION = 1
 LINE_START = f'{{"format": {FORMAT_VERSION}, "number": '
-START_ANEW = "Give another --out, or delete the file to start anew."
+OWN_FIELDS = ("format", "number", "id", "made_from")
 
 
 class AnswerFile:
@@ -29,71 +32,105 @@ class AnswerFile:
 
     def __init__(self, path: Path, requests: Sequence[Request], setup: Mapping[str, Any]) -> None:
         self.path, self.requests, self.setup = path, requests, setup
-        self.answered = self._tidy(keep_errors=False)
+        self.unused_path = path.with_name(f"{path.name}.unused")
+        self.answered, self.set_aside = self._resume()
 
     def append(self, outcomes: Mapping[int, Mapping[str, Any]]) -> None:
         """For each request's number, the fields of its reply, or an `error`."""
-        text = "".join(self._line(self.requests[number - 1], outcome) for number, outcome in outcomes.items())
-        with self.path.open("ab") as file:
-            file.write(text.encode())
+        text = _lines(self._record(number, outcome) for number, outcome in outcomes.items())
+        with needing_space(self.path), self.path.open("ab") as file:
+            file.write(text)
             file.flush()
             os.fsync(file.fileno())
 
     def finish(self) -> None:
-        self._tidy(keep_errors=True)
+        records = {record["number"]: record for _, record in _read(self.path)}
+        _write(self.path, (records[number] for number in sorted(records)))
 
-    def _line(self, request: Request, outcome: Mapping[str, Any]) -> str:
-        named = {"format": FORMAT_VERSION, "number": request.number, "id": request.id}
-        return json.dumps({**named, **outcome, "made_from": self._made_from(request)}) + "\n"
+    def _record(self, number: int, outcome: Mapping[str, object]) -> dict[str, object]:
+        request = self.requests[number - 1]
+        digests = {"request": request.digest_with(json.dumps(request.id, sort_keys=True)), "content": request.digest}
+        fields = {name: value for name, value in outcome.items() if name not in OWN_FIELDS}
+        named = {"format": FORMAT_VERSION, "number": number, "id": request.id}
+        return {**named, **fields, "made_from": {**digests, **self.setup}}
 
-    def _made_from(self, request: Request) -> dict[str, Any]:
-        return {"request": request.digest, **self.setup}
-
-    def _tidy(self, keep_errors: bool) -> set[int]:
-        """Write the lines anew, in order, and give their numbers. Nothing is written unless all of them hold."""
-        lines = {record["number"]: line for record, line in self._read() if keep_errors or "answer" in record}
-        text = "".join(f"{lines[number]}\n" for number in sorted(lines))
-        write_durably(self.path, lambda partial: partial.write_bytes(text.encode()))
-        return set(lines)
-
-    def _read(self) -> Iterator[tuple[dict[str, Any], str]]:
-        lines = numbered_lines(self.path) if self.path.exists() else []
-        for place, line in lines:
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                if place == lines[-1][0] and LINE_START.startswith(line.rstrip("\0")[: len(LINE_START)]):
-                    return
-                record = None
-            if fault := self._fault(record):
-                raise ValueError(f"{self.path}, line {place}: {fault}")
-            yield record, line
-
-    def _fault(self, record: Any) -> str | None:
-        if isinstance(record, dict) and isinstance(record.get("format"), int) and record["format"] > FORMAT_VERSION:
-            return f"this is format {record['format']}, and this code reads {FORMAT_VERSION}. Upgrade leanvlm."
-        kinds = {"format": int, "number": int, "made_from": dict}
-        if not isinstance(record, dict) or not all(isinstance(record.get(name), kind) for name, kind in kinds.items()):
-            return f"this is not an answer that leanvlm wrote. {START_ANEW}"
-        if "answer" not in record:
-            return None
-        if not 1 <= (number := record["number"]) <= len(self.requests):
-            return f"this answers request {number}, and there are now {len(self.requests)} requests. {START_ANEW}"
-        wanted, found = self._made_from(self.requests[number - 1]), record["made_from"]
-        if changed := [name for name in self.setup if found.get(name) != wanted[name]]:
-            return f"this was answered with other settings: {', '.join(changed)}. Keep to those, or give another --out."
-        if found.get("request") != wanted["request"]:
-            return (
-                f"request {number}, or a file that it names, has changed or moved since it was answered. "
-                "Delete this line to have it answered again, or give another --out."
+    def _resume(self) -> tuple[set[int], int]:
+        """The numbers that have an answer, and how many answers left the file. Each is in a file at every moment."""
+        current, waiting = self._current_answers(), [record for _, record in _read(self.unused_path)]
+        usable = [record for record in waiting if "answer" in record and not self._other_settings(record)]
+        found, unused = matched(self.requests, [*map(_stored, [*usable, *current])])
+        if current and not found:
+            raise ValueError(
+                f"{self.path} answers none of these requests: they, or the files that they name, are others. "
+                "Check --batch, or give another --out."
             )
-        return None
+        idle = {id(one.record) for one in unused}
+        aside, taken = [record for record in current if id(record) in idle], {*map(id, usable)} - idle
+        if aside:
+            _write(self.unused_path, [*waiting, *aside])
+        _write(self.path, (self._record(number, one.record) for number, one in found.items()))
+        if taken and (rest := [record for record in (*waiting, *aside) if id(record) not in taken]):
+            _write(self.unused_path, rest)
+        elif taken:
+            self.unused_path.unlink()
+        return set(found), len(aside)
+
+    def _current_answers(self) -> list[dict[str, Any]]:
+        answers = [(line, record) for line, record in _read(self.path) if "answer" in record]
+        for line, record in answers:
+            if changed := self._other_settings(record):
+                raise ValueError(
+                    f"{self.path}, line {line}: this was answered with other settings: {', '.join(changed)}. "
+                    "Keep to those, or give another --out."
+                )
+        return [record for _, record in answers]
+
+    def _other_settings(self, record: dict[str, Any]) -> list[str]:
+        return [name for name, value in self.setup.items() if record["made_from"].get(name) != value]
+
+
+def _stored(record: dict[str, Any]) -> Stored:
+    return Stored(record, record["made_from"].get("content"), record["made_from"]["request"])
+
+
+def _lines(records: Iterable[Mapping[str, object]]) -> bytes:
+    return "".join(f"{json.dumps(record)}\n" for record in records).encode()
+
+
+def _write(path: Path, records: Iterable[Mapping[str, object]]) -> None:
+    write_durably(path, lambda partial: partial.write_bytes(_lines(records)))
+
+
+def _read(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    lines = numbered_lines(path) if path.exists() else []
+    for place, line in lines:
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            if place == lines[-1][0] and LINE_START.startswith(line.rstrip("\0")[: len(LINE_START)]):
+                return
+            record = None
+        if fault := _fault(record):
+            raise ValueError(f"{path}, line {place}: {fault}")
+        yield place, record
+
+
+def _fault(record: object) -> str | None:
+    fields = record if isinstance(record, dict) else {}
+    if isinstance(fields.get("format"), int) and fields["format"] > FORMAT_VERSION:
+        return f"this is format {fields['format']}, and this code reads {FORMAT_VERSION}. Upgrade leanvlm."
+    kinds = {"format": int, "number": int, "made_from": dict}
+    if all(isinstance(fields.get(name), kind) for name, kind in kinds.items()):
+        made_from = fields["made_from"]
+        texts = fields.get("answer", ""), made_from.get("request"), made_from.get("content", "")
+        if all(isinstance(text, str) for text in texts):
+            return None
+    return "this is not an answer that leanvlm wrote. Give another --out."
 
 
 @contextmanager
 def opened_answers(path: Path, requests: Sequence[Request], setup: Mapping[str, Any]) -> Iterator[AnswerFile]:
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path} is not a plain file, so a batch could not resume from it. Give the name of a file.")
+    require_writable(path)
     target = path.resolve() if path.is_symlink() else path
     require_writable(target)
     with only_writer(target.with_name(f".{target.name}.lock"), str(path)):

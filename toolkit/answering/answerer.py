@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..models.pruning.report import RowReport
 from ..processors.chat_inputs import Dialogue, Media, check_question, dialogue_inputs
+from ..processors.image_limits import require_fitting_images
 from ..processors.image_reading import read_image
 from ..processors.input_limits import DEFAULT_LIMITS, Limits
 from ..processors.video_reading import FRAMES, read_video
@@ -65,6 +66,7 @@ class Answerer:
             raise ValueError("This model takes no audio. Leave it out, or give a converted Megrez-O as --model.")
         if sources.videos and not self.config.watches:
             raise ValueError("This model takes no video. Give some of its frames as images, or another --model.")
+        require_fitting_images(self.processor, sources.images, self.limits, self.context)
         return Media(
             [read_image(image, allow_urls=self.allow_urls) for image in sources.images],
             sources.clips,
@@ -81,6 +83,7 @@ class Answerer:
         """A batch on the CPU. Far too many words or images are refused without processing them all."""
         for media, turns in dialogues:
             self.limits.check_characters("".join(turns), self.context)
+            require_fitting_images(self.processor, media.images, self.limits, self.context)
             if len(media.images) > FEW_IMAGES:
                 self._try_first_images(media, turns)
         return self._checked(dialogues, "The prompt")

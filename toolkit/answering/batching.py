@@ -2,18 +2,19 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import groupby
 from math import log2
 from pathlib import Path
 from typing import Any
 
-from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
-from PIL import Image
-from torch import OutOfMemoryError
+from accelerate.utils.memory import clear_device_cache
 
+from ..faults import cause_of, is_device_fault, is_out_of_memory
 from ..hardware import to_model
 from ..processors.chat_inputs import Dialogue
+from ..processors.image_reading import header_size
 from .answerer import Answerer
 from .request_file import Request
 
@@ -40,12 +41,10 @@ def like_sized(requests: Sequence[Request], size: int) -> list[list[Request]]:
 
 def _image_size(source: str | Path) -> tuple[int, int]:
     """The area and the shape, which decide a model's number of tokens, both in coarse steps."""
-    if isinstance(source, Path) and source.is_file():
-        try:
-            with warnings.catch_warnings(action="ignore"), Image.open(source) as image:
-                return round(log2(image.width * image.height) / 2), round(3 * abs(log2(image.width / image.height)))
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-            pass  # it is reported when it is read
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):  # a fault is reported when the image is read
+        if size := header_size(source):
+            width, height = size
+            return round(log2(width * height) / 2), round(3 * abs(log2(width / height)))
     return 0, 0
 
 
@@ -78,9 +77,9 @@ class BatchRunner:
         model = self.load_model()
         try:
             replies = self.answerer.replies(model, to_model(inputs, model))
-        except (ValueError, RuntimeError, MemoryError) as error:
-            if not isinstance(error, ValueError) and not is_out_of_memory(error):
-                raise  # the model or the device is at fault, not the request
+        except Exception as error:
+            if is_device_fault(error):
+                raise
             return self._failed(requests, error)
         return errors | {number: reply.to_dict() for number, reply in zip(dialogues, replies, strict=True)}
 
@@ -94,10 +93,10 @@ class BatchRunner:
                     self.answerer.check_question(request.question)
                 yield request.number, Dialogue(self.answerer.read(request.sources), [request.question])
             except ValueError as error:
-                errors[request.number] = _error(request, str(error))
+                errors[request.number] = _error(request, cause_of(error))
 
     def _failed(self, requests: Sequence[Request], error: Exception) -> Outcomes | None:
-        cause = str(error) if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
+        cause = cause_of(error)
         if is_out_of_memory(error):
             error.__traceback__ = None  # its frames hold the tensors
             clear_device_cache(garbage_collection=True)
@@ -109,10 +108,4 @@ class BatchRunner:
 
 
 def _error(request: Request, cause: str) -> dict[str, str]:
-    return {"error": f"line {request.line}: {' '.join(cause.split())}"}
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """The CPU's allocator raises a plain `RuntimeError`, whose words differ between systems."""
-    is_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return is_cpu or isinstance(error, OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)
+    return {"error": f"line {request.line}: {cause}"}

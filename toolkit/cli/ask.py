@@ -5,6 +5,7 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from io import TextIOWrapper
 from itertools import chain
 from pathlib import Path
 from time import perf_counter
@@ -14,13 +15,15 @@ from PIL import Image
 
 from ..answering.answerer import Sources
 from ..answering.chat import Chat
+from ..faults import cause_of, is_device_fault
 from ..processes import joined_team
 from ..processors.chat_inputs import Dialogue
 from ..processors.video_reading import FRAMES
 from .ask_batch import BATCH_SIZE, answer_batch
 from .asking import Asking, add_asking_flags, answer
 from .limit_flags import add_limit_flags, pixel_limit
-from .options import SOME_FAILED, positive_integer, say
+from .options import SOME_FAILED, positive_integer
+from .terminal import emit, say
 
 USAGE = """%(prog)s [options] IMAGE... QUESTION
        %(prog)s [options] --video FILE [IMAGE...] QUESTION
@@ -70,7 +73,7 @@ def run(arguments: Namespace) -> int:
 
 def _report(result: dict[str, Any], arguments: Namespace) -> None:
     if arguments.json:
-        print(json.dumps(result), flush=True)
+        emit(json.dumps(result))
     say(
         "{tokens_kept} of {visual_tokens} visual tokens kept to the last layer, {keep:.0%} on average; "
         "the tower ran on {tower_keep:.0%} of the patches; "
@@ -93,10 +96,13 @@ def _chat(images: list[str], arguments: Namespace) -> int:
         start, clock = perf_counter(), asking.clock()
         try:
             reply = chat.ask(question, streamer=clock)
-        except ValueError as error:
+        except Exception as error:
+            if isinstance(error, OSError) or is_device_fault(error):  # the former from printing
+                raise
+            cause = cause_of(error)
             if arguments.json:
-                print(json.dumps({"error": str(error)}), flush=True)
-            say(f"refused: {error}" + f" {FORGET} forgets the earlier questions." * ("--max-prompt" in str(error)))
+                emit(json.dumps({"error": cause}))
+            say(f"refused: {cause}" + f" {FORGET} forgets the earlier questions." * ("--max-prompt" in cause))
             status = SOME_FAILED
         else:
             _report(asking.result(chat.model, reply, clock.times[0] - start), arguments)
@@ -104,6 +110,8 @@ def _chat(images: list[str], arguments: Namespace) -> int:
 
 
 def _typed_lines() -> Iterator[str]:
+    if isinstance(sys.stdin, TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so that a line in another encoding is refused alone
     if not sys.stdin.isatty():
         yield from (line.lstrip("\ufeff").strip() for line in sys.stdin)
         return

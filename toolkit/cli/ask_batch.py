@@ -3,22 +3,27 @@
 import json
 from argparse import Namespace
 from collections import Counter
+from itertools import chain
 from typing import Any
 
 from ..answering.answer_file import AnswerFile, opened_answers
 from ..answering.batching import BatchRunner, like_sized
 from ..answering.request_file import read_requests, short_digest
 from ..checkpoints import identity
+from ..files import require_apart
 from ..hardware import dtype_name
 from ..processes import Team
 from .asking import Asking
-from .options import SOME_FAILED, note, progress_bar
+from .options import SOME_FAILED, progress_bar, pruning_files
+from .terminal import emit, one_line, say
 
 BATCH_SIZE = 8
 
 
 def answer_batch(arguments: Namespace, team: Team) -> int:
     requests = read_requests(arguments.batch) if team.leads else []
+    named = (file for request in requests for file in request.files)
+    require_apart(arguments.out, "--out", chain([arguments.batch], pruning_files(arguments), named))
     asking = Asking.from_flags(arguments, team)
     setup = _setup(asking)
     team.require_alike(setup)
@@ -27,11 +32,13 @@ def answer_batch(arguments: Namespace, team: Team) -> int:
         team.help_with(runner.answer)
         return 0
     with opened_answers(arguments.out, requests, setup) as answers:
+        if answers.set_aside:
+            say(f"{answers.set_aside} answers fit no request now, and are kept in {answers.unused_path}")
         counts = _answer_the_rest(answers, runner, team)
         answers.finish()
     result = {"out": str(arguments.out), "requests": len(requests), **counts}
     summary = "{out}: {answered} answered, {earlier} answered earlier, {failed} failed".format(**result)
-    print(json.dumps(result) if arguments.json else summary)
+    emit(json.dumps(result) if arguments.json else one_line(summary))
     return SOME_FAILED if counts["failed"] else 0
 
 
@@ -56,6 +63,6 @@ def _answer_the_rest(answers: AnswerFile, runner: BatchRunner, team: Team) -> Co
             for outcome in outcomes.values():
                 counts["failed" if "error" in outcome else "answered"] += 1
                 if "error" in outcome:
-                    note(f"failed: {outcome['error']}")
+                    say(f"failed: {outcome['error']}")
             bar.update(len(outcomes))
     return counts

@@ -17,11 +17,12 @@ from ..models.pruning.report import RowReport
 from ..models.pruning.settings import PruningSettings
 from ..processes import ALONE, Team
 from ..processors.chat_inputs import Dialogue
-from ..processors.image_reading import read_image
+from ..processors.image_reading import header_size, read_image
 from ..processors.video_reading import FRAMES
 from .limit_flags import chosen_limits
 from .loading_flags import Loader, add_loading_flags, chosen_source
 from .options import DEFAULT_MODEL, add_pruning_flags, chosen_settings, positive_integer
+from .terminal import emit
 
 
 class Answered(NamedTuple):
@@ -56,7 +57,7 @@ class AnswerPrinter(TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         text = text if self.started else text.lstrip()
         self.started = self.started or bool(text)
-        super().on_finalized_text(text, stream_end)
+        emit(text, end="\n" * stream_end)
 
 
 class Asking(NamedTuple):
@@ -103,7 +104,8 @@ def answer(
     if os.path.isfile(arguments.question):  # noqa: PTH113 - Path.is_file raises on text too long for a file name
         raise ValueError(f"The last argument, {arguments.question}, is a file. Add a question after the images.")
     chosen_limits(arguments).check_count(len(paths) + len(clip_paths) + len(video_paths))
-    images = [read_image(path, allow_urls=arguments.allow_urls) for path in paths]  # before anything is downloaded
+    # Headers are checked before the model is downloaded. A URL or a pipe has to be read for that.
+    images = [path if header_size(path) else read_image(path, allow_urls=arguments.allow_urls) for path in paths]
     asking = Asking.from_flags(arguments)
     media = asking.answerer.read(Sources(images, clip_paths, video_paths))
     start = perf_counter()

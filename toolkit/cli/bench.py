@@ -14,6 +14,7 @@ from ..evaluation.naming import named_settings
 from ..evaluation.shapes import SHAPES, random_model
 from ..evaluation.timing import Contender, stock_twin, weight_bytes
 from ..evaluation.workloads import chat_workload, synthetic_workload, visual_tokens
+from ..files import require_apart
 from ..hardware import describe, dtype_name
 from ..processors.image_reading import read_image
 from .bench_table import format_report
@@ -24,8 +25,9 @@ from .options import (
     add_pruning_flags,
     listed_settings,
     positive_integer,
-    say,
+    pruning_files,
 )
+from .terminal import emit, say
 
 DEFAULT_QUESTION = "What does this picture show?"
 
@@ -56,6 +58,8 @@ def _measure(arguments: Namespace) -> None:
         raise ValueError("A shape has no tokenizer, so it cannot read --question. Leave it out, or give --model.")
     if arguments.shape and (arguments.device_map or arguments.revision):
         raise ValueError("A shape is built on one device, not loaded. Leave out --device-map and --revision.")
+    if arguments.journal:
+        require_apart(arguments.journal, "--journal", [*filter(None, [arguments.image]), *pruning_files(arguments)])
     image = read_image(arguments.image or str(files("leanvlm") / "sample.png"))
     if arguments.shape and not arguments.image:
         image = image.resize(SHAPES[arguments.shape].image_size or image.size)
@@ -96,4 +100,4 @@ def _measure(arguments: Namespace) -> None:
     ]
     results = Benchmark(contenders, workload, arguments.batch, arguments.new_tokens, say).run(arguments.rounds, journal)
     report = {**setup, "rounds": arguments.rounds, "weight_bytes": weight_bytes(model), "results": results}
-    print(json.dumps(report) if arguments.json else format_report(report))
+    emit(json.dumps(report) if arguments.json else format_report(report))

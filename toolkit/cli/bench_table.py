@@ -3,6 +3,7 @@
 from typing import Any
 
 from .tables import markdown_table
+from .terminal import one_line
 
 PARTS = {
     "first_token": "Time to first token",
@@ -26,7 +27,9 @@ def format_report(report: dict[str, Any]) -> str:
         "{model}{random}; {hardware}; {dtype}; {weights} MB of weights\n"
         "Tokens per row: {visual_tokens} visual, {text_tokens} text. Median (least-most) of {rounds} rounds.\n"
     ).format(
-        **report, random=" with random weights" * report["random_weights"], weights=_megabytes(report["weight_bytes"])
+        **report | {"model": one_line(report["model"])},
+        random=" with random weights" * report["random_weights"],
+        weights=_megabytes(report["weight_bytes"]),
     )
     return "\n".join([heading, table])
 

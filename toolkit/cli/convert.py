@@ -2,6 +2,7 @@
 
 import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
 from typing import Any
 
 from ..conversions.assembly import assemble, assembled_config
@@ -9,8 +10,10 @@ from ..conversions.chunked_conversion import retrieval_config
 from ..conversions.model_card import NEEDS_TRAINING, NOT_FOR_RETRIEVAL, read_card
 from ..conversions.publishing import push, require_pushable
 from ..conversions.repository import convert, is_for_retrieval, source_config
+from ..conversions.sources import require_outside
 from .loading_flags import at_revision
-from .options import add_pruning_flags, chosen_settings, say
+from .options import add_pruning_flags, chosen_settings, pruning_files
+from .terminal import emit, one_line, say
 
 CONVERTING, ASSEMBLING = "SOURCE OUT", "--family smallvlm --vision TOWER --text LM OUT"
 
@@ -53,6 +56,8 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     _require_one_form(arguments)
+    if arguments.force:
+        require_outside(Path(arguments.out or arguments.source), pruning_files(arguments))
     if arguments.push is not None:
         require_pushable(arguments.push, arguments.force)  # before the long work
     source = at_revision(arguments.text or arguments.source, arguments.revision)
@@ -73,7 +78,7 @@ def run(arguments: Namespace) -> None:
     if arguments.push is not None:
         result["pushed"] = push(out, arguments.push, public=arguments.public, force=arguments.force)
         say(f"pushed to {result['pushed']}")
-    print(json.dumps(result) if arguments.json else out)
+    emit(json.dumps(result) if arguments.json else one_line(out))
 
 
 def _require_one_form(arguments: Namespace) -> None:

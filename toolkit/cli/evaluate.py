@@ -17,6 +17,7 @@ from .limit_flags import pixel_limit
 from .loading_flags import chosen_source
 from .options import listed_settings, whole_number
 from .tables import markdown_table, share_cell, speedup_cell
+from .terminal import emit, one_line
 
 BASELINES = ({"method": "downscale", "tiles": 2}, {"method": "downscale", "tiles": 1})
 
@@ -39,7 +40,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _evaluate(arguments: Namespace, team: Team) -> None:
-    questions = team.from_leader(lambda: chosen_questions(arguments))
+    questions = team.from_leader(lambda: chosen_questions(arguments, arguments.plot, "--plot"))
     if arguments.plot and not arguments.timed:
         raise ValueError("The plot shows time, and --timed 0 measures none. Raise it, or leave out --plot.")
     if arguments.plot:
@@ -72,15 +73,17 @@ def _evaluate(arguments: Namespace, team: Team) -> None:
             for index, question in enumerate(questions)
         ],
     }
-    print(json.dumps(report) if arguments.json else format_report(report))
-    if arguments.plot:
-        plot_scores(results, f"{Path(arguments.model).name}, {len(questions)} questions", arguments.plot)
+    try:
+        emit(json.dumps(report) if arguments.json else format_report(report))
+    finally:  # also if nobody reads the table
+        if arguments.plot:
+            plot_scores(results, f"{one_line(Path(arguments.model).name)}, {len(questions)} questions", arguments.plot)
 
 
 def format_report(report: dict[str, Any]) -> str:
     results = report["results"]
     lines = [
-        "{model}; {hardware}; {dtype}".format(**report),
+        one_line("{model}; {hardware}; {dtype}".format(**report)),
         "{questions} questions, {timed} of them timed. In brackets: a share's paired 95% interval, and a speed-up's "
         "range over the questions.".format(**results[0]),
     ]
@@ -88,7 +91,12 @@ def format_report(report: dict[str, Any]) -> str:
         lines.append(f"{report['without_answers']} have no answers, and count as right if they agree with stock.")
     lines += ["", _table(results)]
     for group in results[0]["sets"] if len(results[0]["sets"]) > 1 else ():
-        lines += ["", f"{group}:", "", _table([{"name": one["name"], **one["sets"][group]} for one in results])]
+        lines += [
+            "",
+            f"{one_line(group)}:",
+            "",
+            _table([{"name": one["name"], **one["sets"][group]} for one in results]),
+        ]
     return "\n".join(lines)
 
 

@@ -11,11 +11,13 @@ from ..conversions.loading import load_processor
 from ..evaluation.examiner import Examiner
 from ..evaluation.questions import Question, by_image, read_questions, spread_sample
 from ..evaluation.work_folder import WorkFolder
+from ..files import require_apart
 from ..hardware import dtype_name
 from ..processes import ALONE, Team
 from .limit_flags import add_limit_flags, chosen_limits
 from .loading_flags import Loader, add_loading_flags, chosen_source
-from .options import DEFAULT_MODEL, add_pruning_flags, positive_integer, progress_bar, say
+from .options import DEFAULT_MODEL, add_pruning_flags, positive_integer, progress_bar, pruning_files
+from .terminal import say
 
 
 def add_examining_flags(parser: ArgumentParser) -> None:
@@ -36,8 +38,12 @@ def add_examining_flags(parser: ArgumentParser) -> None:
     add_limit_flags(parser, "image_pixels", "prompt_tokens")
 
 
-def chosen_questions(arguments: Namespace) -> list[Question]:
+def chosen_questions(arguments: Namespace, output: Path | None, flag: str) -> list[Question]:
+    """`output` is the file that `flag` names, which must be none of the inputs."""
     questions = read_questions(arguments.questions)
+    if output:
+        images = (question.image for question in questions)
+        require_apart(output, flag, [*arguments.questions, *pruning_files(arguments), *images])
     if arguments.sample:
         sample = set(spread_sample(questions, arguments.sample))
         questions = [question for question in questions if question in sample]

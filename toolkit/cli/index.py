@@ -9,7 +9,8 @@ from typing import Any
 
 from ..checkpoints import fingerprint
 from ..conversions.hub_source import Source
-from ..conversions.loading import load_processor, load_retriever_config
+from ..conversions.loading import GETTING_A_RETRIEVER, load_processor, load_retriever_config
+from ..models.chunked.configuration_chunked import ChunkedImageConfig
 from ..processes import ALONE, Team, joined_team
 from ..retrieval.index_store import INDEX_FORMAT, MANIFEST, read_manifest, write_manifest
 from ..retrieval.indexing import IndexWriter, locked, require_same_model
@@ -21,17 +22,17 @@ from .options import (
     SOME_FAILED,
     add_pruning_flags,
     chosen_settings,
-    note,
     positive_integer,
     progress_bar,
 )
+from .terminal import emit, one_line, say
 
 ENCODING = ("chunks", "min_pixels", "max_pixels")
 
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("pages", nargs="+", type=Path, metavar="PAGES", help="images, PDFs, and folders of them")
-    parser.add_argument("--model", help="a converted retrieval model (default: that of the existing index)")
+    parser.add_argument("--model", help=f"a converted retrieval model (default: the index's). {GETTING_A_RETRIEVER}")
     parser.add_argument("--out", type=Path, required=True, metavar="INDEX", help="a new folder, or an index to update")
     for name in ENCODING:
         parser.add_argument(
@@ -45,6 +46,15 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def load_retriever(source: Source, arguments: Namespace, team: Team = ALONE) -> Any:
     return Loader.from_flags(source, load_retriever_config(source), arguments, team).load()
+
+
+def retriever_config(source: Source, is_remembered: bool) -> ChunkedImageConfig:
+    """`is_remembered` if the index names the model, and no flag does."""
+    try:
+        return load_retriever_config(source)
+    except OSError as error:
+        moved = " If the index's model has moved, name it with --model." * is_remembered
+        raise OSError(f"{error}{moved} {GETTING_A_RETRIEVER}") from error
 
 
 def named_model(arguments: Namespace, manifest: dict[str, Any]) -> tuple[str, str | None]:
@@ -61,7 +71,7 @@ def run(arguments: Namespace) -> int:
             return 0
         result = _update(arguments, team)
     summary = "{index}: {encoded} pages encoded, {unchanged} unchanged, {removed} removed".format(**result)
-    print(json.dumps(result) if arguments.json else f"{summary}; {len(result['skipped'])} skipped")
+    emit(json.dumps(result) if arguments.json else f"{one_line(summary)}; {len(result['skipped'])} skipped")
     return SOME_FAILED if result["skipped"] else 0
 
 
@@ -95,7 +105,7 @@ def _update(arguments: Namespace, team: Team) -> dict[str, Any]:
     return {
         "index": str(folder),
         **writer.counts,
-        "skipped": [" ".join(one.reason.split()) for one in sorted(skipped)],
+        "skipped": [one.reason for one in sorted(skipped)],
     }
 
 
@@ -110,7 +120,7 @@ def _take(found: Finding, writer: IndexWriter, skipped: set[Skipped], bar: Any) 
 def _skip(found: Skipped, skipped: set[Skipped]) -> None:
     """Each process that has a share of a damaged file finds it so."""
     if found not in skipped:
-        note(f"skipped: {' '.join(found.reason.split())}")
+        say(f"skipped: {found.reason}")
     skipped.add(found)
 
 
@@ -122,9 +132,10 @@ def _manifest(arguments: Namespace, stored: dict[str, Any] | None) -> dict[str, 
     """An index keeps its settings: flags may repeat them, but not change them."""
     name, revision = named_model(arguments, stored or {})
     if not name:
-        raise ValueError("A new index needs --model: a retrieval model that leanvlm convert wrote.")
+        raise ValueError(f"A new index needs --model, a converted retrieval model. {GETTING_A_RETRIEVER}")
     source = at_revision(name, revision)
-    config, asked = load_retriever_config(source), {name: getattr(arguments, name) for name in ENCODING}
+    config = retriever_config(source, is_remembered=not arguments.model)
+    asked = {name: getattr(arguments, name) for name in ENCODING}
     if stored is not None:
         require_same_model(arguments.out, stored, source)
         config.pruning = stored["pruning"]

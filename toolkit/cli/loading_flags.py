@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..conversions.hub_source import Source, with_options
 from ..conversions.loading import load
+from ..conversions.model_paths import utf8_path
 from ..conversions.quantized import fixed_dtype
 from ..hardware import pick_device, pick_dtype
 from ..models.pruning.methods import Pruning
@@ -33,6 +34,7 @@ def add_loading_flags(parser: ArgumentParser) -> None:
 
 
 def at_revision(name: str, revision: str | None) -> Source:
+    name = utf8_path(name)
     if revision is not None and Path(name).is_dir():
         raise ValueError(f"{name} is a folder, and only a model on the Hub has revisions. Leave out {revision!r}.")
     return name if revision is None else with_options(name, revision=revision)

@@ -1,10 +1,9 @@
 """The entry point. Results go to stdout and progress to stderr; a user's mistake exits 2 with one line."""
 
 import os
-import signal
 import sys
 import warnings
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -12,9 +11,12 @@ from typing import NoReturn
 
 from transformers.utils import logging
 
-from ..answering.batching import is_out_of_memory
+from ..conversions.disk_space import needing_space
+from ..faults import cause_of, is_out_of_memory
+from ..interrupts import INTERRUPTED, cleaning_up_on_signals
 from . import ask, bench, convert, evaluate, index, mix, search, show, tune
-from .options import MISTAKE, say
+from .options import MISTAKE
+from .terminal import drop_unwritable_output, one_line, say
 
 COMMANDS = {
     "ask": ask,
@@ -27,13 +29,12 @@ COMMANDS = {
     "index": index,
     "search": search,
 }
-INTERRUPTED = 130
-OUT_OF_MEMORY = "Memory ran out. Give less input, prune more, or take a smaller model."
+CLOSED_PIPE = 141  # as a shell reports a program that SIGPIPE ended
 
 
 class OneLineParser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(MISTAKE, f"{self.prog}: error: {message}. See '{self.prog} --help'.\n")
+        self.exit(MISTAKE, f"{self.prog}: error: {one_line(message)}. See '{self.prog} --help'.\n")
 
 
 def build_parser() -> ArgumentParser:
@@ -48,34 +49,42 @@ def build_parser() -> ArgumentParser:
 
 @contextmanager
 def _command_line_manners() -> Iterator[None]:
-    """Quieten transformers, unless TRANSFORMERS_VERBOSITY is set, and let a termination clean up as Ctrl-C does."""
+    """Quieten transformers, unless TRANSFORMERS_VERBOSITY is set, and print each warning as one line."""
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     if "TRANSFORMERS_VERBOSITY" not in os.environ:
         logging.set_verbosity_error()
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {' '.join(str(message).split())}")
             yield
     finally:
-        signal.signal(signal.SIGTERM, handler)
         logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
     try:
-        with _command_line_manners():
-            return COMMANDS[arguments.command].run(arguments) or 0
-    except (ValueError, OSError, ImportError, RuntimeError, MemoryError) as error:
-        if not isinstance(error, ValueError | OSError | ImportError) and not is_out_of_memory(error):
-            raise
-        message = f"{OUT_OF_MEMORY} {error}" if is_out_of_memory(error) else str(error)
-        say(f"leanvlm {arguments.command}: error: {' '.join(message.split())}")
-        return MISTAKE
+        with cleaning_up_on_signals():
+            return _run(build_parser().parse_args(argv))
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:
+        return CLOSED_PIPE
+    finally:
+        drop_unwritable_output()
+
+
+def _run(arguments: Namespace) -> int:
+    try:
+        with _command_line_manners(), needing_space("a file"):
+            return COMMANDS[arguments.command].run(arguments) or 0
+    except BrokenPipeError:
+        raise
+    except Exception as error:
+        if not isinstance(error, ValueError | OSError | ImportError) and not is_out_of_memory(error):
+            raise
+        say(f"leanvlm {arguments.command}: error: {cause_of(error)}")
+        return MISTAKE

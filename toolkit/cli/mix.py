@@ -17,7 +17,8 @@ from ..generation.sampling import logits_processors
 from .limit_flags import add_limit_flags, pixel_limit
 from .loading_flags import add_loading_flags
 from .mix_loading import bindings, load_for_mixing
-from .options import DEFAULT_MODEL, MISTAKE, add_pruning_flags, positive_integer, say, whole_number
+from .options import DEFAULT_MODEL, MISTAKE, add_pruning_flags, positive_integer, whole_number
+from .terminal import emit, say
 
 SAMPLING = ("temperature", "top_k", "top_p")
 
@@ -72,10 +73,10 @@ def run(arguments: Namespace) -> int:
         names = files or (None if arguments.explain else ())
         array = expand(arguments.prompt, names, max_variants=arguments.max_variants, max_depth=arguments.max_depth)
     except PromptError as error:
-        say(f"leanvlm mix: error: {_in_flags(error)}")  # on several lines, for the caret
+        say(*f"leanvlm mix: error: {_in_flags(error)}".split("\n"))  # on several lines, for the caret
         return MISTAKE
     if arguments.explain:
-        print(json.dumps(_explained(array)) if arguments.json else array)
+        emit(json.dumps(_explained(array)) if arguments.json else array)
     else:
         with pixel_limit(arguments):
             _continue(array, files, arguments)
@@ -93,7 +94,7 @@ def _explained(array: PromptArray) -> dict[str, Any]:
 
 def _continue(array: PromptArray, files: dict[str, str], arguments: Namespace) -> None:
     options = _checked_options(arguments)
-    model, processor, images = load_for_mixing(files, arguments)
+    model, processor, images = load_for_mixing(array, files, arguments)
     generator = PromptArrayGenerator(model, processor)
     streams = not arguments.json and arguments.sequences == 1
     if arguments.seed is not None:
@@ -101,9 +102,9 @@ def _continue(array: PromptArray, files: dict[str, str], arguments: Namespace) -
     printer = ContinuationPrinter(generator.tokenizer, generator.special.eos) if streams else None
     texts = generator(arguments.prompt, images=images, streamer=printer, **options)
     if arguments.json:
-        print(json.dumps({"texts": texts, **_explained(array), "model": arguments.model}))
+        emit(json.dumps({"texts": texts, **_explained(array), "model": arguments.model}))
     elif not streams:
-        print(*(f"{number}: {text!r}" for number, text in enumerate(texts)), sep="\n")
+        emit("\n".join(f"{number}: {text!r}" for number, text in enumerate(texts)))
 
 
 def _checked_options(arguments: Namespace) -> dict[str, Any]:
@@ -148,3 +149,6 @@ class ContinuationPrinter(TextStreamer):
     def end(self) -> None:
         if self.started:
             super().end()
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        emit(text, end="\n" * stream_end)

@@ -91,8 +91,18 @@ def listed_settings(config: Any, arguments: Namespace) -> list[PruningSettings]:
     return settings
 
 
+def pruning_files(arguments: Namespace) -> list[str]:
+    """Those that `--pruning` reads."""
+    given = [arguments.pruning] if isinstance(arguments.pruning, str) else arguments.pruning or []
+    return [*filter(_is_file_name, given)]
+
+
+def _is_file_name(source: str) -> bool:
+    return not source.lstrip().startswith("{")
+
+
 def _given(source: str) -> dict[str, Any]:
-    if not source.lstrip().startswith("{"):
+    if _is_file_name(source):
         return read_pruning(source).to_dict()
     try:
         return read_settings(json.loads(source)).to_dict()
@@ -113,15 +123,6 @@ def _changed(
     return config.pruning_settings(
         {name: value for name, value in stored.items() if not (budget and name in BUDGETS)} | changes
     )
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
-
-
-def note(message: str) -> None:
-    """As `say`, above a progress bar."""
-    tqdm.write(message, sys.stderr)
 
 
 def progress_bar(title: str, unit: str, **options: Any) -> Any:

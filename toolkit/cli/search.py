@@ -9,18 +9,19 @@ from typing import Any
 from PIL import ImageDraw
 
 from ..conversions.hub_source import Source
-from ..conversions.loading import load_processor, load_retriever_config
-from ..files import digest_of, require_writable, staged_file
+from ..conversions.loading import load_processor
+from ..files import digest_of, require_apart, require_writable, staged_file
 from ..processors.control_tokens import require_valid_text
 from ..retrieval.indexing import require_same_model
 from ..retrieval.page_files import open_pages
 from ..retrieval.page_index import Hit, PageIndex, file_of
-from .index import load_retriever, named_model
+from .index import load_retriever, named_model, retriever_config
 from .limit_flags import add_limit_flags, chosen_limits, pixel_limit
 from .loading_flags import add_loading_flags, at_revision
-from .options import positive_integer, say
+from .options import positive_integer
 from .show import FORMATS
 from .tables import markdown_table
+from .terminal import emit, say
 
 MARK = (213, 94, 0)
 
@@ -48,25 +49,34 @@ def run(arguments: Namespace) -> None:
         raise ValueError("The query is empty. Say what you are looking for.")
     index = PageIndex.open(arguments.index)
     source = at_revision(*named_model(arguments, index.manifest))
-    try:
-        context = load_retriever_config(source).text_config.max_position_embeddings
-    except FileNotFoundError as error:
-        raise FileNotFoundError(f"{error} If the index's model has moved, name it with --model.") from error
+    context = retriever_config(source, is_remembered=not arguments.model).text_config.max_position_embeddings
     require_same_model(arguments.index, index.manifest, source)
     hits = index.search(_query_vector(source, context, arguments), arguments.top)
     rows = [{name: value for name, value in hit._asdict().items() if name != "file_digest"} for hit in hits]
     if arguments.json:
-        print(json.dumps({"query": arguments.query, "hits": rows}, default=str))
+        emit(json.dumps({"query": arguments.query, "hits": rows}, default=str))
     else:
         cells = [[f"{hit.score:.3f}", str(hit.file), str(hit.page), ", ".join(map(str, hit.box))] for hit in hits]
-        print(markdown_table(["Score", "File", "Page", "Left, top, right, bottom"], cells))
-    if (out := arguments.draw) is not None:
-        targets = [out] if out.suffix.lower() in FORMATS else [out / f"hit-{rank + 1}.png" for rank in range(len(hits))]
-        if indexed := {target.resolve() for target in targets} & {file_of(index.folder, page) for page in index.pages}:
-            raise ValueError(f"Drawing would replace the indexed page {indexed.pop()}. Give another place to --draw.")
+        emit(markdown_table(["Score", "File", "Page", "Left, top, right, bottom"], cells))
+    if arguments.draw is not None:
         with pixel_limit(arguments):
-            for hit, target in zip(hits, targets, strict=False):
-                _draw(hit, target)
+            _draw_all(index, hits, arguments.draw)
+
+
+def _draw_all(index: PageIndex, hits: list[Hit], out: Path) -> None:
+    """A page that cannot be drawn is reported after the others are."""
+    targets = [out] if out.suffix.lower() in FORMATS else [out / f"hit-{rank + 1}.png" for rank in range(len(hits))]
+    indexed, faults = {file_of(index.folder, page) for page in index.pages}, []
+    for target in targets:
+        require_apart(target, "place to --draw", indexed, "indexed page")
+        require_writable(target)
+    for hit, target in zip(hits, targets, strict=False):
+        try:
+            _draw(hit, target)
+        except ValueError as error:
+            faults.append(str(error))
+    if faults:
+        raise ValueError(" ".join(dict.fromkeys(faults)))
 
 
 def _query_vector(source: Source, context: int, arguments: Namespace) -> Any:
@@ -84,7 +94,6 @@ def _query_vector(source: Source, context: int, arguments: Namespace) -> Any:
 def _draw(hit: Hit, target: Path) -> None:
     if digest_of(hit.file) != hit.file_digest:
         raise ValueError(f"{hit.file} has changed since it was indexed, so the band cannot be drawn. Index it again.")
-    require_writable(target)
     with open_pages(hit.file) as pages:
         image = pages.read(hit.page).copy()
     left, top, right, bottom = hit.box

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from ..conversions.loading import load_config
 from ..evaluation.drawing import draw, panels
-from ..files import require_writable, staged_file
+from ..files import require_apart, require_writable, staged_file
 from .asking import add_asking_flags, answer
 from .limit_flags import add_limit_flags, pixel_limit
 from .loading_flags import chosen_source
-from .options import say
+from .options import pruning_files
+from .terminal import emit, say
 
 FORMATS = (".png", ".jpg", ".jpeg", ".webp")
 
@@ -26,8 +27,8 @@ def run(arguments: Namespace) -> None:
     out = arguments.out or Path(f"{Path(arguments.image).stem}-pruning.png")
     if out.suffix.lower() not in FORMATS:
         raise ValueError(f"Cannot draw to {out}. End its name in one of: {', '.join(FORMATS)}.")
-    if out.exists() and Path(arguments.image).exists() and out.samefile(arguments.image):
-        raise ValueError(f"Writing {out} would replace the image. Give another --out.")
+    require_apart(out, "--out", [arguments.image], "image")
+    require_apart(out, "--out", pruning_files(arguments))
     require_writable(out)
     if hasattr(load_config(chosen_source(arguments)), "query_num"):
         raise ValueError(
@@ -43,5 +44,5 @@ def run(arguments: Namespace) -> None:
     with staged_file(out) as partial:
         sheet.save(partial)
     if arguments.json:
-        print(json.dumps({**done.result, "out": str(out), "stages": [panel.caption for panel in stages]}))
+        emit(json.dumps({**done.result, "out": str(out), "stages": [panel.caption for panel in stages]}))
     say(f"wrote {out}")

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+from .terminal import one_line
+
 
 def markdown_table(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *body, strict=True)]
-    rows = [header, ["-" * width for width in widths], *body]
+    rows = [[one_line(cell).replace("|", "\\|") for cell in row] for row in (header, *body)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 

@@ -17,6 +17,7 @@ from .limit_flags import pixel_limit
 from .loading_flags import chosen_source
 from .options import listed_settings, positive_integer
 from .tables import markdown_table, share_cell, speedup_cell
+from .terminal import emit, one_line
 
 VERDICTS = {
     tuning.CONFIRMED: "{questions} questions that were not searched on confirm that it keeps {quality:.1%}.",
@@ -48,7 +49,7 @@ def run(arguments: Namespace) -> None:
 def _tune(arguments: Namespace, team: Team) -> None:
     if not 0 < arguments.quality <= 1:
         raise ValueError(f"--quality must be a share above 0 and at most 1, such as 0.98; got {arguments.quality}.")
-    questions = team.from_leader(lambda: chosen_questions(arguments))
+    questions = team.from_leader(lambda: chosen_questions(arguments, arguments.out, "--out"))
     tuning.split_questions(questions)
     _require_replaceable(arguments.out)
     config = load_config(chosen_source(arguments))
@@ -69,7 +70,7 @@ def _tune(arguments: Namespace, team: Team) -> None:
     }
     write_pruning(arguments.out, tuned.settings, found)
     result = {"out": str(arguments.out), "pruning": tuned.settings.to_dict(), **found}
-    print(json.dumps(result) if arguments.json else _format(result))
+    emit(json.dumps(result) if arguments.json else _format(result | {"out": one_line(arguments.out)}))
 
 
 def _require_replaceable(path: Path) -> None:

@@ -1,7 +1,8 @@
 """Putting questions to one model under several settings. Replies share work; timings share none."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache, partial
 from importlib.metadata import version
@@ -15,6 +16,7 @@ from torch import Tensor
 from ..answering.answerer import Answerer
 from ..checkpoints import revision
 from ..conversions.hub_source import Source
+from ..faults import cause_of, is_device_fault
 from ..hardware import describe, device_of, dtype_name, to_model
 from ..models.common.image_output import PER_TOKEN, LeanImageOutput
 from ..models.pruning.settings import NoPruning, PruningSettings
@@ -86,12 +88,13 @@ class Examiner:
 
     def _replies_to(self, question: Question, contenders: Sequence[Contender]) -> dict[str, Reply]:
         inputs = cache(partial(self._inputs, question))
-        return {
-            one.name: self.work.value(
-                "replies", self._key(question, one.settings), partial(self._reply, one, question, inputs)
-            )
-            for one in contenders
-        }
+        with _naming(question):
+            return {
+                one.name: self.work.value(
+                    "replies", self._key(question, one.settings), partial(self._reply, one, question, inputs)
+                )
+                for one in contenders
+            }
 
     def times(self, contenders: Sequence[Contender], questions: Sequence[Question]) -> dict[str, list[float]]:
         """Seconds from the image file to the finished reply. For each question, all contenders run in turn."""
@@ -121,10 +124,7 @@ class Examiner:
         )
 
     def _inputs(self, question: Question) -> Any:
-        try:
-            inputs = self.answerer.inputs([Dialogue(Media([read_image(question.image)]), [question.prompt])])
-        except ValueError as error:
-            raise ValueError(f"{question.where}: {error}") from error
+        inputs = self.answerer.inputs([Dialogue(Media([read_image(question.image)]), [question.prompt])])
         return to_model(inputs, self.model)
 
     def _text(self, sequences: Tensor, inputs: Any) -> str:
@@ -137,8 +137,9 @@ class Examiner:
     def _time(self, contender: Contender, question: Question) -> float:
         wait_for(self.model)
         start = perf_counter()
-        inputs = self._inputs(question)
-        self._text(contender.model.generate(**inputs, **contender.options, **self.decoding(question)), inputs)
+        with _naming(question):
+            inputs = self._inputs(question)
+            self._text(contender.model.generate(**inputs, **contender.options, **self.decoding(question)), inputs)
         return perf_counter() - start
 
     @torch.no_grad()
@@ -178,6 +179,17 @@ class Examiner:
     def _encode(self, inputs: dict[str, Any], pixels: dict[str, Any], settings: PruningSettings) -> dict[str, Tensor]:
         images = self.model.model.encode_media(inputs, pixels, settings)["image"]
         return {name: torch.cat([*images[name]]).cpu() for name in PER_TOKEN if name in images}
+
+
+@contextmanager
+def _naming(question: Question) -> Iterator[None]:
+    """A score without one of its questions would mislead, so its fault ends the run. The work so far is kept."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) or is_device_fault(error):
+            raise
+        raise ValueError(f"{question.where}: {cause_of(error)}") from error
 
 
 def _warn_of_cuts(cut: Sequence[Question]) -> None:

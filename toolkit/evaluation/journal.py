@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..files import require_writable, write_durably
+
 FORMAT_VERSION = 1
 
 
@@ -14,9 +16,11 @@ class Journal:
     def __init__(self, path: Path | None, setup: dict[str, Any]) -> None:
         self.path = path
         self.content: dict[str, Any] = {"format": FORMAT_VERSION, "setup": json.loads(json.dumps(setup)), "results": {}}
-        if path is not None and path.exists():
-            self._resume(path)
-        self._write()  # a path that cannot be written fails now, not after the first result
+        if path is not None:
+            require_writable(path)
+            if path.exists():
+                self._resume(path)
+        self._write()  # a full disk is found now, not after the first result
 
     def _resume(self, path: Path) -> None:
         try:
@@ -40,6 +44,5 @@ class Journal:
 
     def _write(self) -> None:
         if self.path is not None:
-            partial = self.path.with_name(f".{self.path.name}.partial")
-            partial.write_text(json.dumps(self.content, indent=1), encoding="utf-8")
-            partial.replace(self.path)
+            text = json.dumps(self.content, indent=1)
+            write_durably(self.path, lambda partial: partial.write_text(text, encoding="utf-8"))

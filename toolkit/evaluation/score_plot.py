@@ -36,7 +36,8 @@ def plot_scores(results: Sequence[dict[str, Any]], title: str, path: Path) -> No
             "capsize": 2,
         }
         axes.errorbar(result["seconds"], 100 * result["score"], bars, label=result["name"], **style)
-    axes.set(xlabel="seconds from image file to finished answer", ylabel="score, %", title=title, xlim=(0, None))
+    axes.set(xlabel="seconds from image file to finished answer", ylabel="score, %", xlim=(0, None))
+    axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.25)
     figure.legend(loc="outside right upper", fontsize="small", frameon=False)
     with staged_file(path) as partial:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ..conversions.disk_space import needing_space
 from ..files import require_writable, staged_file
 
 FORMAT_VERSION = 1
@@ -33,7 +34,8 @@ class WorkFolder:
             raise ValueError(f"{path} is in format {version!r}, and this code reads {FORMAT_VERSION}. Upgrade leanvlm.")
 
     def file(self, kind: str, key: Any, suffix: str) -> Path:
-        (self.path / kind).mkdir(exist_ok=True)
+        with needing_space(self.path / kind):
+            (self.path / kind).mkdir(exist_ok=True)
         return self.path / kind / f"{sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]}{suffix}"
 
     def value(self, kind: str, key: Any, make: Callable[[], Any]) -> Any:
@@ -50,7 +52,7 @@ class WorkFolder:
     def tensors(self, kind: str, key: Any, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         file = self.file(kind, key, ".safetensors")
         try:
-            return load_file(file)
+            return load_file(file, backend="pread")  # mapping takes only paths that are UTF-8
         except (FileNotFoundError, SafetensorError):
             made = make()
         with staged_file(file) as partial:

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..conversions.model_paths import NOT_UTF8
 from ..files import read_text, write_durably
 
 INDEX_FORMAT = 1
@@ -61,11 +62,11 @@ def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
 
 
 def read_parts(folder: Path) -> list[Part]:
-    """Those in force, oldest first. Their tensors are mapped from the files."""
+    """Those in force, oldest first. Their tensors are mapped from the files, which takes a path that is UTF-8."""
     parts = []
     for file in reversed(part_files(folder)):
         try:
-            with safe_open(file, "pt") as stored:
+            with safe_open(file, "pt", backend="pread" if NOT_UTF8.search(str(file)) else "mmap") as stored:
                 notes = stored.metadata()
                 pages = [Page(*fields) for fields in json.loads(notes["pages"])]
                 parts.append(Part(pages, stored.get_tensor("vectors"), stored.get_tensor("norms")))

@@ -1,5 +1,6 @@
 """Bringing an index up to date with files of pages. Each page is stored as soon as it is encoded."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import torch
 from torch.nn.functional import pad
 
 from ..checkpoints import fingerprint
+from ..conversions.disk_space import needing_space
 from ..conversions.loading import Source
 from ..files import only_writer
 from .index_store import MANIFEST, Page, Part, joined, part_files, read_parts, write_part
@@ -33,7 +35,8 @@ def locked(folder: Path) -> Iterator[None]:
     """Make or take the folder of an index, for one writer, and clear away what a killed one left."""
     if folder.is_file() or (not (folder / MANIFEST).exists() and any(folder.glob("[!.]*"))):
         raise FileExistsError(f"{folder} holds something other than an index. Give a new folder as --out.")
-    folder.mkdir(parents=True, exist_ok=True)
+    with needing_space(folder):
+        folder.mkdir(parents=True, exist_ok=True)
     with only_writer(folder / LOCK, f"the index {folder}"):
         for partial in folder.glob(".*.partial.*"):
             partial.unlink()
@@ -81,7 +84,7 @@ class IndexWriter:
 
     def finish(self, places: Sequence[Path]) -> None:
         """Join the index into one file, without the pages of files that are gone from the folders among `places`."""
-        folders = [place.resolve() for place in places if place.is_dir()]
+        folders = [place.resolve() for place in places if os.path.isdir(place)]  # noqa: PTH112 - Path may raise
 
         def is_wanted(page: Page) -> bool:
             file = file_of(self.folder, page)

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL.Image import Image
+from torch import Tensor
 
+from ..faults import cause_of, is_device_fault
 from ..models.chunked.band_scoring import to_int8
+from ..models.chunked.modeling_chunked import ChunkedImageModel
 from .index_store import Page
 from .page_files import digest_of, open_pages
 
@@ -63,7 +66,7 @@ class PageEncoder:
             self.by_file[page.path].append(page)
 
     def findings(self, share: Share) -> Iterator[Finding]:
-        """What cannot be read is `Skipped`. Trouble with the model is raised."""
+        """What cannot be read or encoded is `Skipped`. A fault in loading the model, or of the device, is raised."""
         for found in self._read(share):
             yield found if isinstance(found, Skipped | ShareDone) else self._encoded(share.file, *found)
 
@@ -77,13 +80,13 @@ class PageEncoder:
                     for number in (one for one in range(share.first, pages.total + 1, share.step) if one not in done):
                         try:
                             image = pages.read(number)
-                        except ValueError as error:
-                            yield Skipped(file, number, f"page {number}: {error}" if pages.total > 1 else str(error))
+                            pixels = sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:32]
+                        except Exception as error:
+                            yield Skipped(file, number, f"page {number}: " * (pages.total > 1) + _reason(file, error))
                             continue
-                        pixels = sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:32]
                         yield Page(path, number, pages.total, digest, pixels, [*image.size], 0), image
-        except (ValueError, OSError) as error:
-            yield Skipped(file, 0, str(error))
+        except Exception as error:
+            yield Skipped(file, 0, _reason(file, error))
         yield ShareDone(len(done) if share.first == 1 else 0)
 
     @torch.no_grad()
@@ -92,15 +95,29 @@ class PageEncoder:
             return NewPage(page, None)
         model = self.load_model()
         try:
-            inputs = model.prepare_images(image, **self.manifest["encoding"])
-        except ValueError as error:
-            return Skipped(file, page.page, f"{file}, page {page.page}: {str(error).partition(': ')[2]}")
-        rows = int(inputs["image_grid_thw"][0, 1]) // model.config.vision_config.spatial_merge_size
-        embeddings = model(**inputs, pruning=self.manifest["pruning"]).embeddings.cpu()
-        if not embeddings.isfinite().all():
-            raise ValueError(f"The model's output is not finite in {model.dtype}. Give another --dtype.")
+            inputs = self._inputs(model, image)
+            rows = int(inputs["image_grid_thw"][0, 1]) // model.config.vision_config.spatial_merge_size
+            embeddings = model(**inputs, pruning=self.manifest["pruning"]).embeddings.cpu()
+            if not embeddings.isfinite().all():
+                raise ValueError(f"The model's output is not finite in {model.dtype}. Give another --dtype.")
+        except Exception as error:
+            if is_device_fault(error):
+                raise
+            return Skipped(file, page.page, f"{file}, page {page.page}: {cause_of(error)}")
         self.known_pixels.add(page.digest)
         return NewPage(page._replace(rows=rows), to_int8(embeddings)[0].numpy())
+
+    def _inputs(self, model: ChunkedImageModel, image: Image) -> Mapping[str, Tensor]:
+        try:
+            return model.prepare_images(image, **self.manifest["encoding"])
+        except ValueError as error:  # it starts with the image's place in the batch
+            raise ValueError(str(error).partition(": ")[2] or error) from error
+
+
+def _reason(file: Path, error: Exception) -> str:
+    """The readers' own errors name the file."""
+    cause = cause_of(error)
+    return cause if file.name in str(error) else f"{file}: {cause}"
 
 
 def _relative(file: Path, folder: Path) -> str:

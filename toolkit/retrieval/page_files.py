@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from math import sqrt
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from PIL import Image
 
@@ -23,28 +23,47 @@ class Pages(NamedTuple):
 
 
 def find_files(places: Sequence[Path], on_error: Callable[[OSError], None]) -> list[Path]:
-    """Each named file, and within folders the images and PDFs that are not hidden. Linked folders are left out."""
+    """Each named file, and within folders the images and PDFs that are not hidden. Linked folders are left out.
+
+    A place that cannot be reached goes to `on_error`, unless that holds for all.
+    """
+    faults = {place: fault for place in places if (fault := _fault_of(place))}
+    if faults and len(faults) == len(set(places)):
+        raise faults[places[0]]
+    for fault in faults.values():
+        on_error(fault)
     files = []
-    for place in places:
-        if not place.exists():
-            raise FileNotFoundError(f"There is no file or folder {place}. Check the path.")
+    for place in (place for place in places if place not in faults):
         files += [] if place.is_dir() else [place]
-        for folder, folders, names in os.walk(place, onerror=on_error) if place.is_dir() else ():
+        walk = os.walk(place, onerror=lambda error: on_error(_worded(error))) if place.is_dir() else ()
+        for folder, folders, names in walk:
             folders[:] = sorted(name for name in folders if not name.startswith("."))
             shown = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
             files += [file for file in shown if file.suffix.lower() in SUFFIXES]
     return [*dict.fromkeys(file.parent.resolve() / file.name for file in files)]
 
 
+def _fault_of(place: Path) -> OSError | None:
+    try:
+        return None if place.exists() else FileNotFoundError(f"There is no file or folder {place}. Check the path.")
+    except OSError as error:
+        return _worded(error)
+
+
+def _worded(error: OSError) -> OSError:
+    return OSError(f"Cannot read {error.filename}: {error.strerror}. Check the path and its permissions.")
+
+
 @contextmanager
 def open_pages(path: Path) -> Iterator[Pages]:
     """Pillow and PDFium tell the format by the contents. If both refuse, the name decides whose reason is given."""
     with ExitStack() as stack:
+        file = stack.enter_context(path.open("rb"))
         try:
-            pages = _image_pages(open_image(stack.enter_context(path.open("rb")), str(path)), str(path))
+            pages = _image_pages(open_image(file, str(path)), str(path))
         except NotAnImage as refusal:
             try:
-                pages = stack.enter_context(_open_pdf(path))
+                pages = stack.enter_context(_open_pdf(file, path))
             except ValueError as error:
                 raise (error if path.suffix.lower() == ".pdf" else refusal) from error.__cause__
         yield pages
@@ -65,18 +84,20 @@ def _image_pages(image: Image.Image, name: str) -> Pages:
 def _guarded(path: Path, call: Callable[[], Any]) -> Any:
     try:
         return call()
-    except (OSError, SyntaxError, TypeError, EOFError, KeyError, RuntimeError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:
         raise ValueError(f"{path} is damaged ({error}). Save or copy it again.") from error
 
 
 @contextmanager
-def _open_pdf(path: Path) -> Iterator[Pages]:
+def _open_pdf(file: BinaryIO, path: Path) -> Iterator[Pages]:
     try:
         import pypdfium2
     except ImportError as error:
         raise ValueError(f"{path} is a PDF, which needs PDFium: pip install pypdfium2") from error
     try:
-        document = pypdfium2.PdfDocument(path)
+        document = pypdfium2.PdfDocument(file)
     except pypdfium2.PdfiumError as error:
         if "password" in str(error).lower() or "security" in str(error).lower():
             raise ValueError(f"{path} is encrypted. Save a copy without the password.") from error
