@@ -96,6 +96,12 @@ def test_devices(smolvlm):
     assert [layer.mlp.up_proj.weight.is_meta for layer in layers] == [False] * 3 + [True] * 5
 
 
+def test_quantization(smolvlm):
+    pytest.importorskip("bitsandbytes")
+    assert run("quantization.md")["model"].is_loaded_in_4bit
+    assert [main([*words, "--max-new-tokens", "2"]) for words in commands("quantization.md")] == [0]
+
+
 @torch.enable_grad()
 def test_ecosystem(smolvlm):
     learnt = [weight for name, weight in run("ecosystem.md")["model"].named_parameters() if "lora_B" in name]
