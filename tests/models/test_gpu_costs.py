@@ -56,8 +56,8 @@ def test_token_methods_take_at_most_twice_the_stock_models_operations(toy):
 
 def test_tower_savings_take_at_most_twice_the_stock_models_operations():
     toy = TOYS["idefics3"](depth=30)  # SmolVLM-256M's
-    methods = {"method": "auto"}, {"method": "downscale"}, {"method": "random", "skip_in_tower": True}
-    assert_at_most_twice_stock(toy, pages(toy), methods)
+    methods = [{"method": "auto"}, {"method": "auto", "keep": 0.5}, {"method": "downscale"}]
+    assert_at_most_twice_stock(toy, pages(toy), [*methods, {"method": "random", "skip_in_tower": True}])
 
 
 @pytest.mark.parametrize(
