@@ -15,4 +15,5 @@ def test_a_dry_run_on_the_cpu_without_a_network(tmp_path):
     for row in ("Time to first token", "Decoding, tokens/s", "Peak memory"):
         assert report.count(row) == 2
     profiles = json.loads((tmp_path / "smolvlm-tiny-batch-1.json").read_text())["results"]
-    assert profiles["profile of auto"]["cache_bytes"] < profiles["profile of stock"]["cache_bytes"] / 2
+    auto, stock = (profiles[f"profile of {name}"]["cache_bytes"] for name in ("auto", "stock"))
+    assert auto < stock * 3 / 4  # of two layers, the first keeps its length

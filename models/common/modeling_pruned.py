@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
@@ -267,7 +267,7 @@ class PrunedHead(PreTrainedModel):
     def pruned_forward(
         self, *, logits_to_keep: int | Tensor = 0, prompt_mask: Tensor | None = None, **inputs: Any
     ) -> LeanCausalLMOutput:
-        targets = Targets(**{field.name: inputs.pop(field.name) for field in fields(Targets) if field.name in inputs})
+        targets = Targets(**{name: inputs.pop(name) for name in Targets._fields if name in inputs})
         trains = targets.num_items_in_batch is not None or (self.training and torch.is_grad_enabled())
         if targets.are_given or (trains and prompt_mask is None):
             outputs = self._run_labelled(self._labelled_batch(inputs, targets, logits_to_keep, prompt_mask), inputs)

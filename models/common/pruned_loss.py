@@ -1,7 +1,7 @@
 """The targets of one `forward`, and the loss over the positions that pruning left."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,7 @@ from transformers.modeling_utils import slice_logits_to_keep
 IGNORED_LABEL = -100
 
 
-@dataclass(frozen=True)
-class Targets:
+class Targets(NamedTuple):
     """The keywords of `forward` that transformers' loss reads. Labels go with the input's columns, or the logits'."""
 
     labels: Tensor | None = None

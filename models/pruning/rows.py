@@ -95,8 +95,9 @@ class Rows:
     def of_live_tokens(self, values: Tensor) -> Tensor:
         """From a value for each of the call's columns, one for each live token. A merged one has its members' mean."""
         values = self.first_columns.to(values.device).masked(take(values, self.first_columns.values), 0)
-        for shortening in self.history:
-            values = shortening.apply(values)
+        with own_precision(values.device):
+            for shortening in self.history:
+                values = shortening.apply(values)
         return values
 
 

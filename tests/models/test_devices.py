@@ -16,7 +16,7 @@ def assert_same_outputs(model, toy, inputs):
     plain = toy.lean()
     for pruning in SETTINGS:
         assert_close(*(step_logits(generate(one, inputs, 2, pruning=pruning)) for one in (model, plain)))
-    assert_close(model(**inputs).logits, plain(**inputs).logits)
+    assert_close(model(**inputs).logits, plain(**inputs, pruning=model.config.pruning).logits)
 
 
 @pytest.mark.parametrize(

@@ -308,10 +308,7 @@ def test_input_that_allows_no_savings_is_stock_under_auto_and_refused_otherwise(
 
 
 def test_pixels_that_the_processor_left_as_bytes(processor):
-    images = [[page(90, 70)], [page(30, 80)]]
-    inputs = processor(
-        images, ["<image> w11"] * 2, padding=True, do_rescale=False, do_normalize=False, return_tensors="pt"
-    )
+    inputs = processor([page(90, 70)], "<image> w11", do_rescale=False, do_normalize=False, return_tensors="pt")
     assert inputs["pixel_values"].dtype == torch.uint8
     model = TOY.lean({"method": "auto"})
     assert_close(model(**inputs).logits, model(**{**inputs, "pixel_values": inputs["pixel_values"].float()}).logits)

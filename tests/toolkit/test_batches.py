@@ -151,7 +151,7 @@ def test_a_finished_batch_loads_no_model_and_its_file_stays_as_it_is(batch, monk
     batch()
     before = Path("answers.jsonl").read_bytes()
     Path("answers.jsonl").chmod(0o600)
-    monkeypatch.setattr("leanvlm.cli.asking.load", None)
+    monkeypatch.setattr("leanvlm.cli.loading_flags.load", None)
     assert (batch()["earlier"], Path("answers.jsonl").read_bytes()) == (2, before)
     assert Path("answers.jsonl").stat().st_mode & 0o777 == 0o600
 

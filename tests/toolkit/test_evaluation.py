@@ -192,7 +192,7 @@ def test_timings_share_nothing(command, calls, toy, monkeypatch):
 @only_on("idefics3", "megrezo", "qwen3_vl")
 def test_mistakes_come_before_the_model(command, questions, monkeypatch, name, flags, line, reason):
     monkeypatch.chdir(questions.parent)
-    monkeypatch.setattr("leanvlm.cli.examining.load", None)
+    monkeypatch.setattr("leanvlm.cli.loading_flags.load", None)
     questions.write_text(f"{questions.read_text()}\n{line}")
     status, out, err = command(name, *flags)
     assert (status, out, err.count("\n")) == (2, "", 1)

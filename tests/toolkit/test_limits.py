@@ -66,7 +66,7 @@ def test_far_too_many_images_are_refused_before_all_are_processed(cli, llava, mo
         return real(processor, dialogues, **options)
 
     monkeypatch.setattr(answerer, "dialogue_inputs", counting)
-    monkeypatch.setattr("leanvlm.cli.asking.load", None)
+    monkeypatch.setattr("leanvlm.cli.loading_flags.load", None)
     said = cli("ask", *["0.png"] * 64, "w20", "--model", llava, "--max-prompt-tokens", 400)[2]
     assert ("first 16 images alone, the prompt has 579 tokens" in said, counts) == (True, [2, 11, 16])
 

@@ -6,8 +6,9 @@ import resource
 import shutil
 import sys
 from base64 import b64encode
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from hashlib import sha256
+from io import StringIO
 from pathlib import Path
 
 import pytest
@@ -187,8 +188,9 @@ def test_a_full_disk_is_named_and_the_same_command_goes_on(cli, llava, retriever
         "convert": (("convert", llava, "out"), "out"),
         "show": (("show", "0.png", "w20", *model_flags(llava)), "0-pruning.png"),
     }[name]
-    with room_for(500 if name == "tune" else 1000):
-        status, _, said = cli(*arguments)
+    with room_for(700 if name == "index" else 1000), redirect_stderr(StringIO()) as log:
+        status = cli(*arguments)[0]
+    said = log.getvalue()
     assert status == 2
     assert all(part in said.splitlines()[-1] for part in ("Cannot write", "File too large", "Free some disk")), said
     assert not [*Path().rglob(".*partial*")]

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from functools import cache, partial
 from importlib.metadata import version
@@ -76,9 +76,10 @@ class Examiner:
         def about_image(own: list[Question]) -> list[dict[str, Reply]]:
             return [self._replies_to(question, contenders) for question in own]
 
-        groups, steps = by_image(questions), iter(self.progress(questions, "answering"))
-        next(steps, None)  # a step counts as done when the next is taken
-        results = self.team.map(groups, about_image, lambda own: [next(steps, None) for _ in own])
+        groups = by_image(questions)
+        with closing(step for step in self.progress(questions, "answering")) as steps:  # before any error is printed
+            next(steps, None)  # a step counts as done when the next is taken
+            results = self.team.map(groups, about_image, lambda own: [next(steps, None) for _ in own])
         found = dict(zip(chain(*groups), chain(*results), strict=True))
         if self.team.leads:
             _warn_of_cuts(

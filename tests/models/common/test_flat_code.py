@@ -42,6 +42,7 @@ def test_shipped_code_is_flat_and_needs_only_transformers(kind):
                 "PIL",
                 "jinja2",
                 "accelerate",
+                "pillow_heif",  # within `try`
                 *optional,
                 *sys.stdlib_module_names,
             }
