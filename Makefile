@@ -34,7 +34,8 @@ $(OLDEST): | $(VENV)/.torch
 
 # A quick set on the oldest supported torch, in an environment of its own: conda-forge has a small CPU build of it.
 TORCH_ENV := $(VENV)/torch-$(OLDEST_TORCH)
-TORCH_TESTS ?= tests/models tests/processors tests/generation tests/conversions tests/toolkit
+TORCH_TESTS ?= tests/models tests/processors tests/generation tests/conversions tests/toolkit \
+	tests/integration/test_smolvlm.py::test_the_model_cards_example_answers_without_leanvlm
 test-oldest-torch: $(TORCH_ENV)/.installed
 	$(TORCH_ENV)/bin/pip install --quiet --no-deps --force-reinstall .
 	OMP_NUM_THREADS=1 $(TORCH_ENV)/bin/pytest --numprocesses $(WORKERS) --dist worksteal --grid values $(TORCH_TESTS)

@@ -51,11 +51,18 @@ class Team:
         return torch.device(device.type, index)
 
     def from_leader(self, make: Callable[[], Result]) -> Result:
-        """Only the leader calls `make`. All get its result."""
+        """Only the leader calls `make`. All get its result.
+
+        Not by a broadcast: gloo's thread would need the GIL to free its tensors, and torch 2.6 holds that while it
+        waits for the thread in `destroy_process_group`.
+        """
         box: list[Any] = [make() if self.leads else None]
-        if self.size > 1:
-            with _talking():
-                distributed.broadcast_object_list(box)
+        with _talking():
+            if self.leads:
+                for rank in range(1, self.size):
+                    distributed.send_object_list(box, rank)
+            else:
+                distributed.recv_object_list(box, 0)
         return box[0]
 
     def require_alike(self, own: Mapping[str, Any]) -> None:

@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import modeling_flash_attention_utils as flash
 
@@ -26,6 +27,13 @@ class Operations(TorchDispatchMode):
         return result
 
 
+def fuses_grouped_queries():
+    with Operations() as seen:
+        scaled_dot_product_attention(torch.ones(1, 2, 4, 8), *torch.ones(2, 1, 1, 4, 8), enable_gqa=True)
+    return any("flash_attention" in name for name in seen.names)
+
+
+@pytest.mark.skipif(not fuses_grouped_queries(), reason="this torch's CPU kernel takes no grouped queries")
 def test_sdpa_runs_fused_and_no_square_matrix_is_built(toy, side):
     toy = replace(toy, side=24)
     model, inputs = toy.lean(), toy.inputs(toy.prompt(1, 30), toy.prompt(1, 4), toy.prompt(0, 9), side=side)
@@ -42,7 +50,7 @@ def plain_flash(queries, keys, values, causal, softmax_scale, **_):
     mask = causal_lower_right(queries.shape[1], keys.shape[1]) if causal else None
     by_head = [tensor.transpose(1, 2) for tensor in (queries, keys, values)]
     by_head[1:] = [tensor.repeat_interleave(queries.shape[2] // keys.shape[2], dim=1) for tensor in by_head[1:]]
-    return torch.nn.functional.scaled_dot_product_attention(*by_head, mask, scale=softmax_scale).transpose(1, 2)
+    return scaled_dot_product_attention(*by_head, mask, scale=softmax_scale).transpose(1, 2)
 
 
 def plain_flash_varlen(
@@ -84,7 +92,8 @@ def test_transformers_flash_path_with_a_plain_kernel(toy, side, batched, monkeyp
 
 
 def test_autocast_does_not_lower_the_choosing(toy):
-    model, inputs, products = toy.lean({"pruning_loc": [0]}), toy.inputs(toy.prompt()), []
+    model, products = toy.lean({"pruning_loc": [0]}), []
+    inputs = toy.encoded(model, toy.inputs(toy.prompt()))
 
     class Products(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):

@@ -16,6 +16,7 @@ from tests.toys import assert_close
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="transformers cannot shard weights on an older torch")
 def test_every_family_and_method(tmp_path):
     for family in FAMILIES:
         TOYS[family.name](depth=3).save(tmp_path / family.name)

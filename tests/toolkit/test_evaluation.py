@@ -22,7 +22,7 @@ from leanvlm.processors.chat_inputs import chat_inputs
 from tests.toy_families import only_on
 from tests.toys import SAMPLE_IMAGE, Idefics3Toy, SmallVLMToy, tokenizer
 
-PROMPTS = ["w20 w21", "w30 w31 w32"]
+PROMPTS = ["w22 w23", "w30 w31 w32"]
 
 
 def picture(seed):
