@@ -145,6 +145,7 @@ class SmallVLMForConditionalGeneration(PrunedGenerationMixin, SmallVLMPreTrained
     """SmallVLM, which prunes visual tokens by `config.pruning`. It takes the outputs of `SmallVLMProcessor`."""
 
     _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.language_model.embed_tokens.weight"}
+    _tp_plan: ClassVar[dict[str, str]] = {"lm_head": "colwise_gather_output"}  # a tied table is sharded
 
     def __init__(self, config: SmallVLMConfig) -> None:
         super().__init__(SmallVLMConfig.from_stock(config))

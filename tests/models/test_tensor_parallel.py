@@ -1,11 +1,13 @@
 """Under tensor parallelism, on two CPU processes, every rank keeps the tokens and gives the logits of a plain run."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from leanvlm.models.families import FAMILIES
 from leanvlm.models.llama.tensor_parallel_heads import all_heads
@@ -16,10 +18,21 @@ from tests.toys import assert_close
 ROOT = Path(__file__).parents[2]
 
 
+def save_tied(source, folder):
+    """The same, with the table of embeddings as its head."""
+    folder.mkdir()
+    config = json.loads((source / "config.json").read_text())
+    for part in (config, config.get("text_config", {})):
+        part["tie_word_embeddings"] = True
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = load_file(source / "model.safetensors")
+    save_file({name: weight for name, weight in weights.items() if "lm_head" not in name}, folder / "model.safetensors")
+
+
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="transformers cannot shard weights on an older torch")
 def test_every_family_and_method(tmp_path):
     for family in FAMILIES:
-        TOYS[family.name](depth=3).save(tmp_path / family.name)
+        save_tied(TOYS[family.name](depth=3).save(tmp_path / family.name), tmp_path / f"{family.name}-tied")
     command = [sys.executable, "-m", "tests.tensor_parallel_rank", tmp_path]
     ranks = [subprocess.Popen([*command, str(rank)], cwd=ROOT, stderr=subprocess.PIPE, text=True) for rank in (0, 1)]
     try:
