@@ -141,6 +141,16 @@ def test_each_metric_has_its_own_length_of_reply(toy, checkpoint, questions, tmp
     assert [len(reply["text"].split()) for reply in replies["ours"]] == [16, 24]
 
 
+@only_on("llava")
+@pytest.mark.parametrize(("metric", "length"), [("contains", 16), ("words", 24)])
+def test_the_command_leaves_the_length_to_the_metric(cli, checkpoint, questions, tmp_path, monkeypatch, metric, length):
+    monkeypatch.setattr(examiner, "METRICS", METRICS | {"words": METRICS["words"]._replace(new_tokens=24)})
+    line = json.loads(questions.read_text().splitlines()[0])
+    questions.write_text(json.dumps(line | {"metric": metric, "answers": ["one two six ten"]}))
+    status, out, _ = cli("eval", questions, "--model", checkpoint, "--timed", 0, "--json", "--work", tmp_path / "w")
+    assert (status, json.loads(out)["max_new_tokens"]) == (0, length)
+
+
 def test_special_tokens_part_the_words_of_a_reply():
     backend = Tokenizer(models.BPE({"1": 0, "2": 1}, []))
     backend.decoder = decoders.Fuse()

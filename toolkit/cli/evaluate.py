@@ -60,7 +60,7 @@ def _evaluate(arguments: Namespace, team: Team) -> None:
     report = {
         **examiner.setup,
         "hardware": describe(device_of(examiner.model)),
-        "max_new_tokens": arguments.max_new_tokens,
+        "max_new_tokens": max(examiner.decoding(question)["max_new_tokens"] or 0 for question in questions),
         "without_answers": sum(not question.answers for question in questions),
         "pruning": {name: one.to_dict() for name, one in named.items()},
         "results": results,

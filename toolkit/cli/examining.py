@@ -24,7 +24,9 @@ def add_examining_flags(parser: ArgumentParser) -> None:
     parser.add_argument("questions", nargs="+", type=Path, metavar="QUESTIONS.jsonl", help="one file for each set")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hub id or a folder (default: %(default)s)")
     parser.add_argument("--sample", type=positive_integer, metavar="N", help="use only N questions of each file")
-    parser.add_argument("--max-new-tokens", type=positive_integer, default=16, metavar="N", help="default: %(default)s")
+    parser.add_argument(
+        "--max-new-tokens", type=positive_integer, metavar="N", help="default: 16, or 1500 for the metric words"
+    )
     parser.add_argument(
         "--work",
         type=Path,
