@@ -11,27 +11,15 @@ from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
 from time import monotonic
-from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
 SECONDS, TEST_SECONDS = 450, 170  # the most for the whole report, and for its tests
 TESTS = ["tests/test_gpu.py", "tests/models/test_two_devices.py", "-m", "gpu and not compiles", "--grid", "values"]
 
 
-class Timing(NamedTuple):
-    shape: str
-    batch: int
-    settings: tuple[str, ...]
-
-
 LLAVA, SMOLVLM = ("--retained-tokens", "192", "64"), ("--method", "auto")
-TIMINGS = [
-    Timing("llava-1.5-7b", 1, LLAVA),
-    Timing("llava-1.5-7b", 32, LLAVA),
-    Timing("smolvlm-256m", 1, SMOLVLM),
-    Timing("smolvlm-256m", 8, SMOLVLM),
-]
-DRY_TIMINGS = [Timing("llava-1.5-tiny", 2, LLAVA), Timing("smolvlm-tiny", 1, SMOLVLM)]
+TIMINGS = [("llava-1.5-7b", LLAVA, (1, 32)), ("smolvlm-256m", SMOLVLM, (1, 8))]  # shape, flags and batch sizes
+DRY_TIMINGS = [("llava-1.5-tiny", LLAVA, (2,)), ("smolvlm-tiny", SMOLVLM, (1,))]
 
 
 class Report:
@@ -68,21 +56,19 @@ def main() -> int:
     parser.add_argument("folder", nargs="?", type=Path, default=Path(f"gpu-report/{datetime.now():%Y-%m-%d-%H%M%S}"))
     parser.add_argument("--dry-run", action="store_true", help="on the CPU: list the tests, and time tiny shapes")
     arguments = parser.parse_args()
-    dry = arguments.dry_run
-    if (
-        not dry
-        and subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode
-    ):
+    dry, cuda_probe = arguments.dry_run, [sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]
+    if not dry and subprocess.run(cuda_probe).returncode:
         parser.exit(2, f"{sys.executable} has no torch that finds a CUDA device. To try the report, add --dry-run.\n")
     report = Report(arguments.folder, SECONDS)
     versions = ", ".join(f"{name} {version(name)}" for name in ("leanvlm", "torch", "transformers", "accelerate"))
     report.add(f"# GPU report{': a dry run on the CPU' * dry}\n\nPython {python_version()}, {versions}")
     report.run("tests", ["pytest", "-q", "--tb=short", *TESTS, *["--collect-only", "-q"] * dry], TEST_SECONDS)
     sizes = ["--device", "cpu", "--rounds", "1", "--new-tokens", "2"] if dry else ["--device", "cuda", "--rounds", "3"]
-    for shape, batch, settings in DRY_TIMINGS if dry else TIMINGS:
-        name = f"{shape}-batch-{batch}"
-        journal = ["--journal", str(report.folder / f"{name}.json")]
-        report.run(name, ["leanvlm", "bench", "--shape", shape, "--batch", str(batch), *settings, *sizes, *journal])
+    for shape, flags, batches in DRY_TIMINGS if dry else TIMINGS:
+        for batch in batches:
+            name = f"{shape}-batch-{batch}"
+            journal = ["--journal", str(report.folder / f"{name}.json")]
+            report.run(name, ["leanvlm", "bench", "--shape", shape, "--batch", str(batch), *flags, *sizes, *journal])
     report.add(f"Not done: {', '.join(report.failed)}." if report.failed else "All steps are done.")
     print(report.folder / "report.md")
     return bool(report.failed)

@@ -1,6 +1,6 @@
-"""How our own time and memory grow beside the language model's when a prompt has ten times the images.
+"""How the time and memory of pruning grow, beside the language model's, when a prompt has ten times the images.
 
-Ours is all choosing and merging. The weights are random, and the images are encoded beforehand.
+Pruning counts all token selection and merging. The weights are random, and the images are encoded beforehand.
 """
 
 from argparse import ArgumentParser
@@ -9,35 +9,36 @@ from contextlib import contextmanager
 from functools import partial
 from statistics import median
 from time import perf_counter
-from typing import Any
 from unittest.mock import patch
 
 import torch
 from interleaving import seconds
 from torch.profiler import ProfilerActivity, profile
+from transformers.utils import ModelOutput
 
 from leanvlm.evaluation.shapes import SHAPES, random_model
 from leanvlm.evaluation.timing import peak_bytes, trace_events
 from leanvlm.hardware import describe, pick_device, pick_dtype, synchronize
+from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.pruning.rows import PROFILER_LABEL
+from leanvlm.models.vision.tower_settings import EncoderSettings
+from leanvlm.models.vision.vision_encoder import MediaInput
 
 METHODS = ("none", "sparsevlm", "fastv", "pyramiddrop", "visionzip", "dart", "divprune")
 LABELLED = [f"leanvlm.models.llama.{module}.record_function" for module in ("pruning_decoder", "pruning_layer")]
 
 
-def prompt(model: Any, images: int) -> dict[str, Any]:
+def prompt(model: PrunedHead, images: int) -> dict[str, object]:
     config, generator = model.config, torch.Generator().manual_seed(0)
     words = torch.randint(3, config.image_token_id, (40,), generator=generator)
     ids = torch.cat([words[:5], torch.full((images * config.image_seq_length,), config.image_token_id), words[5:]])
     pixels = torch.randn(images, 3, *[config.vision_config.image_size] * 2, generator=generator)
-    inputs = {"input_ids": ids[None].to(model.device)}
-    with_cues = config.pruning_settings({"method": "visionzip"})
-    media = {"pixel_values": pixels.to(model.device, model.dtype)}
-    return inputs | {"mm_encoder_outputs": model.model.encode_media(inputs, media, with_cues)}
+    encoded = model.model.encode_batch(MediaInput("image", pixels).to(model), EncoderSettings(attention_stats=True))
+    return {"input_ids": ids[None].to(model.device), "mm_encoder_outputs": {"image": encoded}}
 
 
-def own_seconds(call: Callable[[], Any], device: torch.device) -> float:
-    """A stopwatch stands in for the profiler's label: the profiler would slow short prompts most."""
+def own_seconds(call: Callable[[], ModelOutput], device: torch.device) -> float:
+    """Time the spans labelled for the profiler with a stopwatch: the profiler would slow short prompts most."""
     spans = []
 
     @contextmanager
@@ -49,11 +50,11 @@ def own_seconds(call: Callable[[], Any], device: torch.device) -> float:
         spans.append(perf_counter() - start)
 
     with patch(LABELLED[0], stopwatch), patch(LABELLED[1], stopwatch):
-        whole = seconds(lambda: call().logits.cpu())
+        whole = seconds(lambda: call()["logits"].cpu())
     return sum(spans) or whole
 
 
-def own_bytes(call: Callable[[], Any], device: torch.device) -> int:
+def own_bytes(call: Callable[[], object], device: torch.device) -> int:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         call()
     events = trace_events(profiler)

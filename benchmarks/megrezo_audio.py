@@ -1,13 +1,11 @@
-"""The time from a clip's samples to its tokens, at Megrez-3B-Omni's audio shape with random weights."""
+"""The time to preprocess and encode an audio clip, at Megrez-3B-Omni's audio shape with random weights."""
 
-from collections.abc import Callable
 from functools import partial
 from statistics import median
-from typing import Any
 
 import numpy as np
 import torch
-from interleaving import interleaved
+from interleaving import interleaved, ratio
 
 from leanvlm import MegrezOConfig
 from leanvlm.evaluation.shapes import random_model
@@ -18,30 +16,22 @@ SECONDS, ROUNDS = (3, 30), 5
 
 
 @torch.no_grad()
-def encode(model: Any, processor: Any, samples: np.ndarray) -> None:
-    model.get_audio_features(processor.process_audio(samples))
-    synchronize(model.device)
-
-
 def main() -> None:
-    device = pick_device("auto")
-    unused = {
-        "num_hidden_layers": 4,
-        "intermediate_size": 8,
-        "vocab_size": 8,
-        "vision_config": {"num_hidden_layers": 1},
-    }
-    config = MegrezOConfig(hidden_size=2560, **unused)  # the audio tower's sizes are the defaults
-    model = random_model(config, device, pick_dtype(device, torch.bfloat16, "auto"))
+    device = pick_device()
+    # The audio encoder has its default sizes. The other parts do not run, so they are small.
+    config = MegrezOConfig(
+        hidden_size=2560, num_hidden_layers=4, intermediate_size=8, vocab_size=8, vision_config={"num_hidden_layers": 1}
+    )
+    model = random_model(config, device, pick_dtype(device, torch.bfloat16))
     processor, noise = synthetic_megrez_processor(config), np.random.default_rng(0)
-    calls: list[Callable[[], Any]] = [
-        partial(encode, model, processor, noise.uniform(-1, 1, 16000 * seconds)) for seconds in SECONDS
-    ]
-    short, long = interleaved(calls, ROUNDS)
-    ratios = sorted(theirs / own for own, theirs in zip(short, long, strict=True))
+
+    def encode(samples: np.ndarray) -> None:
+        model.get_audio_features(processor.process_audio(samples))
+        synchronize(device)
+
+    short, long = interleaved(*(partial(encode, noise.uniform(-1, 1, 16000 * one)) for one in SECONDS), rounds=ROUNDS)
     print(f"{describe(device)}; {model.dtype}; medians of {ROUNDS} rounds")
-    print(f"{SECONDS[0]} s: {median(short):.2f} s. {SECONDS[1]} s: {median(long):.2f} s.")
-    print(f"Ratio: {median(ratios):.1f} ({ratios[0]:.1f}-{ratios[-1]:.1f})")
+    print(f"{SECONDS[0]} s: {median(short):.2f} s. {SECONDS[1]} s: {median(long):.2f} s.\nRatio: {ratio(long, short)}")
 
 
 if __name__ == "__main__":

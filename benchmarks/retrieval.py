@@ -1,17 +1,15 @@
 """Pruning an A4 page at the small retrieval model's shape, with random weights; and a search of 100,000 pages."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 import torch
-from interleaving import interleaved
+from interleaving import interleaved, ratio
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, Qwen2VLImageProcessorPil
 
@@ -31,37 +29,30 @@ TEXT = {  # the width and the layers are the small model's; the other sizes are 
     "vocab_size": 8,
     "is_causal": False,
 }
-TOWER = {
-    "model_type": "qwen3_5_vision",
-    "depth": 1,
-    "hidden_size": 64,
-    "num_heads": 1,
-    "out_hidden_size": 1024,
-}  # untimed
+ENCODER = {"model_type": "qwen3_5_vision", "depth": 1, "hidden_size": 64, "num_heads": 1, "out_hidden_size": 1024}
 METHODS = ("divprune", "visionzip", "random")
 PAGES, BANDS, SIZE, ROUNDS = 100_000, 8, 1024, 7
 
 
-def row(name: str, own: list[float], baseline: list[float], ratio: Callable[[float, float], float]) -> None:
-    ratios = sorted(map(ratio, own, baseline))
-    print(f"| {name} | {median(own):.3f} | {median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f}) |")
-
-
 @torch.no_grad()
 def page() -> None:
+    """The vision encoder runs beforehand and is not timed."""
     words = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), extra_special_tokens=words)
     tokenizer.add_tokens(["[Q] ", "[D] ", "<|chunk_sep|>"])
     image = np.random.default_rng(0).integers(0, 256, (1754, 1240, 3), np.uint8)
     inputs = ChunkedImageProcessor(Qwen2VLImageProcessorPil(patch_size=16), tokenizer)(images=image)
-    config = ChunkedImageConfig(text_config=TEXT, vision_config=TOWER, image_token_id=tokenizer.vocab[words[1]])
+    config = ChunkedImageConfig(text_config=TEXT, vision_config=ENCODER, image_token_id=tokenizer.vocab[words[1]])
     model = ChunkedImageModel._from_config(config, dtype=pick_dtype(torch.device("cpu"), None)).eval()
-    seen = model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"], with_cues=True)
-    settings: list[dict[str, Any]] = [{"method": "none"}, *({"method": method, "keep": 0.33} for method in METHODS)]
-    times = interleaved([partial(model, **inputs, image_outputs=seen, pruning=one) for one in settings], ROUNDS)
+    seen = model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"], output_attention_stats=True)
+    settings: list[dict[str, object]] = [
+        {"method": "none"},
+        *({"method": method, "keep": 0.33} for method in METHODS),
+    ]
+    times = interleaved(*(partial(model, **inputs, image_outputs=seen, pruning=one) for one in settings), rounds=ROUNDS)
     print(f"{inputs['input_ids'].shape[1]} tokens, {model.dtype}\n| Pruning | Seconds | Speed-up |\n|---|---|---|")
     for one, own in zip(settings, times, strict=True):
-        row(" ".join(map(str, one.values())), own, times[0], lambda own, unpruned: unpruned / own)
+        print(f"| {' '.join(map(str, one.values()))} | {median(own):.3f} | {ratio(times[0], own, 2)} |")
 
 
 def search(folder: Path) -> None:
@@ -75,10 +66,9 @@ def search(folder: Path) -> None:
     index = PageIndex.open(folder)
     print(f"\nOpening {PAGES} pages takes {perf_counter() - start:.2f} s")
     print("| | Seconds | Of the bare product |\n|---|---|---|")
-    calls: list[Callable[[], Any]] = [lambda: matrix @ query, lambda: index.search(query)]
-    times = interleaved(calls, ROUNDS)
+    times = interleaved(lambda: matrix @ query, lambda: index.search(query), rounds=ROUNDS)
     for name, own in zip(("bare float32 product", "search"), times, strict=True):
-        row(name, own, times[0], lambda own, bare: own / bare)
+        print(f"| {name} | {median(own):.3f} | {ratio(own, times[0], 2)} |")
 
 
 if __name__ == "__main__":

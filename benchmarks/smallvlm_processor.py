@@ -1,9 +1,7 @@
 """What SmallVLMProcessor adds to the time of its image processor and tokenizer, from 0 to 100 images in a sample."""
 
-from collections.abc import Callable
 from functools import partial
 from statistics import median, quantiles
-from typing import Any
 
 import numpy as np
 from interleaving import interleaved
@@ -30,11 +28,8 @@ def main() -> None:
     for width, height, count in CASES:
         images = [Image.fromarray(noise.integers(0, 256, (height, width, 3), np.uint8)) for _ in range(count)]
         text = f"Picture: {processor.image_token}\n" * count + QUESTION
-        calls: list[Callable[[], Any]] = [
-            partial(parts_alone, processor, text, images),
-            partial(processor, text, images),
-        ]
-        alone, ours = interleaved(calls, max(40, 400 // max(count, 1)))
+        calls = partial(parts_alone, processor, text, images), partial(processor, text, images)
+        alone, ours = interleaved(*calls, rounds=max(40, 400 // max(count, 1)))
         low, added, high = quantiles(own / theirs - 1 for own, theirs in zip(ours, alone, strict=True))
         name = f"{count} of {width} x {height}" if count else "none"
         print(

@@ -1,24 +1,22 @@
-"""Joining a tower and a language model into a SmallVLM repository. The projector between them is new."""
+"""Joining a vision encoder and a language model into a SmallVLM repository, with a new projector."""
 
 import os
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
-from torch import Tensor
-from transformers import AutoTokenizer, LlamaForCausalLM, Siglip2ImageProcessorPil, Siglip2VisionModel
+from transformers import AutoTokenizer, LlamaForCausalLM, PreTrainedModel, Siglip2ImageProcessorPil, Siglip2VisionModel
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
 from ..models.pruning.methods import Pruning
 from ..models.smallvlm.configuration_smallvlm import TOWER_TYPE, SmallVLMConfig
 from ..models.smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMProjector
 from ..processors.processing_smallvlm import SmallVLMProcessor
-from .hub_source import HubOptions, Source, from_pretrained, with_options
-from .loading import load_exactly, read_config, valid_config
+from .hub_source import HubOptions, Source, explained, from_pretrained, with_options
+from .loading import load_exactly, read_config, require_unquantized, valid_config
 from .model_card import assembled_card
-from .new_tokens import set_ending, with_new_rows
-from .quantized import require_unquantized
-from .sources import checked_target, copy_licences, optional_files
+from .shards import with_new_rows
+from .sources import checked_target, copy_licences, optional_files, set_ending
 from .staging import staged_folder
 
 TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
@@ -61,12 +59,12 @@ def assemble(
     """Write a SmallVLM repository to the folder `out`, whole or not at all. Its projector needs training.
 
     Args:
-        vision: The Hub id or folder of a SigLIP2 NaFlex model, or of its tower alone.
+        vision: The Hub id or folder of a SigLIP2 NaFlex model, or of its vision encoder alone.
         text: The Hub id or folder of a Llama and its tokenizer.
         out: The new folder.
         pruning: The settings to store. By default `auto`.
         force: Replace `out` and all that it holds.
-        vision_revision: The tower's revision, in place of `revision`.
+        vision_revision: The vision encoder's revision, in place of `revision`.
         **hub_options: As in `from_pretrained`, for both sources.
     """
     vision = with_options(with_options(vision, **hub_options), revision=vision_revision)
@@ -74,15 +72,15 @@ def assemble(
     target = checked_target(out, force, vision, text)
     config = assembled_config(vision, text)
     config.pruning = config.pruning_settings({"method": "auto"} if pruning is None else pruning)
-    tokenizer = _tokenizer(text)
-    known = set(tokenizer.get_vocab().values())
-    processor = _processor(tokenizer, _image_processor(vision, config.vision_config))
-    tower = load_exactly(Siglip2VisionModel, vision, config=config.vision_config, may_hold_more=True)[0]
+    processor, new_ids = _processor(vision, text, config)
+    tokenizer = processor.tokenizer
+    encoder = load_exactly(Siglip2VisionModel, vision, config=config.vision_config, may_hold_more=True)[0]
     language_model = load_exactly(LlamaForCausalLM, text)[0]
-    _grow_embeddings(language_model, sorted(set(tokenizer.get_vocab().values()) - known))
+    for table in {language_model.model.embed_tokens.weight, language_model.lm_head.weight}:  # one, if they are tied
+        table.data = with_new_rows(table.data, new_ids)
     config.image_token_id = processor.image_token_id
-    config.text_config.vocab_size = language_model.config.vocab_size
-    model = _joined(config, tower, language_model)
+    config.text_config.vocab_size = len(language_model.lm_head.weight)
+    model = _joined(config, encoder, language_model)
     model.generation_config = language_model.generation_config
     set_ending(model.generation_config, [tokenizer.convert_tokens_to_ids(TURN_END)], tokenizer.pad_token_id)
     with staged_folder(target, force) as folder:
@@ -98,10 +96,10 @@ def assemble(
 
 def assembled_config(vision: Source, text: Source) -> SmallVLMConfig:
     """From the two configs, before the image token is added. No weights are read."""
-    tower, language_model = read_config(vision), read_config(text)
-    if tower.get("model_type") not in ("siglip2", TOWER_TYPE):
+    encoder, language_model = read_config(vision), read_config(text)
+    if encoder.get("model_type") not in ("siglip2", TOWER_TYPE):
         raise ValueError(
-            f"{vision} is a {tower.get('model_type')!r} model. The tower must be SigLIP2 NaFlex (model_type "
+            f"{vision} is a {encoder.get('model_type')!r} model. The tower must be SigLIP2 NaFlex (model_type "
             "'siglip2'), such as google/siglip2-base-patch16-naflex. SigLIP2 at a fixed resolution does not fit."
         )
     if language_model.get("model_type") != "llama":
@@ -109,68 +107,57 @@ def assembled_config(vision: Source, text: Source) -> SmallVLMConfig:
             f"{text} is a {language_model.get('model_type')!r} model. The language model must be a Llama (model_type "
             "'llama'), such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-    require_unquantized(vision, tower)
+    require_unquantized(vision, encoder)
     require_unquantized(text, language_model)
-    fields = tower if tower["model_type"] == TOWER_TYPE else tower.get("vision_config") or {}
+    fields = encoder if encoder["model_type"] == TOWER_TYPE else encoder.get("vision_config") or {}
     with valid_config():
         return SmallVLMConfig(vision_config=fields, text_config=language_model)
 
 
-def _tokenizer(text: Source) -> Any:
-    try:
+def _processor(vision: Source, text: Source, config: SmallVLMConfig) -> tuple[SmallVLMProcessor, list[int]]:
+    """The processor, and the ids of the tokens that it adds to the language model's vocabulary."""
+    message = f"The tokenizer of {text} does not load. Save one beside the weights."
+    with explained(message, ValueError, OSError, ValueError):
         tokenizer = from_pretrained(AutoTokenizer, text, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"The tokenizer of {text} does not load. Save one beside the weights. Cause: {error}"
-        ) from error
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers makes of a folder without one
         raise ValueError(f"{text} has no tokenizer. Save one beside the weights.")
-    return tokenizer
-
-
-def _image_processor(vision: Source, config: Any) -> Any:
-    if not optional_files(vision, [IMAGE_PROCESSOR_NAME, PROCESSOR_NAME]):
-        return Siglip2ImageProcessorPil(patch_size=config.patch_size, max_num_patches=config.num_patches)
-    processor = from_pretrained(Siglip2ImageProcessorPil, vision)
-    if processor.patch_size != config.patch_size:
-        raise ValueError(
-            f"The image processor of {vision} cuts patches of {processor.patch_size} pixels, and its tower takes "
-            f"{config.patch_size}. Correct the processor's patch_size."
-        )
-    return processor
-
-
-def _processor(tokenizer: Any, image_processor: Any) -> SmallVLMProcessor:
+    known = set(tokenizer.get_vocab().values())
     tokenizer.add_special_tokens({"extra_special_tokens": [TURN_START, TURN_END]}, replace_extra_special_tokens=False)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token or TURN_END
     starts_with_bos = tokenizer.bos_token is not None and tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
     tokenizer.chat_template = "{{- bos_token -}}\n" * starts_with_bos + CHAT_TEMPLATE
-    return SmallVLMProcessor(tokenizer, image_processor, tokenizer.chat_template)
+    processor = SmallVLMProcessor(tokenizer, _image_processor(vision, config), tokenizer.chat_template)
+    return processor, sorted(set(tokenizer.get_vocab().values()) - known)
 
 
-@torch.no_grad()
-def _grow_embeddings(model: Any, new_ids: list[int]) -> None:
-    tables = dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight])
-    for table in tables:  # one, if they are tied
-        table.data = with_new_rows(table, new_ids)
-    model.config.vocab_size = len(model.get_input_embeddings().weight)
+def _image_processor(vision: Source, config: SmallVLMConfig) -> Siglip2ImageProcessorPil:
+    patch_size, patches = config.vision_config.patch_size, config.vision_config.num_patches
+    if not optional_files(vision, [IMAGE_PROCESSOR_NAME, PROCESSOR_NAME]):
+        return Siglip2ImageProcessorPil(patch_size=patch_size, max_num_patches=patches)
+    processor = from_pretrained(Siglip2ImageProcessorPil, vision)
+    if processor.patch_size != patch_size:
+        raise ValueError(
+            f"The image processor of {vision} cuts patches of {processor.patch_size} pixels, and its tower takes "
+            f"{patch_size}. Correct the processor's patch_size."
+        )
+    return processor
 
 
-def _joined(config: SmallVLMConfig, tower: Any, language_model: Any) -> Any:
-    """Takes the two models' tensors without copying them. It is only fit to be saved: it has no buffers."""
+def _joined(
+    config: SmallVLMConfig, encoder: PreTrainedModel, language_model: PreTrainedModel
+) -> SmallVLMForConditionalGeneration:
+    """Takes the two models' tensors without copying them. It can only be saved: its buffers are missing."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         projector = SmallVLMProjector(config)
     parts = {
-        "model.vision_tower.": tower,
+        "model.vision_tower.": encoder,
         "model.multi_modal_projector.": projector,
         "model.language_model.": language_model.model,
         "lm_head.": language_model.lm_head,
     }
-    tensors: dict[str, Tensor] = {}
-    for prefix, part in parts.items():
-        tensors |= part.state_dict(prefix=prefix)
+    tensors = {name: value for at, part in parts.items() for name, value in part.state_dict(prefix=at).items()}
     with torch.device("meta"):
         model = SmallVLMForConditionalGeneration(config)
     model.load_state_dict(tensors, assign=True)

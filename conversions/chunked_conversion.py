@@ -1,4 +1,4 @@
-"""Turning the published retrieval layout, or a stock Qwen-VL, into a repository of ours. None of their code is run."""
+"""Converting the published retrieval model, or a stock Qwen-VL, to `ChunkedImageModel`. No remote code is run."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, Qwen2VLImageProcessorPil
+from transformers import AutoConfig, PreTrainedTokenizerBase, Qwen2VLImageProcessorPil
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
 from ..models.chunked.configuration_chunked import BACKBONES, ChunkedImageConfig
@@ -15,11 +15,17 @@ from ..models.chunked.modeling_chunked import ChunkedImageModel
 from ..models.pruning.methods import Pruning
 from ..processors.processing_chunked import ChunkedImageProcessor
 from .hub_source import Source, find_file, from_pretrained
-from .loading import GETTING_A_RETRIEVER, PUBLISHED_RETRIEVER, load, read_config, valid_config
+from .loading import (
+    GETTING_A_RETRIEVER,
+    PUBLISHED_RETRIEVER,
+    load,
+    quant_method,
+    read_config,
+    require_unquantized,
+    valid_config,
+)
 from .model_card import retrieval_card
-from .new_tokens import with_new_rows
-from .quantized import quant_method, require_unquantized
-from .shards import accounted, copy_weights, read_shapes, shard_names, write_renamed
+from .shards import accounted, copy_weights, read_shapes, shard_names, with_new_rows, write_renamed
 from .sources import checked_target, copy_licences, plain_tokenizer, read_json
 from .staging import staged_folder
 
@@ -31,7 +37,7 @@ UNUSED = re.compile(r"^(lm_head|mtp)\.|\.inv_freq$")
 
 
 def retrieval_config(source: Source, pruning: Pruning | None = None) -> ChunkedImageConfig:
-    """Our config for any source that can be converted. No weights are read."""
+    """The retrieval config for any source that can be converted. No weights are read."""
     values = read_config(source)
     kind = values.get("model_type")
     if kind not in (ChunkedImageConfig.model_type, PUBLISHED_RETRIEVER, *BACKBONES):
@@ -42,12 +48,12 @@ def retrieval_config(source: Source, pruning: Pruning | None = None) -> ChunkedI
     if kind != ChunkedImageConfig.model_type:
         require_unquantized(source, values)
     with valid_config():
-        config = ChunkedImageConfig.from_dict(values) if kind == ChunkedImageConfig.model_type else _from_theirs(values)
+        config = ChunkedImageConfig.from_dict(values) if kind == ChunkedImageConfig.model_type else _from_stock(values)
     config.pruning = config.pruning_settings(pruning)
     return config
 
 
-def _from_theirs(values: dict[str, Any]) -> ChunkedImageConfig:
+def _from_stock(values: dict[str, Any]) -> ChunkedImageConfig:
     kind = values["model_type"] if values["model_type"] in BACKBONES else "qwen3_5"
     fields = {name: value for name, value in values.items() if name not in ("model_type", "auto_map")}
     for part in ("text", "vision"):  # releases differ in how they name the parts
@@ -62,7 +68,7 @@ def _from_theirs(values: dict[str, Any]) -> ChunkedImageConfig:
 
 
 def convert_retriever(source: Source, out: str | os.PathLike[str], pruning: Pruning | None, force: bool) -> Path:
-    """A stock model gains the three tokens and a projection that changes nothing."""
+    """A stock model gains the three special tokens and an identity projection."""
     target = checked_target(out, force, source)
     values, config = read_config(source), retrieval_config(source, pruning)
     is_stock, tokenizer = values["model_type"] in BACKBONES, plain_tokenizer(source, config.text_config.vocab_size)
@@ -70,10 +76,10 @@ def convert_retriever(source: Source, out: str | os.PathLike[str], pruning: Prun
     tokenizer.add_tokens(new_tokens)
     processor = _processor(source, values, config, tokenizer)
     with staged_folder(target, force) as folder:
-        if quant_method(config):  # one of ours, which needs no change. Loading proves that every tensor is there
+        if quant_method(config):  # converted already, so the weights stay. Loading proves that every tensor is there
             copy_weights(source, load(source), folder)
         else:
-            _write_weights(source, config, is_stock, tokenizer.convert_tokens_to_ids(new_tokens), folder)
+            _write_weights(source, config, is_stock, processor.tokenizer.convert_tokens_to_ids(new_tokens), folder)
         config.architectures = [ChunkedImageModel.__name__]
         config.save_pretrained(folder)
         processor.save_pretrained(folder)
@@ -107,21 +113,23 @@ def _our_name(name: str) -> str:
     return bare if bare == name or bare.startswith(("visual.", "language_model.")) else f"language_model.{bare}"
 
 
-def _processor(source: Source, values: dict[str, Any], config: Any, tokenizer: Any) -> ChunkedImageProcessor:
+def _processor(
+    source: Source, values: dict[str, Any], config: ChunkedImageConfig, tokenizer: PreTrainedTokenizerBase
+) -> ChunkedImageProcessor:
     own, vision = read_json(source, PROCESSOR_NAME), config.vision_config
     if "leanvlm_format" in own:
         return from_pretrained(ChunkedImageProcessor, source, trust_remote_code=False)
     stored = read_json(source, IMAGE_PROCESSOR_NAME) | (own.get("image_processor") or {})
-    usual = dict.fromkeys(("image_mean", "image_std"), [0.5] * 3) if config.backbone_type.startswith("qwen3") else {}
+    if config.backbone_type.startswith("qwen3"):
+        stored = dict.fromkeys(("image_mean", "image_std"), [0.5] * 3) | stored
     images = Qwen2VLImageProcessorPil(
         patch_size=vision.patch_size,
         merge_size=vision.spatial_merge_size,
         temporal_patch_size=vision.temporal_patch_size,
-        **usual | {name: stored[name] for name in ("image_mean", "image_std", "resample") if name in stored},
+        **{name: stored[name] for name in ("image_mean", "image_std", "resample") if name in stored},
     )
-    processor = ChunkedImageProcessor(
-        images, tokenizer, **{name: values[name] for name in PROMPT_FIELDS if name in values}
-    )
+    prompts = {name: values[name] for name in PROMPT_FIELDS if name in values}
+    processor = ChunkedImageProcessor(images, tokenizer, **prompts)
     if (image_id := tokenizer.convert_tokens_to_ids(processor.mapper.vision_tokens[1])) != config.image_token_id:
         raise ValueError(
             f"The image token of {source} is {image_id} in its tokenizer and {config.image_token_id} in its config. "

@@ -1,32 +1,31 @@
-"""Turning LLaVA-1.5 as its authors publish it into ours, shard by shard (Liu et al., https://arxiv.org/abs/2310.03744).
+"""Converting LLaVA-1.5 from its original layout, shard by shard (Liu et al., https://arxiv.org/abs/2310.03744).
 
-That layout holds a Llama and the projector. It only names its tower, and keeps the prompt format in its code.
+That layout holds a Llama and the projector. It only names its vision encoder, and keeps the prompt format in its code.
 """
 
 import re
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
+import transformers
 from transformers import (
     AutoConfig,
     AutoTokenizer,
-    CLIPVisionModel,
     GenerationConfig,
     LlamaConfig,
-    LlavaImageProcessorPil,
-    LlavaProcessor,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
 )
 from transformers.utils import GENERATION_CONFIG_NAME, is_protobuf_available, is_sentencepiece_available
 
 from ..models.llava.configuration_llava import LeanLlavaConfig
 from ..models.llava.modeling_llava import LeanLlavaForConditionalGeneration
-from .hub_source import Source, find_file, from_pretrained, reached_like
+from .hub_source import Source, explained, find_file, from_pretrained, reached_like
 from .loading import is_original_llava, load_exactly, read_config, valid_config
-from .new_tokens import set_ending, with_new_rows
-from .shards import accounted, read_shapes, shard_names, write_renamed
-from .sources import read_json
+from .shards import accounted, read_shapes, renamed_by, shard_names, with_new_rows, write_renamed
+from .sources import read_json, set_ending
 
 IMAGE_TOKEN, TOWER = "<image>", "model.vision_tower."
 TABLES = ("model.language_model.embed_tokens.weight", "lm_head.weight")
@@ -39,7 +38,7 @@ RENAMED = {
 }
 UNUSED = re.compile(r"\.(inv_freq|position_ids)$")
 # Each setting's default in the authors' code, and the values that are supported.
-LLAVA_1_5: dict[str, tuple[Any, list[Any]]] = {
+LLAVA_1_5: dict[str, tuple[object, list[object]]] = {
     "mm_projector_type": ("linear", ["mlp2x_gelu"]),
     "mm_patch_merge_type": ("flat", ["flat"]),
     "mm_use_im_start_end": (False, [False]),
@@ -63,7 +62,7 @@ TEMPLATE = """
 
 
 def original_config(source: Source, tower: Source | None = None) -> LeanLlavaConfig:
-    """Our config, before the image token is added. No weights are read."""
+    """The pruned config, before the image token is added. No weights are read."""
     values = read_config(source)
     if not is_original_llava(values):
         raise ValueError(f"A tower can be given only for LLaVA-1.5 in its original layout, which {source} is not.")
@@ -74,14 +73,13 @@ def original_config(source: Source, tower: Source | None = None) -> LeanLlavaCon
                 f"where it is {' or '.join(map(repr, supported))}. Use the checkpoint's transformers version."
             )
     known = {field.name for field in fields(LlamaConfig)} - {"architectures"} | {"rope_theta", "rope_scaling"}
+    keeps_cls = values.get("mm_vision_select_feature") == "cls_patch"
     with valid_config():
         return LeanLlavaConfig(
             text_config=LlamaConfig(**{name: value for name, value in values.items() if name in known}),
-            vision_config=_tower_config(tower_source(source, tower)),
+            vision_config=_encoder_config(tower_source(source, tower)),
             vision_feature_layer=values.get("mm_vision_select_layer", -2),
-            vision_feature_select_strategy="full"
-            if values.get("mm_vision_select_feature") == "cls_patch"
-            else "default",
+            vision_feature_select_strategy="full" if keeps_cls else "default",
             dtype=values.get("dtype") or values.get("torch_dtype"),
         )
 
@@ -90,13 +88,9 @@ def tower_source(source: Source, tower: Source | None) -> Source:
     return reached_like(source, tower or read_config(source)["mm_vision_tower"])
 
 
-def _tower_config(tower: Source) -> Any:
-    try:
+def _encoder_config(tower: Source) -> PreTrainedConfig:
+    with explained(f"Cannot read the tower {tower}. Give its folder or Hub id as --vision.", OSError, OSError):
         read_config(tower)
-    except OSError as error:
-        raise OSError(
-            f"Cannot read the tower {tower}. Give its folder or Hub id as --vision. Cause: {error}"
-        ) from error
     config = from_pretrained(AutoConfig, tower, trust_remote_code=False)
     config = getattr(config, "vision_config", config)
     if config.model_type != "clip_vision_model":
@@ -108,28 +102,31 @@ def _tower_config(tower: Source) -> Any:
 
 
 def write_original(source: Source, tower: Source | None, config: LeanLlavaConfig, folder: Path) -> str:
-    """Write all but the card, and return what it should say of the tensors. Every check comes before the weights."""
+    """Write all files but the model card, and return its remark on the tensors. All checks precede the writing."""
     shards, tower = shard_names(source), tower_source(source, tower)
     processor = _processor(source, tower, config)
     with torch.device("meta"):
         expected = LeanLlavaForConditionalGeneration(config).state_dict()
     has_tower = any(name.startswith(TOWER) for shard in shards for name in read_shapes(source, shard))
     elsewhere = set() if has_tower else {name for name in expected if name.startswith(TOWER)}
-    names, _ = accounted(source, shards, expected, _our_name, UNUSED.search, elsewhere)
-    added = {} if has_tower else _tower_weights(tower, config)
-    new_ids = [processor.image_token_id] * (processor.image_token_id >= config.text_config.vocab_size)
+    names, _ = accounted(source, shards, expected, partial(renamed_by, RENAMED), UNUSED.search, elsewhere)
+    encoder = (
+        None
+        if has_tower
+        else load_exactly(transformers.CLIPVisionModel, tower, may_hold_more=True, dtype=config.dtype)[0]
+    )
+    added = {TOWER + name: tensor.contiguous() for name, tensor in encoder.state_dict().items()} if encoder else {}
+    new_ids = [processor.image_token_id] * (processor.image_token_id >= config.get_text_config().vocab_size)
 
     def completed(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         grown = {name: with_new_rows(tensors[name], new_ids) for name in TABLES if name in tensors}
         return tensors | grown | (added if TABLES[0] in tensors else {})
 
     write_renamed(source, shards, names, folder, completed)
-    config.text_config.vocab_size = max(config.text_config.vocab_size, processor.image_token_id + 1)
-    config.image_token_index, config.architectures = (
-        processor.image_token_id,
-        [LeanLlavaForConditionalGeneration.__name__],
-    )
-    config.image_seq_length = (config.vision_config.image_size // config.vision_config.patch_size) ** 2
+    config.get_text_config().vocab_size = max(config.get_text_config().vocab_size, processor.image_token_id + 1)
+    config.image_token_index = processor.image_token_id
+    config.architectures = [LeanLlavaForConditionalGeneration.__name__]
+    config.image_seq_length = (processor.image_processor.crop_size["height"] // processor.patch_size) ** 2
     config.save_pretrained(folder)
     generation = GenerationConfig.from_dict(read_json(source, GENERATION_CONFIG_NAME))
     set_ending(generation, [processor.tokenizer.eos_token_id], processor.tokenizer.pad_token_id)
@@ -139,19 +136,11 @@ def write_original(source: Source, tower: Source | None, config: LeanLlavaConfig
     return f"Its tensors are renamed{', and the two tables gain a row for the image token' * bool(new_ids)}.{origin}"
 
 
-def _our_name(name: str) -> str | None:
-    return next((ours + name[found.end() :] for old, ours in RENAMED.items() if (found := re.match(old, name))), None)
-
-
-def _tower_weights(tower: Source, config: LeanLlavaConfig) -> dict[str, torch.Tensor]:
-    model, _ = load_exactly(CLIPVisionModel, tower, may_hold_more=True, dtype=config.dtype)
-    return {TOWER + name: tensor.contiguous() for name, tensor in model.state_dict().items()}
-
-
-def _processor(source: Source, tower: Source, config: LeanLlavaConfig) -> Any:
+def _processor(source: Source, tower: Source, config: LeanLlavaConfig) -> transformers.LlavaProcessor:
+    assert isinstance(config.vision_config, PreTrainedConfig)
     tokenizer, edge = _tokenizer(source), config.vision_config.image_size
     stored = read_json(tower, "preprocessor_config.json")
-    images = LlavaImageProcessorPil(
+    images = transformers.LlavaImageProcessorPil(
         size={"shortest_edge": edge},
         crop_size={"height": edge, "width": edge},
         do_pad=read_config(source).get("image_aspect_ratio") == "pad",
@@ -161,21 +150,19 @@ def _processor(source: Source, tower: Source, config: LeanLlavaConfig) -> Any:
     alone, after = (tokenizer.tokenize(text) for text in ("\n", f"{IMAGE_TOKEN}\n"))
     template = TEMPLATE.replace("SYSTEM", SYSTEM).replace("IMAGE", IMAGE_TOKEN + " " * (after[1:] != alone) + "\\n")
     patch, strategy = config.vision_config.patch_size, config.vision_feature_select_strategy
-    return LlavaProcessor(images, tokenizer, patch, strategy, template.strip(), num_additional_image_tokens=1)
+    return transformers.LlavaProcessor(
+        images, tokenizer, patch, strategy, template.strip(), num_additional_image_tokens=1
+    )
 
 
-def _tokenizer(source: Source) -> Any:
-    if not find_file(source, "tokenizer.json"):
-        if not find_file(source, "tokenizer.model"):
-            raise ValueError(
-                f"{source} has no tokenizer.model or tokenizer.json. Save the tokenizer beside the weights."
-            )
-        if not (is_sentencepiece_available() and is_protobuf_available()):
-            raise ValueError(f"The tokenizer of {source} needs SentencePiece. Run: pip install sentencepiece protobuf")
-    tokenizer = from_pretrained(
-        AutoTokenizer, source, config=LlamaConfig(), trust_remote_code=False, padding_side="left"
-    )
-    tokenizer.add_special_tokens(
-        {"extra_special_tokens": [IMAGE_TOKEN], "pad_token": tokenizer.pad_token or tokenizer.unk_token}
-    )
+def _tokenizer(source: Source) -> PreTrainedTokenizerBase:
+    has_json = find_file(source, "tokenizer.json")
+    if not has_json and not find_file(source, "tokenizer.model"):
+        raise ValueError(f"{source} has no tokenizer.model or tokenizer.json. Save the tokenizer beside the weights.")
+    if not has_json and not (is_sentencepiece_available() and is_protobuf_available()):
+        raise ValueError(f"The tokenizer of {source} needs SentencePiece. Run: pip install sentencepiece protobuf")
+    options = {"config": LlamaConfig(), "trust_remote_code": False, "padding_side": "left"}
+    tokenizer = from_pretrained(AutoTokenizer, source, **options)
+    pad_token = tokenizer.pad_token or tokenizer.unk_token
+    tokenizer.add_special_tokens({"extra_special_tokens": [IMAGE_TOKEN], "pad_token": pad_token})
     return tokenizer

@@ -2,29 +2,32 @@
 
 import os
 import shlex
-from collections.abc import Collection, Iterator
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
 from typing import Any, Unpack
 
+import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..models.chunked.configuration_chunked import BACKBONES, ChunkedImageConfig
 from ..models.chunked.modeling_chunked import ChunkedImageModel
+from ..models.common.configuration_pruned import PrunedConfigMixin
 from ..models.families import find_family
 from ..models.megrezo.configuration_megrezo import require_converted
 from ..models.pruning.methods import Pruning
-from .hub_source import HUB_OPTIONS, HubOptions, HubSource, Source, from_pretrained, with_options
+from .hub_source import HUB_OPTIONS, HubOptions, HubSource, Source, explained, from_pretrained, with_options
 from .processor_loading import processor_class
-from .quantized import fixed_dtype
 
 PUBLISHED_RETRIEVER = "pplx_contextual_qwen3_5"
 PUBLISHED_RETRIEVER_ID = "perplexity-ai/pplx-embed-v2-context-9b-preview"
 GETTING_A_RETRIEVER = f"To get a retrieval model, run: leanvlm convert {PUBLISHED_RETRIEVER_ID} retriever"
 RETRIEVERS = (ChunkedImageConfig.model_type, PUBLISHED_RETRIEVER)
+KEEP_THEIR_DTYPE = ("bitsandbytes", "torchao")  # each is also the name of its package
 
 
 def load(source: Source, pruning: Pruning | None = None, **kwargs: Any) -> Any:
@@ -65,8 +68,10 @@ def _taking_hub_options(source: Source, kwargs: dict[str, Any]) -> HubSource:
     return with_options(source, **{name: kwargs.pop(name) for name in HUB_OPTIONS if name in kwargs})
 
 
-def load_exactly(kind: Any, source: Source, *, may_hold_more: bool = False, **kwargs: Any) -> tuple[Any, Any]:
-    """`kind.from_pretrained` with its loading info. Any tensor that does not fit is an error."""
+def load_exactly(
+    kind: type, source: Source, *, may_hold_more: bool = False, **kwargs: object
+) -> tuple[PreTrainedModel, dict[str, Collection[str]]]:
+    """`kind.from_pretrained` with its loading info. A tensor that does not fit is an error."""
     kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that all faults are reported alike
     try:
         model, info = from_pretrained(kind, source, **kwargs)
@@ -76,7 +81,7 @@ def load_exactly(kind: Any, source: Source, *, may_hold_more: bool = False, **kw
     return model, info
 
 
-def load_config(source: Source, pruning: Pruning | None = None, **hub_options: Unpack[HubOptions]) -> Any:
+def load_config(source: Source, pruning: Pruning | None = None, **hub_options: Unpack[HubOptions]) -> PrunedConfigMixin:
     """Our config for a checkpoint, with the settings checked against it. No weights are read."""
     values = read_config(source, **hub_options)
     if values.get("model_type") in RETRIEVERS:
@@ -89,7 +94,7 @@ def load_config(source: Source, pruning: Pruning | None = None, **hub_options: U
     return config
 
 
-def is_original_llava(values: dict[str, Any]) -> bool:
+def is_original_llava(values: Mapping[str, object]) -> bool:
     """Its `model_type` may be that of transformers' own LLaVA."""
     return "mm_vision_tower" in values and "vision_config" not in values
 
@@ -105,7 +110,7 @@ def load_retriever_config(source: Source, **hub_options: Unpack[HubOptions]) -> 
         return ChunkedImageConfig.from_dict(values)
 
 
-def _retriever_hint(source: Source, values: dict[str, Any]) -> str:
+def _retriever_hint(source: Source, values: Mapping[str, object]) -> str:
     """Quantized weights cannot be converted."""
     kind, name = None if values.get("quantization_config") else values.get("model_type"), shlex.quote(str(source))
     if kind == PUBLISHED_RETRIEVER:
@@ -125,46 +130,40 @@ def valid_config() -> Iterator[None]:
 def read_config(source: Source, **hub_options: Unpack[HubOptions]) -> dict[str, Any]:
     """The values in a checkpoint's config.json."""
     source, path = with_options(source, **hub_options), Path(source)
-    is_spelt_so = isinstance(source.name, os.PathLike) or path.is_absolute() or str(source).startswith(".")
-    if (is_spelt_so or path.exists()) and not path.is_dir():
+    looks_like_path = isinstance(source.name, os.PathLike) or path.is_absolute() or str(source).startswith(".")
+    if (looks_like_path or path.exists()) and not path.is_dir():
         raise FileNotFoundError(f"There is no folder {source}. Give a checkpoint's folder or its Hub id.")
-    try:
+    with explained(f"Cannot read the config of {source}. Check the folder or Hub id.", OSError, OSError):
         values, _ = PreTrainedConfig.get_config_dict(source.name, **source.options)
-    except OSError as error:
-        raise OSError(f"Cannot read the config of {source}. Check the folder or Hub id. Cause: {error}") from error
     if not values:
         raise FileNotFoundError(f"{source} has no config.json. Give a transformers checkpoint's folder or its Hub id.")
     return values
 
 
-def own_or_auto(config: Any) -> dict[str, Any]:
+def own_or_auto(config: PreTrainedConfig) -> Pruning:
     """The settings that a converted checkpoint stores, or `auto` for a stock one."""
     is_converted = type(config).__name__ in (getattr(config, "auto_map", None) or {}).get("AutoConfig", "")
     return config.pruning if is_converted or config.model_type in RETRIEVERS else {"method": "auto"}
 
 
-def load_processor(source: Source, **kwargs: Any) -> Any:
+def load_processor(source: Source, **kwargs: object) -> Any:
     """The checkpoint's usual processor. Where torchvision is missing, one that takes images but no video.
 
-    Args:
-        **kwargs: Passed on to `from_pretrained`, such as `revision`, `token` and `cache_dir`.
+    `kwargs`, such as `revision`, `token` and `cache_dir`, go to `from_pretrained`.
     """
     source = _taking_hub_options(source, kwargs)
     config = PreTrainedConfig.get_config_dict(source.name, **source.options)[0]
     require_converted(source, config)
     kind = processor_class(config.get("model_type", ""))
-    try:
+    message = f"The processor of {source} does not load. Save one beside the weights."
+    with explained(message, ValueError, OSError, ValueError):
         processor = from_pretrained(kind, source, **kwargs | {"trust_remote_code": False})
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"The processor of {source} does not load. Save one beside the weights. Cause: {error}"
-        ) from error
     if not hasattr(processor, "image_processor"):
         raise ValueError(f"{source} has no processor for images and text. Save one beside the weights.")
     return processor
 
 
-def require_exact_tensors(source: Source, info: dict[str, Any]) -> None:
+def require_exact_tensors(source: Source, info: Mapping[str, Collection[Any]]) -> None:
     faults = {
         "missing": info["missing_keys"],
         "unexpected": info["unexpected_keys"],
@@ -179,3 +178,39 @@ def require_exact_tensors(source: Source, info: dict[str, Any]) -> None:
 
 def _first_few(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:3]) + (", ..." if len(names) > 3 else "")
+
+
+def quant_method(config: PreTrainedConfig | Mapping[str, Any]) -> str | None:
+    """None for weights that are not quantized. Takes a config or the values of config.json."""
+    values = config if isinstance(config, Mapping) else config.to_dict()
+    stored = values.get("quantization_config") or (values.get("text_config") or {}).get("quantization_config")
+    if not stored:
+        return None
+    method = stored.get("quant_method", "bitsandbytes")  # its early checkpoints name no method
+    return str(getattr(method, "value", method))
+
+
+def fixed_dtype(config: PreTrainedConfig, wanted: torch.dtype | str | None = None) -> torch.dtype | None:
+    """The only dtype that the checkpoint runs in, or None if any will do.
+
+    Asked for another, transformers casts the biases but no `weight`, quantized or not, and the two no longer fit.
+    """
+    if config.dtype is None or quant_method(config) not in KEEP_THEIR_DTYPE:
+        return None
+    stored, asked = (str(dtype).removeprefix("torch.") for dtype in (config.dtype, wanted or "auto"))
+    if asked not in ("auto", stored):
+        warnings.warn(
+            f"The weights were quantized in {stored}, so the model runs in that and not in {asked}. "
+            "For another dtype, quantize the original model in it.",
+            stacklevel=3,
+        )
+    return config.dtype if isinstance(config.dtype, torch.dtype) else getattr(torch, stored)
+
+
+def require_unquantized(source: Source, values: Mapping[str, object]) -> None:
+    """For conversions that rename or change tensors."""
+    if method := quant_method(values):
+        raise ValueError(
+            f"{source} is quantized with {method}, and this conversion rewrites its tensors. "
+            "Convert the unquantized model, and quantize the result."
+        )

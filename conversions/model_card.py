@@ -8,10 +8,12 @@ from urllib.parse import quote
 
 from huggingface_hub import ModelCard, ModelCardData
 
-from ..models.common.version_check import SUPPORTED
+from ..models.chunked.configuration_chunked import ChunkedImageConfig
+from ..models.common.configuration_pruned import PrunedConfigMixin
+from ..processors.version_check import SUPPORTED
 from .hub_source import Source, find_file, with_options
+from .loading import quant_method
 from .processor_loading import packages_for_video
-from .quantized import quant_method
 
 CARRIED_OVER = ("license", "license_name", "license_link", "language", "datasets")
 NEEDS_TRAINING = "The projector is new and needs training. Until it is trained, answers about images mean nothing."
@@ -44,8 +46,8 @@ print(model.score(model.encode_queries(["total amount due"]), pages))
 ```
 """
 
-HEARING = """
-The model also hears, and has `chat`. Audio other than WAV needs PyAV (`pip install av`).
+AUDIO_TEXT = """
+The model also takes audio, and has `chat`. Audio other than WAV needs PyAV (`pip install av`).
 
 ```python
 print(model.chat([{"role": "user", "content": {"image": "photo.png", "audio": "question.wav"}}], max_new_tokens=32))
@@ -83,7 +85,7 @@ print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 ```
 
 {dtype}
-{hearing}
+{audio}
 ## Pruning
 
 ```json
@@ -98,9 +100,9 @@ own images.
 """
 
 
-def model_card(name: str, source: Source, source_card: str | None, config: Any, remark: str = "") -> str:
+def model_card(name: str, source: Source, config: PrunedConfigMixin, remark: str = "") -> str:
     """The card's text. It names a source on the Hub, but never a local path."""
-    card = _read(source_card)
+    card = read_card(source)
     warning = f"**{NEEDS_TRAINING}**\n\n" * (NEEDS_TRAINING in card.text)
     return _written(
         name,
@@ -111,21 +113,21 @@ def model_card(name: str, source: Source, source_card: str | None, config: Any, 
     )
 
 
-def assembled_card(name: str, vision: Source, text: Source, config: Any) -> str:
+def assembled_card(name: str, vision: Source, text: Source, config: PrunedConfigMixin) -> str:
     """The card of a new SmallVLM. It names a licence only if both parts have the same."""
     one, other = (read_card(source).data.get("license") for source in (vision, text))
     return _written(
         name,
         config,
         f"**{NEEDS_TRAINING}**\n\nA SmallVLM with visual-token pruning, assembled by leanvlm {version('leanvlm')} from "
-        f"{_link(vision, 'a SigLIP2 NaFlex tower')} and {_link(text, 'a Llama')}. Their weights are unchanged but for "
+        f"{_link(vision, 'a SigLIP2 NaFlex model')} and {_link(text, 'a Llama')}. Their weights are unchanged but for "
         "the new tokens' embeddings, and both licences apply. To train it, see leanvlm's `SmallVLMCollator`.",
         base_model=[str(source) for source in (vision, text) if not Path(source).is_dir()] or None,
         license=one if one == other != "other" else None,
     )
 
 
-def retrieval_card(name: str, source: Source, config: Any, is_stock: bool) -> str:
+def retrieval_card(name: str, source: Source, config: ChunkedImageConfig, is_stock: bool) -> str:
     card = read_card(source)
     is_untrained = is_stock or NOT_FOR_RETRIEVAL in card.text
     return RETRIEVAL_TEXT.format(
@@ -140,7 +142,7 @@ def retrieval_card(name: str, source: Source, config: Any, is_stock: bool) -> st
     )
 
 
-def _written(name: str, config: Any, introduction: str, **known: Any) -> str:
+def _written(name: str, config: PrunedConfigMixin, introduction: str, **known: object) -> str:
     settings = config.pruning_settings()
     return TEXT.format(
         metadata=_metadata("image-text-to-text", **known),
@@ -149,19 +151,18 @@ def _written(name: str, config: Any, introduction: str, **known: Any) -> str:
         packages=", ".join(["torch", "Pillow", *config.packages, *packages_for_video(config.model_type)]),
         transformers=SUPPORTED,
         dtype=QUANTIZED.format(method) if (method := quant_method(config)) else ANY_DTYPE,
-        hearing=HEARING * config.hears,
+        audio=AUDIO_TEXT * config.supports_audio,
         settings=json.dumps(settings.to_dict(), indent=2),
         method=" ".join((type(settings).__doc__ or "").partition("Args:")[0].split()),  # its summary and its paper
     )
 
 
 def _metadata(task: str, **known: Any) -> str:
-    return ModelCardData(
-        library_name="transformers", pipeline_tag=task, tags=["leanvlm", "token-pruning"], **known
-    ).to_yaml()
+    tags = ["leanvlm", "token-pruning"]
+    return ModelCardData(library_name="transformers", pipeline_tag=task, tags=tags, **known).to_yaml()
 
 
-def _inherited(source: Source, card: ModelCard) -> dict[str, Any]:
+def _inherited(source: Source, card: ModelCard) -> dict[str, object]:
     theirs = card.data.to_dict()
     base_model = theirs.get("base_model") if Path(source).is_dir() else str(source)
     return {"base_model": base_model, **{key: theirs[key] for key in CARRIED_OVER if key in theirs}}
@@ -174,10 +175,7 @@ def _link(source: Source, if_local: str) -> str:
 
 
 def read_card(source: Source) -> ModelCard:
-    """An empty one if the source has none."""
-    return _read(find_file(source, "README.md"))
-
-
-def _read(card: str | None) -> ModelCard:
+    """The source's model card, or an empty one if it has none."""
+    card = find_file(source, "README.md")
     text = "---\n{}\n---\n" if card is None else Path(card).read_text(encoding="utf-8-sig", errors="replace")
     return ModelCard(text, ignore_metadata_errors=True)

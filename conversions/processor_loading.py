@@ -1,35 +1,36 @@
-"""Opening a checkpoint's processor, also where torchvision is missing: only the part for video needs it."""
+"""Loading a checkpoint's processor even without torchvision, which only the video processor needs."""
 
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 import transformers
+from transformers import AutoProcessor, BatchFeature, ProcessorMixin
 
 VIDEO_EXTRA = "pip install av torchvision num2words"
 FOR_IMAGES = {  # a family's stock `model_type` -> the processor that writes its image prompts
     "llava_onevision": "LlavaOnevisionProcessor",
     "qwen2_5_vl": "Qwen2_5_VLProcessor",
     "qwen3_vl": "Qwen3VLProcessor",
-    "smolvlm": "Idefics3Processor",  # SmolVLM2's own cannot go without video, and writes the same
+    "smolvlm": "Idefics3Processor",  # SmolVLM2's own requires video support, and writes the same prompts
 }
 
 
-class WithoutVideo:
-    """Goes before a stock processor, which then loads and runs without its video processor."""
+class WithoutVideo(ProcessorMixin):
+    """Listed before a stock processor among the bases, it lets that load and run without a video processor."""
 
     @classmethod
     def get_attributes(cls) -> list[str]:
-        return [name for name in super().get_attributes() if name != "video_processor"]  # type: ignore[misc]
+        return [name for name in super().get_attributes() if name != "video_processor"]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> BatchFeature:
         if kwargs.pop("videos", None):
             raise ValueError(f"Video needs torchvision, and for SmolVLM2 also num2words. Run: {VIDEO_EXTRA}")
-        return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        return super().__call__(*args, **kwargs)
 
 
 @cache
-def images_only(family: str) -> Any:
+def images_only(family: str) -> type[ProcessorMixin]:
     stock = getattr(transformers, FOR_IMAGES[family])
     return type(stock.__name__, (WithoutVideo, stock), {"__module__": __name__})
 
@@ -40,8 +41,8 @@ def packages_for_video(model_type: str) -> tuple[str, ...]:
     return ("torchvision",) * (family in FOR_IMAGES) + ("num2words",) * (family == "smolvlm")
 
 
-def processor_class(model_type: str) -> Any:
-    """What loads that processor on this machine."""
+def processor_class(model_type: str) -> type[ProcessorMixin | AutoProcessor]:
+    """The class that loads this family's processor with the packages that are installed."""
     if all(map(find_spec, packages_for_video(model_type))):
-        return transformers.AutoProcessor
+        return AutoProcessor
     return images_only(model_type.removeprefix("lean_"))

@@ -4,14 +4,14 @@ import os
 import re
 import shlex
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id
 
-# An earlier model's files at the top level, which transformers would read in place of ours or on top of them.
+from .hub_source import explained
+
+# An earlier model's files at the top level, which transformers would load instead of the new ones, or with them.
 SHADOWING = re.compile(
     r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?"
     r"|(generation|processor|preprocessor|video_preprocessor|tokenizer)_config\.json"
@@ -27,7 +27,8 @@ def require_pushable(repository: str, force: bool = False, token: str | bool | N
 
 def _name_and_files(api: HfApi, repository: str, force: bool) -> tuple[str, set[str]]:
     validate_repo_id(repository)
-    with _explained(f"Cannot push to {repository}. Check the connection, and log in with 'hf auth login'."):
+    message = f"Cannot push to {repository}. Check the connection, and log in with 'hf auth login'."
+    with explained(message, OSError, Exception):  # which HTTP library raises depends on huggingface_hub's version
         user = api.whoami()["name"]
         repository = repository if "/" in repository else f"{user}/{repository}"
         files = set(api.list_repo_files(repository)) if api.repo_exists(repository) else set()
@@ -61,7 +62,7 @@ def push(
     stale = [name for name in others if SHADOWING.fullmatch(name)]
     flags = [*["--private"] * (not public), *(f"--delete={name}" for name in stale)]
     again = shlex.join(["hf", "upload", repository, os.fspath(folder), *flags])
-    with _explained(f"The upload failed, and {folder} is complete. To try again, run `{again}`."):
+    with explained(f"The upload failed, and {folder} is complete. To try again, run `{again}`.", OSError, Exception):
         address = api.create_repo(repository, private=not public, exist_ok=True)
         api.upload_folder(
             repo_id=repository, folder_path=Path(folder), delete_patterns=stale, commit_message="Upload with leanvlm"
@@ -73,11 +74,3 @@ def push(
             stacklevel=2,
         )
     return str(address)
-
-
-@contextmanager
-def _explained(remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # which HTTP library raises depends on huggingface_hub's version
-        raise OSError(f"{remedy} Cause: {error}") from error

@@ -4,15 +4,18 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from transformers.utils import GENERATION_CONFIG_NAME, PROCESSOR_NAME
 
-from ..models.common.flat_code import ShipsCode, write_flat_code
-from ..models.common.processing_stock import StockProcessor
+from ..models.common.configuration_pruned import PrunedConfigMixin
+from ..models.llava.configuration_llava import LeanLlavaConfig
+from ..models.megrezo.configuration_megrezo import MegrezOConfig
 from ..models.pruning.methods import Pruning
-from .chunked_conversion import convert_retriever
-from .hub_source import HubOptions, Source, find_file, with_options
+from ..processors.flat_code import ShipsCode, write_flat_code
+from ..processors.processing_stock import StockProcessor
+from .chunked_conversion import convert_retriever, retrieval_config
+from .hub_source import HubOptions, Source, with_options
 from .llava_original import original_config, tower_source, write_original
 from .loading import RETRIEVERS, is_original_llava, load, load_config, load_processor, own_or_auto, read_config
 from .megrezo_original import is_original, write_converted
@@ -46,7 +49,7 @@ def convert(
         force: Replace `out` and all that it holds.
         markers: For the original Megrez-O, the spellings of markers that are not found in its tokenizer.
         family: "chunked" makes a retrieval model of a stock Qwen-VL. A retrieval model is recognised without it.
-        vision: For the original LLaVA-1.5, a tower in place of the one that its config names.
+        vision: For the original LLaVA-1.5, a vision encoder in place of the one that its config names.
         vision_revision: The revision of `vision`.
         **hub_options: As in `from_pretrained`. `revision` and `subfolder` are the source's alone.
     """
@@ -57,29 +60,33 @@ def convert(
         raise ValueError(f"family must be 'chunked' or None; got {family!r}. For a new SmallVLM, use assemble.")
     if markers is None and vision is None and is_for_retrieval(source, family):
         return convert_retriever(source, out, pruning, force)
-    has_tower = vision or is_original_llava(read_config(source))
-    target = checked_target(out, force, source, *([tower_source(source, vision)] if has_tower else []))
+    is_llava = vision or is_original_llava(read_config(source))
+    target = checked_target(out, force, source, *([tower_source(source, vision)] if is_llava else []))
     config = source_config(source, vision)
     config.pruning = config.pruning_settings(own_or_auto(config) if pruning is None else pruning)
-    from_original, remark = is_original(source, config), ""
+    from_original, remark = isinstance(config, MegrezOConfig) and is_original(source), ""
     if markers is not None and not from_original:
         raise ValueError(f"markers are for Megrez-O in its original layout, which {source} is not. Leave them out.")
     with staged_folder(target, force) as folder:
-        if from_original:
+        if from_original and isinstance(config, MegrezOConfig):
             remark = write_converted(source, config, markers, folder)
-        elif is_original_llava(read_config(source)):
+        elif is_llava and isinstance(config, LeanLlavaConfig):
             remark = write_original(source, vision, config, folder)
         else:
             _write_processor(source, folder)
-            _write_model(source, load(source, config.pruning), folder)  # loading proves that every tensor is there
+            model = load(source, config.pruning)  # loading proves that every tensor is there
+            copy_weights(source, model, folder)
+            model.config.architectures = [type(model).__name__]
+            model.config.save_pretrained(folder)
+            optional_files(source, [GENERATION_CONFIG_NAME])  # to warn if the model has had to do without it
+            model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME, use_diff=True)
         copy_licences(source, folder)
-        card = model_card(target.name, source, find_file(source, "README.md"), config, remark)
-        (folder / "README.md").write_text(card, encoding="utf-8")
+        (folder / "README.md").write_text(model_card(target.name, source, config, remark), encoding="utf-8")
     return target
 
 
-def source_config(source: Source, vision: Source | None = None) -> Any:
-    """Our config for any model that answers and can be converted."""
+def source_config(source: Source, vision: Source | None = None) -> PrunedConfigMixin:
+    """The pruned config for any generative model that can be converted."""
     return original_config(source, vision) if vision or is_original_llava(read_config(source)) else load_config(source)
 
 
@@ -88,7 +95,7 @@ def is_for_retrieval(source: Source, family: str | None) -> bool:
 
 
 def _write_processor(source: Source, folder: Path) -> None:
-    """If it was loaded without its part for video, the source's own settings go along, so that none is lost."""
+    """If it was loaded without its video processor, the source's settings files are copied, so that none is lost."""
     processor = load_processor(source)
     processor.save_pretrained(folder)
     if isinstance(processor, WithoutVideo):
@@ -101,7 +108,7 @@ def _write_processor(source: Source, folder: Path) -> None:
 
 
 def _add_version_check(folder: Path) -> None:
-    """For a stock processor, whose files an older transformers would misread before it got to any code of ours."""
+    """Make a stock processor run the version check first: an older transformers would misread its files."""
     stored = [read_json(folder, name) for name in (*PROCESSOR_SETTINGS, "tokenizer_config.json")]
     if kind := next((values["processor_class"] for values in stored if values.get("processor_class")), None):
         entry = f"{StockProcessor.__module__.rpartition('.')[2]}.{StockProcessor.__name__}"
@@ -110,9 +117,7 @@ def _add_version_check(folder: Path) -> None:
         write_flat_code(StockProcessor.__module__, folder)
 
 
-def _write_model(source: Source, model: Any, folder: Path) -> None:
-    copy_weights(source, model, folder)
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
-    optional_files(source, [GENERATION_CONFIG_NAME])  # to warn if the model has had to do without it
-    model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME, use_diff=True)
+def target_config(source: Source, family: str | None, markers: object, vision: Source | None) -> PrunedConfigMixin:
+    """The config that `convert` starts from."""
+    is_retriever = markers is None and not vision and is_for_retrieval(source, family)
+    return retrieval_config(source) if is_retriever else source_config(source, vision)

@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, try_to_load_from_cache
-from transformers import PreTrainedTokenizerFast
+from transformers import GenerationConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from .hub_source import Source, find_file, from_pretrained, required_file, with_options
-from .model_paths import utf8_path
-from .staging import require_free
+from .hub_source import Source, explained, find_file, from_pretrained, required_file, with_options
+from .staging import require_free, utf8_path
 
 LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
 REMOTE_CODE_KEYS = ("auto_map", "tokenizer_class", "processor_class")
@@ -27,46 +26,38 @@ def copy_files(source: Source, names: list[str], folder: Path, prefix: str = "")
 
 
 def copy_licences(source: Source, folder: Path, prefix: str = "") -> None:
-    """Also those that an assembled source holds for its two parts."""
+    """Copy the licence files, including those that an assembled source holds for its two parts."""
     names = [f"{part}{name}" for part in ("", "vision-", "text-") for name in LICENCE_FILES]
     copy_files(source, [name for name in names if find_file(source, name)], folder, prefix)
     find_file(source, "README.md")  # whose metadata name the licence
-    if unknown := _unknown(source, ["README.md", *LICENCE_FILES]):
-        _warn_of(source, unknown, "the licence")
+    _warn_if_unknown(source, ["README.md", *LICENCE_FILES], "the licence")
 
 
 def optional_files(source: Source, names: Sequence[str]) -> list[str]:
     """Those of these settings files that the source has."""
     found = [name for name in names if find_file(source, name)]
-    if unknown := _unknown(source, names):
-        _warn_of(source, unknown, "some settings")
+    _warn_if_unknown(source, names, "some settings")
     return found
 
 
-def _unknown(source: Source, names: Sequence[str]) -> list[str]:
-    """Files that were looked for and not found, though the source may have them.
-
-    The cache remembers those that the Hub lacks. Behind a mirror it may not, and the list of files settles it.
-    """
+def _warn_if_unknown(source: Source, names: Sequence[str], what: str) -> None:
+    """Warn of files that were not found, though the source may have them."""
     if Path(source).is_dir():
-        return []
+        return
     options = with_options(source).options
     cache, revision = Path(folder) if (folder := options.get("cache_dir")) else None, options.get("revision")
     paths = {name: posixpath.join(options.get("subfolder") or "", name) for name in names}
     unknown = [name for name in names if not try_to_load_from_cache(str(source), paths[name], cache, revision)]
-    if unknown and not options.get("local_files_only"):
+    if unknown and not options.get("local_files_only"):  # behind a mirror, the cache may not record missing files
         with suppress(Exception):  # which HTTP library raises depends on huggingface_hub's version
             listed = HfApi().list_repo_files(str(source), revision=revision, token=options.get("token"))
-            return [name for name in unknown if paths[name] in listed]
-    return unknown
-
-
-def _warn_of(source: Source, unknown: Sequence[str], what: str) -> None:
-    warnings.warn(
-        f"The result may lack {what} of {source}: the Hub could not be asked for {', '.join(unknown)}. "
-        "Convert it again online, or from a folder that holds all its files.",
-        stacklevel=2,
-    )
+            unknown = [name for name in unknown if paths[name] in listed]
+    if unknown:
+        warnings.warn(
+            f"The result may lack {what} of {source}: the Hub could not be asked for {', '.join(unknown)}. "
+            "Convert it again online, or from a folder that holds all its files.",
+            stacklevel=2,
+        )
 
 
 def checked_target(out: str | os.PathLike[str], force: bool, *sources: Source) -> Path:
@@ -90,10 +81,10 @@ def require_outside(target: Path, inputs: Iterable[str | Path]) -> None:
 
 
 def _files_of(source: Source) -> list[Path]:
-    """They may lie in a subfolder or the Hub's cache, and be links."""
+    """The source's files, which may lie in a subfolder or the Hub's cache, and may be links."""
     try:
         return [*Path(required_file(source, "config.json")).parent.iterdir()]
-    except (OSError, ValueError, TypeError):  # it is reported when the config is read
+    except (OSError, ValueError):  # it is reported when the config is read
         return []
 
 
@@ -106,14 +97,20 @@ def read_json(source: Source, name: str) -> dict[str, Any]:
         raise ValueError(f"{name} of {source} is damaged ({error}). Download or copy it again.") from error
 
 
-def plain_tokenizer(source: Source, vocab_size: int) -> Any:
-    """The plain class on the source's tokenizer.json, in place of a class of the source's own."""
+def set_ending(generation: GenerationConfig, stop_ids: Sequence[int], pad_id: int) -> None:
+    """Have a `GenerationConfig` stop at `stop_ids` as well as at its own, and pad with `pad_id`."""
+    own = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    generation.eos_token_id = [token for token in dict.fromkeys([*stop_ids, *own]) if token is not None] or None
+    generation.pad_token_id, generation._from_model_config = pad_id, False
+
+
+def plain_tokenizer(source: Source, vocab_size: int) -> PreTrainedTokenizerBase:
+    """Load tokenizer.json with transformers' generic class, never with the source's remote code."""
     if not find_file(source, "tokenizer.json"):
         raise ValueError(f"{source} has no tokenizer.json. Save the tokenizer beside the weights.")
-    try:
+    # The tokenizers library raises nothing narrower than Exception.
+    with explained(f"The tokenizer of {source} does not load. Copy it again.", ValueError, Exception):
         tokenizer = from_pretrained(PreTrainedTokenizerFast, source, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises nothing narrower
-        raise ValueError(f"The tokenizer of {source} does not load. Copy it again. Cause: {error}") from error
     if len(tokenizer) > vocab_size:
         raise ValueError(
             f"The tokenizer of {source} has {len(tokenizer)} tokens, and its model {vocab_size}. "

@@ -1,13 +1,53 @@
-"""Writing a folder whole or not at all."""
+"""Writing a file or a folder atomically, with one error for a full disk whichever library was writing."""
 
+import errno
+import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from uuid import uuid4
 
-from .disk_space import needing_space
-from .model_paths import utf8_path
+NOT_UTF8 = re.compile(r"[\ud800-\udfff]")
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+RUST_ERRNO = re.compile(r"\(os error (\d+)\)")  # safetensors and tokenizers give the number only in their messages
+
+
+def utf8_path(path: str) -> str:
+    """`path`, or its relative form if that avoids a folder name that is not UTF-8."""
+    spelt = os.path.relpath(path) if NOT_UTF8.search(path) else path
+    if NOT_UTF8.search(spelt):
+        raise ValueError(
+            f"transformers cannot keep a model in {path}, as that path is not UTF-8. Give it another name."
+        )
+    return spelt
+
+
+class DiskFull(OSError):
+    """The disk is full, or a quota or a file-size limit is reached."""
+
+    def __str__(self) -> str:
+        return str(self.strerror)
+
+
+@contextmanager
+def needing_space(what: object) -> Iterator[None]:
+    """Raises `DiskFull`, naming `what`, if the block runs out of space. Other errors pass."""
+    try:
+        yield
+    except DiskFull:
+        raise
+    except Exception as error:
+        worded = RUST_ERRNO.search(str(error))
+        number = getattr(error, "errno", None) or (worded and int(worded[1]))
+        if not isinstance(number, int) or number not in NO_SPACE:
+            raise
+        raise DiskFull(
+            number,
+            f"Cannot write {what}: {os.strerror(number)}. Nothing that was stored is lost. "
+            "Free some disk space, and run the same command again.",
+        ) from error
 
 
 def require_free(target: Path, force: bool) -> None:
@@ -18,23 +58,50 @@ def require_free(target: Path, force: bool) -> None:
         raise FileExistsError(f"{target} exists already. Choose another folder, or pass --force to replace it.")
 
 
+def partial_path(target: Path) -> Path:
+    """A hidden name beside `target`. It keeps the suffix, from which writers of images take their format."""
+    return target.with_name(f".{uuid4().hex[:8]}.partial{target.suffix:.16}")
+
+
 @contextmanager
-def staged_folder(target: Path, force: bool) -> Iterator[Path]:
-    """Yield a folder beside `target`, which takes its place only if the block succeeds."""
-    stem = f".{target.name:.40}.{uuid4().hex[:8]}"
-    new, old = target.with_name(f"{stem}.partial"), target.with_name(f"{stem}.old")
+def staged(target: Path) -> Iterator[Path]:
+    """Yield a new path. The file or folder that the block makes there replaces `target` only if the block succeeds.
+
+    A file is synced to the disk first, and keeps the permissions of the one that it replaces.
+    """
+    new, old = partial_path(target), target.with_name(f".{uuid4().hex[:8]}.old")
     try:
         with needing_space(target):
-            new.mkdir(parents=True)
-            yield Path(utf8_path(str(new)))
-        require_free(target, force)  # again: writing takes long
-        if target.exists():
-            target.rename(old)
-        new.rename(target)
+            yield new
+            if new.is_file():
+                with new.open("rb+") as file:
+                    os.fsync(file.fileno())
+                if target.exists():
+                    shutil.copymode(target, new)
+                new.replace(target)
+            else:
+                if target.exists():  # a folder cannot be replaced in one step
+                    target.rename(old)
+                new.rename(target)
     except BaseException:
         if old.exists() and not target.exists():
             old.rename(target)
-        raise
-    finally:
+        if new.is_file():
+            new.unlink()
         shutil.rmtree(new, ignore_errors=True)
+        raise
     shutil.rmtree(old, ignore_errors=True)
+
+
+def write_text(target: Path, text: str) -> None:
+    with staged(target) as partial:
+        partial.write_bytes(text.encode())
+
+
+@contextmanager
+def staged_folder(target: Path, force: bool) -> Iterator[Path]:
+    """`staged` for a model's folder, which replaces one that holds anything only with `force`."""
+    with staged(target) as new:
+        new.mkdir(parents=True)
+        yield Path(utf8_path(str(new)))
+        require_free(target, force)  # again: writing takes long

@@ -8,7 +8,6 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image, ImageDraw
@@ -37,9 +36,8 @@ def make_pages(seed: int) -> list[Page]:
         for band, pair in enumerate(pairs[first : first + BANDS]):
             for half, colour in enumerate(pair):
                 left, top = half * WIDTH // 2 + pick.randint(0, 12), band * step + pick.randint(0, 4)
-                ImageDraw.Draw(image).rectangle(
-                    (left, top, left + pick.randint(10, 19), top + pick.randint(7, 11)), colour
-                )
+                right, bottom = left + pick.randint(10, 19), top + pick.randint(7, 11)
+                ImageDraw.Draw(image).rectangle((left, top, right, bottom), colour)
         pages.append((image, [f"{left}-left {right}-right" for left, right in pairs[first : first + BANDS]]))
     return pages
 
@@ -52,19 +50,17 @@ def new_repository(folder: Path) -> Path:
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", extra_special_tokens=SPECIAL[1:])
     sizes = {"hidden_size": 64, "intermediate_size": 128}
     text = {"vocab_size": len(words), "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
-    rope = {
-        "head_dim": 32,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]},
-    }
-    tower = {"depth": 1, "num_heads": 2, "patch_size": 4, "out_hidden_size": 64, "num_position_embeddings": 4}
-    vision = sizes | tower | {"deepstack_visual_indexes": [0]}
-    config = Qwen3VLConfig(text_config=sizes | text | rope, vision_config=vision, image_token_id=3)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+    encoder = {"depth": 1, "num_heads": 2, "patch_size": 4, "out_hidden_size": 64, "num_position_embeddings": 4}
+    vision = sizes | encoder | {"deepstack_visual_indexes": [0]}
+    language = sizes | text | {"head_dim": 32, "rope_parameters": rope}
+    config = Qwen3VLConfig(text_config=language, vision_config=vision, image_token_id=3)
     Qwen3VLForConditionalGeneration(config).save_pretrained(folder / "stock")
     tokenizer.save_pretrained(folder / "stock")
     return leanvlm.convert(folder / "stock", folder / "untrained", family="chunked")
 
 
-def train(model: Any, processor: Any, steps: int) -> None:
+def train(model: leanvlm.ChunkedImageModel, processor: leanvlm.ChunkedImageProcessor, steps: int) -> None:
     """Each query is to pick its own band among all bands of the batch. Every other step is pruned."""
     optimizer = torch.optim.AdamW(model.train().parameters(), 2e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=steps)

@@ -7,13 +7,13 @@ import random
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image, ImageDraw
 from transformers import AutoProcessor, Siglip2VisionConfig, Siglip2VisionModel, Trainer, TrainingArguments, set_seed
 
 import leanvlm
+from leanvlm import SmallVLMForConditionalGeneration as SmallVLM
 
 COLOURS = ("red", "green", "blue", "yellow")
 SHAPES = ("square", "triangle", "cross")
@@ -21,8 +21,8 @@ QUESTION = "What is this?"
 TESTED = 240
 
 
-def make_sample(seed: int) -> dict[str, Any]:
-    """A shape of any size, somewhere on a grey image of any aspect ratio."""
+def make_chat(seed: int) -> list[dict[str, object]]:
+    """A question and its answer about a shape of any size, somewhere on a grey image of any aspect ratio."""
     pick = random.Random(seed)
     colour, shape, grey = pick.choice(COLOURS), pick.choice(SHAPES), pick.randint(0, 60)
     image = Image.new("RGB", (pick.randint(64, 112), pick.randint(64, 112)), (grey, grey, grey))
@@ -36,21 +36,20 @@ def make_sample(seed: int) -> dict[str, Any]:
     else:
         pen.line((left, top, right, bottom), colour, size // 8)
         pen.line((left, bottom, right, top), colour, size // 8)
-    question = {"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": QUESTION}]}
-    return {"messages": [question, {"role": "assistant", "content": f"{colour} {shape}"}]}
+    content = [{"type": "image", "image": image}, {"type": "text", "text": QUESTION}]
+    return [{"role": "user", "content": content}, {"role": "assistant", "content": f"{colour} {shape}"}]
 
 
 def new_repository(text: str, folder: Path) -> Path:
-    """A small tower with random weights, joined to the language model. For real work, take a trained tower."""
+    """A small random vision encoder, joined to the language model. For real work, take a trained encoder."""
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
-    Siglip2VisionModel(
-        Siglip2VisionConfig(**sizes, patch_size=8, num_patches=16, vision_use_head=False)
-    ).save_pretrained(folder / "tower")
+    config = Siglip2VisionConfig.from_dict(sizes | {"patch_size": 8, "num_patches": 16, "vision_use_head": False})
+    Siglip2VisionModel(config).save_pretrained(folder / "tower")
     return leanvlm.assemble(folder / "tower", text, folder / "untrained", {"method": "sparsevlm", "keep": 0.5})
 
 
-def train(model: Any, processor: Any, arguments: Namespace) -> None:
-    """The tower and the projector learn. The language model stays as it is, unless `--train-text` is given."""
+def train(model: SmallVLM, processor: leanvlm.SmallVLMProcessor, arguments: Namespace) -> None:
+    """Train the vision encoder and the projector. The language model is frozen, unless `--train-text` is given."""
     for part in (model.model.language_model, model.lm_head):
         part.requires_grad_(arguments.train_text)
     settings = TrainingArguments(
@@ -66,16 +65,16 @@ def train(model: Any, processor: Any, arguments: Namespace) -> None:
         logging_steps=20,
         save_strategy="no",
     )
-    samples = [make_sample(TESTED + index) for index in range(arguments.steps * arguments.batch)]
+    samples = [{"messages": make_chat(TESTED + index)} for index in range(arguments.steps * arguments.batch)]
     collator = leanvlm.SmallVLMCollator(processor)
     trainer = Trainer(model, settings, collator, samples, processing_class=processor)
     trainer.train()
     trainer.save_model(arguments.out / "trained")
 
 
-def accuracy(model: Any, processor: Any, pruning: dict[str, Any] | None) -> dict[str, float]:
+def accuracy(model: SmallVLM, processor: leanvlm.SmallVLMProcessor, pruning: dict[str, str] | None) -> dict[str, float]:
     """The shares of the unseen images whose colour, shape and whole answer are right."""
-    chats, replies = [make_sample(seed)["messages"] for seed in range(TESTED)], []
+    chats, replies = [make_chat(seed) for seed in range(TESTED)], []
     for start in range(0, TESTED, 40):
         inputs = processor.apply_chat_template(
             [chat[:1] for chat in chats[start : start + 40]],
@@ -86,7 +85,7 @@ def accuracy(model: Any, processor: Any, pruning: dict[str, Any] | None) -> dict
         ).to(model.device)
         outputs = model.generate(**inputs, max_new_tokens=3, do_sample=False, pruning=pruning)
         replies += processor.batch_decode(outputs[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    pairs = [(reply.split(), chat[1]["content"].split()) for reply, chat in zip(replies, chats, strict=True)]
+    pairs = [(reply.split(), str(chat[1]["content"]).split()) for reply, chat in zip(replies, chats, strict=True)]
     parts = {"colour": slice(1), "shape": slice(1, 2), "both": slice(None)}
     return {name: sum(given[part] == right[part] for given, right in pairs) / TESTED for name, part in parts.items()}
 

@@ -1,27 +1,28 @@
-"""The loop as `model.generate(..., custom_generate=merged_decoding)`."""
+"""The decode loop of prompt arrays, as `model.generate(..., custom_generate=merged_decoding)`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
-from transformers.generation import GenerateDecoderOnlyOutput
+from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from .decoding import Decoder, streaming
 from .distributions import OVERLAP_FACTOR, Merger
 from .expansion import PromptArray
+from .model_facts import CausalLM
+from .sampling import Decoder, streaming
 
 
 @dataclass
 class PreparedBatch:
-    """The batch that `generate` prepared, in which each variant stands once for each sequence."""
+    """The batch that `generate` prepared, with each variant repeated once per returned sequence."""
 
-    model: Any
+    model: CausalLM
     ids: Tensor
     config: GenerationConfig
-    options: dict[str, Any]  # `generate`'s keywords for the model
+    options: dict[str, object]  # `generate`'s keywords for the model
     variants: int
 
     def start(self) -> Tensor:
@@ -29,16 +30,16 @@ class PreparedBatch:
 
     def step(self, tokens: Tensor) -> Tensor:
         self.ids = torch.cat([self.ids, tokens.repeat(self.variants)[:, None]], 1)
-        unread = 1 if self.options["use_cache"] else None
-        inputs = self.model.prepare_inputs_for_generation(self.ids, next_sequence_length=unread, **self.options)
+        uncached = 1 if self.options["use_cache"] else None
+        inputs = self.model.prepare_inputs_for_generation(self.ids, next_sequence_length=uncached, **self.options)
         return self._logits(self.model(**inputs, return_dict=True))
 
-    def _logits(self, outputs: Any) -> Tensor:
+    def _logits(self, outputs: CausalLMOutputWithPast) -> Tensor:
         self.options = self.model._update_model_kwargs_for_generation(outputs, self.options)
         return outputs.logits[:, -1].unflatten(0, (self.variants, -1))
 
     def for_sequences(self, rule: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-        """`generate` made its processors and criteria for the whole batch. Their verdict on variant 0 counts."""
+        """Adapt a logits processor or stopping criterion built for the whole batch. Variant 0's result is used."""
 
         def on_whole_batch(ids: Tensor, scores: Tensor) -> Tensor:
             whole = torch.cat([self.ids, ids[:, self.ids.shape[1] :].repeat(self.variants, 1)], 1)
@@ -48,7 +49,7 @@ class PreparedBatch:
 
 
 def merged_decoding(
-    model: Any,
+    model: CausalLM,
     input_ids: Tensor,
     logits_processor: LogitsProcessorList,
     stopping_criteria: StoppingCriteriaList,
@@ -56,9 +57,9 @@ def merged_decoding(
     prompt_array: PromptArray | None = None,
     overlap_factor: float = OVERLAP_FACTOR,
     plausibility: float | None = None,
-    merged_streamer: Any = None,
-    **model_kwargs: Any,
-) -> Any:
+    merged_streamer: BaseStreamer | None = None,
+    **model_kwargs: object,
+) -> Tensor | GenerateDecoderOnlyOutput:
     """Decode from the merge of a left-padded batch's rows, which are the variants of `prompt_array`.
 
     Each returned sequence is row 0 followed by the new tokens. With `return_dict_in_generate`, `logits` holds the
@@ -68,15 +69,10 @@ def merged_decoding(
     with streaming(merged_streamer, sequences):
         array = _checked(prompt_array, len(input_ids) // sequences, generation_config)
         batch = PreparedBatch(model, input_ids, generation_config, model_kwargs, len(array.variants))
-        pad = generation_config._pad_token_tensor
-        decoder = Decoder(
-            Merger(array.operations, overlap_factor, plausibility),
-            batch.for_sequences(logits_processor),
-            batch.for_sequences(stopping_criteria),
-            generation_config.do_sample,
-            None if pad is None else int(pad),
-            merged_streamer,
-        )
+        pad = None if generation_config._pad_token_tensor is None else int(generation_config._pad_token_tensor)
+        merge = Merger(array.operations, overlap_factor, plausibility)
+        process, is_done = batch.for_sequences(logits_processor), batch.for_sequences(stopping_criteria)
+        decoder = Decoder(merge, process, is_done, generation_config.do_sample, pad, merged_streamer)
         wanted = [name for name in ("scores", "logits") if getattr(generation_config, f"output_{name}")]
         records: dict[str, tuple[Tensor, ...]] = dict.fromkeys(wanted, ())
         for ids, merged, scores in decoder.steps(batch, input_ids[:sequences]):  # noqa: B007 - the last ids are returned
@@ -86,7 +82,7 @@ def merged_decoding(
     return GenerateDecoderOnlyOutput(sequences=ids, cache=batch.options.get("cache"), **records)
 
 
-def _checked(array: Any, rows: int, config: GenerationConfig) -> PromptArray:
+def _checked(array: object, rows: int, config: GenerationConfig) -> PromptArray:
     if not isinstance(array, PromptArray):
         raise ValueError("merged_decoding needs to know the formula. Pass prompt_array=leanvlm.expand(prompt).")
     if config.num_beams > 1:

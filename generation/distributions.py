@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .checks import require_share
+from ..processors.checks import require_share
 from .expansion import Operation
 
 OVERLAP_FACTOR = 0.25

@@ -1,19 +1,18 @@
-"""From a prompt to its variants and the operations that merge them."""
+"""Parsing a prompt into its variants and the operations that merge them."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, groupby, product
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self, TypeVar
 
-from .checks import require_count
-from .lexing import Placeholder, Token
-from .parsing import Instruction, Join, parse
-from .prompt_error import PromptError
+from ..processors.checks import require_count
+from .lexing import LEVELS, Placeholder, PromptError, Token, tokens
 
 MAX_VARIANTS, MAX_DEPTH = 64, 32
 UNCOUNTED = 10**18  # counting stops here, so that it stays quick
 
 Variant = tuple[str | Placeholder, ...]
+Item = TypeVar("Item")
 
 
 class Operation(NamedTuple):
@@ -31,7 +30,7 @@ class Operation(NamedTuple):
     def __str__(self) -> str:
         return f"{self.target} {self.operator}= {self.source}"
 
-    def moved(self, shift: int, stride: int = 1) -> "Operation":
+    def moved(self, shift: int, stride: int = 1) -> Self:
         return self._replace(target=self.target * stride + shift, source=self.source * stride + shift)
 
 
@@ -57,6 +56,61 @@ class PromptArray:
 
     def __str__(self) -> str:
         return "\n".join([*(f"{slot}: {text!r}" for slot, text in enumerate(self.texts)), f"formula: {self.formula}"])
+
+
+class Join(NamedTuple):
+    """Concatenate the last `parts` values. No parts make an empty operand."""
+
+    parts: int
+    offset: int
+
+
+Instruction = str | Placeholder | Join | Token  # the first two are values, and a token is an operator
+
+
+@dataclass
+class _Group:
+    """A group that is still open."""
+
+    offset: int
+    operand_offset: int
+    parts: int = 0  # of the operand being read
+    waiting: list[Token] = field(default_factory=list)  # operators whose right operand is not complete
+
+    def end_operand(self, level: int = 0) -> list[Instruction]:
+        """Join the operand's parts, and release the operators that bind at least as tightly as `level`."""
+        released: list[Instruction] = [] if self.parts == 1 else [Join(self.parts, self.operand_offset)]
+        while self.waiting and LEVELS[self.waiting[-1].symbol] >= level:
+            released.append(self.waiting.pop())
+        self.parts = 0
+        return released
+
+
+def parse(prompt: str, images: Collection[str] | None, max_depth: int) -> list[Instruction]:
+    """The prompt in postfix order. Nothing recurses, so no prompt can exhaust the stack."""
+    program: list[Instruction] = []
+    groups = [_Group(0, 0)]
+    for token in tokens(prompt, images):
+        if token.symbol == "{":
+            if len(groups) > max_depth:
+                cause = f"Groups are nested more than {max_depth} deep"
+                raise PromptError(prompt, token.offset, cause, "Remove some braces, or raise max_depth.")
+            groups.append(_Group(token.offset, token.offset + 1))
+        elif token.symbol == "}":
+            if len(groups) == 1:
+                raise PromptError(prompt, token.offset, "This } closes no group", r"Add a { before it, or write \}.")
+            program += groups.pop().end_operand()
+            groups[-1].parts += 1
+        elif token.symbol:
+            program += groups[-1].end_operand(LEVELS[token.symbol])
+            groups[-1].waiting.append(token)
+            groups[-1].operand_offset = token.offset + 1
+        else:
+            program.append(token.content)
+            groups[-1].parts += 1
+    if len(groups) > 1:
+        raise PromptError(prompt, groups[-1].offset, "This { is never closed", r"Add a } after it, or write \{.")
+    return program + groups[0].end_operand()
 
 
 def expand(
@@ -87,7 +141,7 @@ def expand(
     return stack[0]
 
 
-def _pop(stack: list[Any], count: int) -> list[Any]:
+def _pop(stack: list[Item], count: int) -> list[Item]:
     return [stack.pop() for _ in range(count)][::-1]
 
 
@@ -113,9 +167,8 @@ def _require_few_variants(prompt: str, program: Sequence[Instruction], limit: in
 def _combined(operator: Token, left: PromptArray, right: PromptArray) -> PromptArray:
     shift = len(left.variants)
     last = Operation(operator.symbol, 0, shift, operator.weights)
-    return PromptArray(
-        left.variants + right.variants, (*left.operations, *(one.moved(shift) for one in right.operations), last)
-    )
+    operations = (*left.operations, *(one.moved(shift) for one in right.operations), last)
+    return PromptArray(left.variants + right.variants, operations)
 
 
 def _joined(parts: Sequence[PromptArray]) -> PromptArray:
@@ -131,7 +184,7 @@ def _joined(parts: Sequence[PromptArray]) -> PromptArray:
     return PromptArray(tuple(_tidied(chain(*reversed(choice))) for choice in choices), tuple(operations))
 
 
-def _tidied(pieces: Iterable[Any]) -> Variant:
-    """With neighbouring texts as one."""
+def _tidied(pieces: Iterable[str | Placeholder]) -> Variant:
+    """Concatenate adjacent strings."""
     runs = groupby(pieces, type)
-    return tuple(piece for kind, run in runs for piece in (["".join(run)] if kind is str else run))
+    return tuple(piece for kind, run in runs for piece in (["".join(map(str, run))] if kind is str else run))

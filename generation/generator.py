@@ -4,28 +4,27 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
+from transformers import EosTokenCriteria, MaxLengthCriteria, PreTrainedModel, StoppingCriteriaList
+from transformers.generation import BaseStreamer
 
-from ..models.common.own_processor import input_device
+from ..models.batching import input_device
 from ..models.pruning.methods import Pruning
-from ..processors.control_tokens import tokenizer_of
-from ..processors.image_reading import ImageSource
-from .checks import require_count
-from .decoding import Decoder, streaming
+from ..models.pruning.settings import PruningSettings
+from ..processors.checks import require_count
+from ..processors.control_tokens import TextProcessor, tokenizer_of
+from ..processors.media.image_reading import ImageSource
 from .distributions import OVERLAP_FACTOR, Merger
 from .expansion import MAX_DEPTH, MAX_VARIANTS, PromptArray, expand
-from .image_encoder import ImageEncoder
-from .image_operands import PrunedImage, check_names, read_operand
+from .image_operands import ImageEncoder, Picture, PrunedImage, check_names, read_operand
 from .lexing import Placeholder
-from .model_facts import SpecialIds, is_lean, new_tokens, room_after, vocabulary_size
-from .sampling import banned_ids, logits_processors
+from .model_facts import SpecialIds, is_causal_lm, is_lean, new_tokens, room_after, vocabulary_size
+from .sampling import Decoder, banned_ids, logits_processors, streaming
 from .thinking import Thinker, default_marker
 from .variant_reader import VariantReader
-from .variant_rows import Row, RowMaker
+from .variant_rows import TokenizedVariant, VariantTokenizer
 
 Images = Mapping[str, ImageSource | PrunedImage]
 
@@ -34,7 +33,7 @@ class PromptArrayGenerator:
     """Expands a prompt into variants, and decodes from the merge of their next-token distributions.
 
     Args:
-        model: Any causal model of transformers, or one of ours.
+        model: A causal language model of transformers, or one of leanvlm's models.
         tokenizer: Its tokenizer. Images need its processor instead.
         bos_token_id: Like the other two ids, by default the model's. `eos_token_id` may be a list.
         use_cache: Affects only the speed.
@@ -42,14 +41,14 @@ class PromptArrayGenerator:
 
     def __init__(
         self,
-        model: Any,
-        tokenizer: Any,
+        model: PreTrainedModel,
+        tokenizer: TextProcessor,
         bos_token_id: int | None = None,
         pad_token_id: int | None = None,
         eos_token_id: int | Sequence[int] | None = None,
         use_cache: bool = True,
     ) -> None:
-        if model.config.is_encoder_decoder or not model.can_generate():
+        if not is_causal_lm(model):
             raise ValueError(f"A {type(model).__name__} is no causal language model. Load one that has a head.")
         self.model, self.processor, self.tokenizer = model, tokenizer, tokenizer_of(tokenizer)
         self.bos_token_id, self.pad_token_id, self.eos_token_id = bos_token_id, pad_token_id, eos_token_id
@@ -83,15 +82,15 @@ class PromptArrayGenerator:
         pruning: Pruning | None = None,
         plausibility: float | None = None,
         chat_mode_answer_marker: str | None = None,
-        streamer: Any = None,
+        streamer: BaseStreamer | None = None,
         max_variants: int = MAX_VARIANTS,
         max_depth: int = MAX_DEPTH,
-    ) -> Any:
+    ) -> list[str] | Tensor:
         """A list of continuations, without prompt and thoughts. docs/prompt-arrays.md has the language.
 
         Args:
-            chat_mode: Make each variant a user's turn.
-            chat_mode_think_first: Let each variant reason alone up to `chat_mode_answer_marker`.
+            chat_mode: Wrap each variant in the chat template, as a user turn.
+            chat_mode_think_first: Let each variant generate its own reasoning, up to `chat_mode_answer_marker`.
             max_length: The most *new* tokens. By default what the generation config allows, or else 64.
             temperature: Like the three options after it, off if `None`, and applied after merging.
             overlap_factor: How much of what two operands agree on `|` takes away.
@@ -121,7 +120,10 @@ class PromptArrayGenerator:
             rows = self.rows(array, chat_mode, images, pruning, reserved=len(thinker.marker_ids) if thinker else 0)
             wanted = new_tokens(self.model, max_length, max(len(row.ids) for row in rows))
             if thinker is not None:
-                rows = [self._after_thought(thinker, row, slot, wanted, verbose) for slot, row in enumerate(rows)]
+                for slot, row in enumerate(rows):
+                    rows[slot] = row = thinker.think(row, wanted)
+                    if verbose:
+                        print(f"thought {slot}: {self.tokenizer.decode([*row.ids[row.prompt_length :]])!r}")
             decoder = Decoder(merge, process, StoppingCriteriaList(), do_sample, self.special.pad, streamer)
             tokens = self._decode(decoder, rows, num_return_sequences, wanted)
         return tokens if output_token_ids else [self._text(ids) for ids in tokens.tolist()]
@@ -133,18 +135,21 @@ class PromptArrayGenerator:
         images: Images | None = None,
         pruning: Pruning | None = None,
         reserved: int = 0,
-    ) -> list[Row]:
-        """The variants as the model reads them. The tower runs only if each fits, with `reserved` tokens to spare."""
+    ) -> list[TokenizedVariant]:
+        """The variants as the model reads them. The encoder runs only if each fits, with `reserved` tokens to spare."""
         encoder = ImageEncoder(self.model, self.processor)
-        maker = RowMaker(self.processor, self.special, chat_mode, self._operands(array, images, pruning), encoder)
+        operands = self._operands(array, images, pruning)
+        maker = VariantTokenizer(self.processor, self.special, chat_mode, operands, encoder)
         made = {variant: maker.row(variant) for variant in dict.fromkeys(array.variants)}
         room_after(self.model, max(len(row.ids) for row in made.values()) + reserved)
-        for variant, row in sorted(made.items(), key=lambda pair: not getattr(pair[1].settings, "needs_cues", False)):
-            if row.settings is not None:
+        for variant in sorted(made, key=lambda one: not getattr(made[one].settings, "needs_attention_stats", False)):
+            if (row := made[variant]).settings is not None:
                 made[variant] = replace(row, encoded=encoder.encode(row.pictures, row.settings))
         return [made[variant] for variant in array.variants]
 
-    def _operands(self, array: PromptArray, images: Images | None, pruning: Pruning | None) -> dict[str, Any]:
+    def _operands(
+        self, array: PromptArray, images: Images | None, pruning: Pruning | None
+    ) -> dict[str, tuple[Picture, PruningSettings]]:
         names = {piece.name for variant in array.variants for piece in variant if isinstance(piece, Placeholder)}
         if (names or pruning is not None) and not is_lean(self.model):
             raise ValueError(
@@ -166,13 +171,7 @@ class PromptArrayGenerator:
         marker = default_marker(self.tokenizer) if marker is None else marker
         return Thinker(self.model, self.tokenizer, self.special, self.use_cache, marker, max_length)
 
-    def _after_thought(self, thinker: Thinker, row: Row, slot: int, answer_length: int, verbose: bool) -> Row:
-        row = thinker.think(row, answer_length)
-        if verbose:
-            print(f"thought {slot}: {self.tokenizer.decode(row.ids[row.prompt_length :])!r}")
-        return row
-
-    def _decode(self, decoder: Decoder, rows: Sequence[Row], sequences: int, wanted: int) -> Tensor:
+    def _decode(self, decoder: Decoder, rows: Sequence[TokenizedVariant], sequences: int, wanted: int) -> Tensor:
         special, length = self.special, len(rows[0].ids)
         steps = min(wanted, room_after(self.model, max(len(row.ids) for row in rows)) or wanted)
         stops = [MaxLengthCriteria(length + steps), *([EosTokenCriteria(list(special.eos))] if special.eos else [])]
@@ -187,4 +186,4 @@ class PromptArrayGenerator:
     def _text(self, ids: list[int]) -> str:
         ends = self.special.eos
         answer = list(takewhile(lambda token: token not in ends, ids))
-        return self.tokenizer.decode(answer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return str(self.tokenizer.decode(answer, skip_special_tokens=True, clean_up_tokenization_spaces=False))

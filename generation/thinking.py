@@ -1,43 +1,42 @@
-"""Letting a variant reason alone, up to the marker with which its answer begins."""
+"""Generating each variant's own reasoning, up to the marker that begins its answer."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import StoppingCriteria, StoppingCriteriaList
+from transformers import PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
 
-from ..models.common.own_processor import input_device
-from .checks import require_count
-from .model_facts import SpecialIds, as_ids, room_after
-from .variant_rows import Row
+from ..models.batching import input_device
+from ..processors.checks import require_count
+from .model_facts import CausalLM, SpecialIds, as_ids, room_after
+from .variant_rows import TokenizedVariant
 
 END_OF_THOUGHT, FINAL_CHANNEL = "</think>", "<|channel|>final<|message|>"
 
 
 class AnswerMarker(StoppingCriteria):
-    """Looks at the text, since a model may spell the marker with other tokens than the tokenizer would."""
+    """Stops at the marker. It matches decoded text, since a model may spell the marker with other tokens."""
 
-    def __init__(self, tokenizer: Any, text: str, prompt_length: int) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str, prompt_length: int) -> None:
         self.tokenizer, self.text, self.prompt_length = tokenizer, text, prompt_length
 
     def ends(self, thought: list[int]) -> bool:
         tail = thought[-len(self.text.encode()) :]
         return self.text in self.tokenizer.decode(tail, clean_up_tokenization_spaces=False)
 
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, input_ids: Tensor, scores: Tensor | None, **kwargs: object) -> Tensor:
         thoughts = input_ids[:, self.prompt_length :].tolist()
         return torch.tensor([self.ends(thought) for thought in thoughts], device=input_ids.device)
 
 
-def default_marker(tokenizer: Any) -> str:
+def default_marker(tokenizer: PreTrainedTokenizerBase) -> str:
     return FINAL_CHANNEL if "<|channel|>" in tokenizer.get_added_vocab() else END_OF_THOUGHT
 
 
 @dataclass(frozen=True)
 class Thinker:
-    model: Any
-    tokenizer: Any
+    model: CausalLM
+    tokenizer: PreTrainedTokenizerBase
     special: SpecialIds
     use_cache: bool
     marker: str
@@ -52,8 +51,8 @@ class Thinker:
     def marker_ids(self) -> list[int]:
         return self.tokenizer.encode(self.marker, add_special_tokens=False)
 
-    def think(self, row: Row, answer_length: int) -> Row:
-        """The row with a thought that ends in the marker. The thought leaves the answer its room in the context."""
+    def think(self, row: TokenizedVariant, answer_length: int) -> TokenizedVariant:
+        """Append reasoning that ends in the marker, leaving room in the context for the answer."""
         room = room_after(self.model, len(row.ids) + len(self.marker_ids))
         limit = self.max_length if room is None else min(self.max_length, max(room - answer_length, (room - 1) // 2))
         marker = AnswerMarker(self.tokenizer, self.marker, len(row.ids))
@@ -64,11 +63,10 @@ class Thinker:
             thought.pop()
         return row.followed_by(thought + self.marker_ids)
 
-    def _generate(self, row: Row, limit: int, marker: AnswerMarker) -> list[int]:
+    def _generate(self, row: TokenizedVariant, limit: int, marker: AnswerMarker) -> list[int]:
         lists = {"input_ids": row.ids, "attention_mask": [1] * len(row.ids), **row.extras}
-        inputs: dict[str, Any] = {
-            name: torch.tensor([own], device=input_device(self.model)) for name, own in lists.items()
-        }
+        device = input_device(self.model)
+        inputs: dict[str, object] = {name: torch.tensor([own], device=device) for name, own in lists.items()}
         if row.pictures:
             inputs |= {"mm_encoder_outputs": {"image": row.encoded}, "pruning": row.settings}
         output = self.model.generate(

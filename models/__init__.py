@@ -1,3 +1,1 @@
-"""Pruning methods, the language model that runs them, and one folder per model family."""
-
-from .common import version_check  # noqa: F401
+"""Vision encoders, pruning methods, the language model that runs them, and one folder per model family."""

@@ -1,18 +1,12 @@
 """The families of models that generate. Registration, loading and the tests all read this one table."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from transformers import (
-    Idefics3ForConditionalGeneration,
-    LlavaForConditionalGeneration,
-    LlavaNextForConditionalGeneration,
-    LlavaOnevisionForConditionalGeneration,
-    Qwen2_5_VLForConditionalGeneration,
-    Qwen3VLForConditionalGeneration,
-    SmolVLMForConditionalGeneration,
-)
+from transformers import PreTrainedModel
 
 from .chunked.configuration_chunked import BACKBONES
+from .common.configuration_pruned import PrunedConfigMixin
+from .common.modeling_pruned import PrunedBackbone, PrunedHead
 from .idefics3.modeling_idefics3 import LeanIdefics3ForConditionalGeneration, LeanIdefics3Model
 from .llava.modeling_llava import LeanLlavaForConditionalGeneration, LeanLlavaModel
 from .llava_next.modeling_llava_next import LeanLlavaNextForConditionalGeneration, LeanLlavaNextModel
@@ -30,12 +24,16 @@ from .smolvlm.modeling_smolvlm import LeanSmolVLMForConditionalGeneration, LeanS
 
 class Family(NamedTuple):
     title: str
-    model: Any
-    backbone: Any
-    stock_model: Any = None  # transformers' own class, if it has one
+    model: type[PrunedHead]
+    backbone: type[PrunedBackbone]
 
     @property
-    def config(self) -> Any:
+    def stock_model(self) -> type[PreTrainedModel] | None:
+        """transformers' own class, if it has one."""
+        return next((base for base in self.model.__bases__ if base.__module__.startswith("transformers.models")), None)
+
+    @property
+    def config(self) -> type[PrunedConfigMixin]:
         return self.model.config_class
 
     @property
@@ -44,24 +42,15 @@ class Family(NamedTuple):
 
 
 FAMILIES = (
-    Family("LLaVA-1.5", LeanLlavaForConditionalGeneration, LeanLlavaModel, LlavaForConditionalGeneration),
-    Family(
-        "SmolVLM, Idefics3", LeanIdefics3ForConditionalGeneration, LeanIdefics3Model, Idefics3ForConditionalGeneration
-    ),
+    Family("LLaVA-1.5", LeanLlavaForConditionalGeneration, LeanLlavaModel),
+    Family("SmolVLM, Idefics3", LeanIdefics3ForConditionalGeneration, LeanIdefics3Model),
     Family("SmallVLM", SmallVLMForConditionalGeneration, SmallVLMModel),
     Family("Megrez-O", MegrezO, MegrezOModel),
-    Family("LLaVA-NeXT", LeanLlavaNextForConditionalGeneration, LeanLlavaNextModel, LlavaNextForConditionalGeneration),
-    Family(
-        "LLaVA-OneVision",
-        LeanLlavaOnevisionForConditionalGeneration,
-        LeanLlavaOnevisionModel,
-        LlavaOnevisionForConditionalGeneration,
-    ),
-    Family("SmolVLM2", LeanSmolVLMForConditionalGeneration, LeanSmolVLMModel, SmolVLMForConditionalGeneration),
-    Family(
-        "Qwen2.5-VL", LeanQwen2_5_VLForConditionalGeneration, LeanQwen2_5_VLModel, Qwen2_5_VLForConditionalGeneration
-    ),
-    Family("Qwen3-VL", LeanQwen3VLForConditionalGeneration, LeanQwen3VLModel, Qwen3VLForConditionalGeneration),
+    Family("LLaVA-NeXT", LeanLlavaNextForConditionalGeneration, LeanLlavaNextModel),
+    Family("LLaVA-OneVision", LeanLlavaOnevisionForConditionalGeneration, LeanLlavaOnevisionModel),
+    Family("SmolVLM2", LeanSmolVLMForConditionalGeneration, LeanSmolVLMModel),
+    Family("Qwen2.5-VL", LeanQwen2_5_VLForConditionalGeneration, LeanQwen2_5_VLModel),
+    Family("Qwen3-VL", LeanQwen3VLForConditionalGeneration, LeanQwen3VLModel),
 )
 
 

@@ -1,1 +1,3 @@
-"""Reading what users give to a model."""
+"""Processors for the models that transformers lacks, and media decoding for all models."""
+
+from . import version_check  # noqa: F401

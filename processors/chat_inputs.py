@@ -1,51 +1,63 @@
 """From media and questions to a model's inputs, through the checkpoint's own processor and chat template."""
 
-from collections.abc import Sequence
-from itertools import cycle
+from collections.abc import Callable, Sequence
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 from unicodedata import normalize
 
 from PIL.Image import Image
+from transformers import BatchFeature, ProcessorMixin
 
 from .control_tokens import require_plain_text
-from .image_limits import require_few_pixels
-from .video_reading import Video
+from .media.audio_reading import AudioSource
+from .media.image_limits import require_few_pixels
+from .media.video_reading import Video
+
+KINDS = ("image", "audio", "video")  # in the order of `Media`
 
 
 class Media(NamedTuple):
     images: Sequence[Image] = ()
-    clips: Sequence[Any] = ()  # whatever `read_audio` takes: the processor reads them
+    clips: Sequence[AudioSource] = ()  # decoded by the processor
     videos: Sequence[Video] = ()
 
 
-class Dialogue(NamedTuple):
-    """The media stand before the first question."""
+class Turn(NamedTuple):
+    role: str
+    parts: Sequence[str | int]  # a text, or the index of the field of `Media` whose next entry stands here
 
+
+class Dialogue(NamedTuple):
     media: Media
-    turns: Sequence[str]  # questions and answers in turn, from a question to a question
+    turns: Sequence[str]  # alternating questions and answers, after the media; the first and last are questions
+    layout: Sequence[Turn] = ()  # for any other order and roles. `turns` then holds its texts
 
 
 def chat_inputs(
-    processor: Any, requests: Sequence[tuple[Sequence[Image], str]], clips: Sequence[Any] = (), allow_urls: bool = False
-) -> Any:
+    processor: ProcessorMixin,
+    requests: Sequence[tuple[Sequence[Image], str]],
+    clips: Sequence[AudioSource] = (),
+    allow_urls: bool = False,
+) -> BatchFeature:
     """One left-padded row for each pair of images and a question. Each row also gets all `clips`."""
     dialogues = [Dialogue(Media(images, clips), [question]) for images, question in requests]
     return dialogue_inputs(processor, dialogues, allow_urls=allow_urls)
 
 
-def dialogue_inputs(processor: Any, dialogues: Sequence[Dialogue], **clip_options: Any) -> Any:
-    """One left-padded row for each. `clip_options` go to the processor if there are clips."""
+def dialogue_inputs(processor: ProcessorMixin, dialogues: Sequence[Dialogue], **clip_options: object) -> BatchFeature:
+    """One left-padded row per dialogue. `clip_options` go to the processor if there is audio."""
     if processor.chat_template is None:
         raise ValueError("The checkpoint's processor has no chat template. Add a chat_template.jinja to its folder.")
-    options: dict[str, Any] = {"padding": "longest" if len(dialogues) > 1 else False, "padding_side": "left"}
-    for media, turns in dialogues:
+    options: dict[str, object] = {"padding": "longest" if len(dialogues) > 1 else False, "padding_side": "left"}
+    for media, turns, layout in dialogues:
         require_few_pixels(media.images)
-        if not (media.clips and turns == [""]):  # a clip may be the question
+        if not layout and not (media.clips and turns == [""]):  # a clip may be the question
             check_question(processor, turns[-1])
         options |= clip_options if media.clips else {}
-    if metadata := [dict(video.metadata) for media, _ in dialogues for video in media.videos]:
+    if metadata := [dict(video.metadata) for one in dialogues for video in one.media.videos]:
         options |= {"video_metadata": metadata, "do_sample_frames": False}
-    return processor.apply_chat_template(
+    apply_template: Callable[..., Any] = processor.apply_chat_template  # annotated upstream for text only
+    return apply_template(
         [*map(_messages, dialogues)],
         add_generation_prompt=True,
         tokenize=True,
@@ -55,16 +67,23 @@ def dialogue_inputs(processor: Any, dialogues: Sequence[Dialogue], **clip_option
     )
 
 
-def _messages(dialogue: Dialogue) -> list[dict[str, Any]]:
-    """An accent that is stored apart from its letter, as macOS may do, would give other tokens."""
-    media, turns = dialogue
-    sources = {"image": media.images, "video": [video.frames for video in media.videos], "audio": media.clips}
-    contents: list[list[Any]] = [[{"type": "text", "text": normalize("NFC", text)}] for text in turns]
-    contents[0][:0] = [{"type": kind, kind: source} for kind, own in sources.items() for source in own]
-    return [{"role": role, "content": content} for role, content in zip(cycle(("user", "assistant")), contents)]
+def _messages(dialogue: Dialogue) -> list[dict[str, object]]:
+    """Text is normalized to NFC: decomposed accents, as macOS may store them, would tokenize differently."""
+    media, turns, layout = dialogue
+    sources = [*map(iter, (media.images, media.clips, [video.frames for video in media.videos]))]
+    first = [field for field in (0, 2, 1) for _ in media[field]]
+    roles = cycle(("user", "assistant"))
+    layout = layout or [Turn(next(roles), [*first * (index == 0), text]) for index, text in enumerate(turns)]
+
+    def content(part: str | int) -> list[dict[str, object]]:
+        if isinstance(part, str):
+            return [{"type": "text", "text": normalize("NFC", part)}]
+        return [{"type": KINDS[part], KINDS[part]: source} for source in islice(sources[part], 1)]
+
+    return [{"role": role, "content": [one for part in parts for one in content(part)]} for role, parts in layout]
 
 
-def check_question(processor: Any, question: str) -> None:
+def check_question(processor: ProcessorMixin, question: str) -> None:
     if not question.strip():
         raise ValueError("The question is empty. Say what you want to know about the image.")
     require_plain_text(processor, question)

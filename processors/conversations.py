@@ -1,30 +1,29 @@
 """Conversations with images and audio: their forms, and the prompt that each becomes."""
 
 from collections import UserDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
-from .audio_reading import is_array_clip
-from .call_arguments import image_list, media_by_sample
-from .image_reading import ImageSource
+from .call_arguments import Item, Lister, as_list, image_list, media_by_sample
+from .media.audio_reading import AudioSource, is_array_clip
+from .media.image_reading import ImageSource
 
 IMAGE_TAG, AUDIO_TAG = "(<image>./</image>)", "(<audio>./</audio>)"
-CONTENT_KEYS = ("image", "audio", "text")  # in the order in which they are rendered
 TYPES = {"text": "text", "image": "image", "image_url": "image", "audio": "audio", "audio_url": "audio"}
-CHAT_TEMPLATE = (
-    "{% for message in messages %}<|role_start|>{{ message['role'] }}<|role_end|>{{ message['content'] }}<|turn_end|>"
-    "{% endfor %}{% if add_generation_prompt %}<|role_start|>assistant<|role_end|>{% endif %}"
-)
+
+Message = Mapping[str, object]
+TemplateInput = list[dict[str, Any]]  # messages for a chat template, whose content transformers annotates as text only
 
 
-class ConvContent(UserDict[str, Any]):
+class ConvContent(UserDict[str, object]):
     """A message's content, with any of `text`, `image` and `audio`."""
 
 
-class Conversation(UserDict[str, Any]):
+class Conversation(UserDict[str, object]):
     """One message, with `role` and `content`."""
 
 
@@ -33,40 +32,37 @@ class Prompt:
     """One sample. Its text has a tag for each image and each clip."""
 
     text: str = ""
-    images: list[Any] = field(default_factory=list)
-    clips: list[Any] = field(default_factory=list)
+    images: list[ImageSource | None] = field(default_factory=list)
+    clips: list[AudioSource | None] = field(default_factory=list)
 
 
-def clip_list(audio: Any) -> list[Any]:
-    if audio is None:
-        return []
-    return [*audio] if isinstance(audio, list | tuple) and not is_array_clip(audio) else [audio]
+def clip_list(audio: Any) -> list[AudioSource]:
+    return [] if audio is None else [audio] if is_array_clip(audio) else as_list(audio)
 
 
-def text_prompts(text: Any) -> list[Prompt]:
-    """Their media are still to be given: None stands for each."""
-    texts = [*text] if isinstance(text, list | tuple) else [text]
+def text_prompts(text: object) -> list[Prompt]:
+    """One prompt per text, with None for each image and clip until `with_media` fills it in."""
+    texts = as_list(text)
     if not texts or not all(isinstance(one, str) for one in texts):
         raise ValueError(f"text must be a string or a list of strings; got {text!r:.80}.")
     return [Prompt(one, [None] * one.count(IMAGE_TAG), [None] * one.count(AUDIO_TAG)) for one in texts]
 
 
-def with_media(prompts: list[Prompt], images: Any, audio: Any) -> list[Prompt]:
-    """Put `images` and `audio` in the places that are still None."""
-    filled = []
-    for given, listed, kind, tag, places in (
-        (images, image_list, "image", IMAGE_TAG, [prompt.images for prompt in prompts]),
-        (audio, clip_list, "audio", AUDIO_TAG, [prompt.clips for prompt in prompts]),
-    ):
-        counts = [sum(source is None for source in own) for own in places]
-        groups = map(iter, media_by_sample(given, counts, tag, listed, kind))
-        pairs = zip(places, groups, strict=True)
-        filled.append([[next(group) if source is None else source for source in own] for own, group in pairs])
-    return [Prompt(prompt.text, *media) for prompt, *media in zip(prompts, *filled, strict=True)]
+def with_media(prompts: list[Prompt], images: object, audio: object) -> list[Prompt]:
+    """Replace each None among the prompts' media with the next of `images` or `audio`."""
+    own_images = _filled([prompt.images for prompt in prompts], images, IMAGE_TAG, image_list, "image")
+    own_clips = _filled([prompt.clips for prompt in prompts], audio, AUDIO_TAG, clip_list, "audio")
+    return [*map(Prompt, (prompt.text for prompt in prompts), own_images, own_clips)]
 
 
-def as_batch(conversations: Any) -> tuple[list[Any], bool]:
-    """A list of conversations, and whether it came as one."""
+def _filled(slots: list[list[Item]], given: object, tag: str, listed: Lister, kind: str) -> list[list[Item]]:
+    counts = [sum(source is None for source in own) for own in slots]
+    pairs = zip(slots, map(iter, media_by_sample(given, counts, tag, listed, kind)), strict=True)
+    return [[next(group) if source is None else source for source in own] for own, group in pairs]
+
+
+def as_batch(conversations: object) -> tuple[list[Sequence[Message]], bool]:
+    """The conversations as a batch, and whether the argument was a batch."""
     if not isinstance(conversations, list | tuple) or not conversations:
         raise ValueError(
             "A conversation is a list of one or more messages, each with role and content; got "
@@ -77,44 +73,46 @@ def as_batch(conversations: Any) -> tuple[list[Any], bool]:
     for number, messages in enumerate(batch):
         if not isinstance(messages, list | tuple) or not messages:
             raise ValueError(f"Conversation {number} must be a list of one or more messages; got {messages!r:.80}.")
-        for place, message in enumerate(messages):
+        for index, message in enumerate(messages):
             if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or "content" not in message:
                 raise ValueError(
-                    f"Message {place} of conversation {number} must be a dict with role and content; "
+                    f"Message {index} of conversation {number} must be a dict with role and content; "
                     f"got {message!r:.80}."
                 )
     return batch, is_batch
 
 
-def render(messages: list[Any], tokenizer: Any, template: str | None, **options: Any) -> Prompt:
+def render(
+    messages: Sequence[Message], tokenizer: PreTrainedTokenizerBase, template: str | None, **options: Any
+) -> Prompt:
     """Without a template, the contents are joined by newlines.
 
     A template that writes tags itself gets each dict as it is. All other content is made a string first.
     """
-    prompt, plain = Prompt(), []
+    prompt = Prompt()
+    plain: TemplateInput = []
     has_dicts = any(isinstance(message["content"], Mapping) for message in messages)
     writes_tags = template is not None and has_dicts and _writes_tags(tokenizer, template)
     for message in messages:
-        content = _flattened(message["content"], prompt)
-        if writes_tags and isinstance(message["content"], Mapping):
-            content = _without_media(message["content"])
-        plain.append({**message, "content": content})
+        content, text = message["content"], _flattened(message["content"], prompt)
+        as_dict = _without_media(content) if writes_tags and isinstance(content, Mapping) else None
+        plain.append({**message, "content": text if as_dict is None else as_dict})
     if template is None:
         prompt.text = "\n".join(message["content"] for message in plain)
         return prompt
     try:
-        prompt.text = tokenizer.apply_chat_template(plain, chat_template=template, tokenize=False, **options)
+        prompt.text = str(tokenizer.apply_chat_template(plain, chat_template=template, tokenize=False, **options))
     except TemplateError as error:
         raise ValueError(f"The chat template refuses this conversation: {error}") from error
     return prompt
 
 
-def image_sources(messages: list[Mapping[str, object]]) -> list[ImageSource]:
+def image_sources(messages: Sequence[Message]) -> list[ImageSource]:
     parts = (part for message in messages for part in _parts(message["content"]))
     return [source for kind, source in parts if kind == "image" and source is not None]
 
 
-def _flattened(content: Any, prompt: Prompt) -> Any:
+def _flattened(content: object, prompt: Prompt) -> str:
     """The content as text with tags. Its media are added to `prompt`."""
     text = ""
     for kind, value in _parts(content):
@@ -131,13 +129,13 @@ def _flattened(content: Any, prompt: Prompt) -> Any:
     return text
 
 
-def _parts(content: Any) -> list[tuple[str, Any]]:
+def _parts(content: object) -> list[tuple[str, Any]]:
     if isinstance(content, str):
         return [("text", content)]
-    if isinstance(content, Mapping) and content.keys() <= {*CONTENT_KEYS}:
-        texts = [] if content.get("text") is None else [content["text"]]
-        values = image_list(content.get("image")), clip_list(content.get("audio")), texts
-        return [(kind, value) for kind, own in zip(CONTENT_KEYS, values, strict=True) for value in own]
+    if isinstance(content, Mapping) and content.keys() <= {"image", "audio", "text"}:
+        images = [("image", image) for image in image_list(content.get("image"))]
+        clips = [("audio", clip) for clip in clip_list(content.get("audio"))]
+        return [*images, *clips, *([] if content.get("text") is None else [("text", content["text"])])]
     if isinstance(content, list | tuple) and all(isinstance(part, Mapping) for part in content):
         return [*map(_typed_part, content)]
     raise ValueError(
@@ -146,16 +144,16 @@ def _parts(content: Any) -> list[tuple[str, Any]]:
     )
 
 
-def _typed_part(part: Mapping[str, Any]) -> tuple[str, Any]:
-    """An image or a clip without a source is None: it only marks a place."""
+def _typed_part(part: Mapping[str, object]) -> tuple[str, object]:
+    """The part's kind and value. The value is None for a placeholder without a source."""
     if (kind := str(part.get("type"))) not in TYPES:
         raise ValueError(f"A part's type must be text, image or audio; got {part.get('type')!r}.")
     value = next((part[key] for key in (kind, "path", "url", "base64") if part.get(key) is not None), None)
     return TYPES[kind], value.get("url") if kind.endswith("_url") and isinstance(value, Mapping) else value
 
 
-def _without_media(content: Mapping[str, Any]) -> dict[str, Any]:
-    """A name stands in for each image and clip, so that the template never meets their data."""
+def _without_media(content: Mapping[str, object]) -> dict[str, object]:
+    """Replace each image and clip by its kind's name, so that the template never sees the data."""
     result = {} if content.get("text") is None else {"text": content["text"]}
     for kind, listed in (("image", image_list), ("audio", clip_list)):
         if count := len(listed(content.get(kind))):
@@ -163,8 +161,8 @@ def _without_media(content: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _writes_tags(tokenizer: Any, template: str) -> bool:
-    probe = [{"role": "user", "content": {"text": "?", "image": "image"}}]
+def _writes_tags(tokenizer: PreTrainedTokenizerBase, template: str) -> bool:
+    probe: TemplateInput = [{"role": "user", "content": {"text": "?", "image": "image"}}]
     try:
         return IMAGE_TAG in tokenizer.apply_chat_template(probe, chat_template=template, tokenize=False)
     except (TemplateError, TypeError):

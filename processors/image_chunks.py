@@ -1,16 +1,20 @@
 """Cutting a page's visual tokens into bands of whole rows, with a separator between bands."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Self
 
 import torch
+import transformers
+from PIL.Image import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import BatchEncoding, BatchFeature
+from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin, Qwen2VLImageProcessorPil
 
-from .call_arguments import image_list, positive, read_each
-from .image_reading import read_image
+from .call_arguments import Images, image_list, read_each
+from .checks import positive
+from .media.image_reading import ImageSource, read_image
 
 PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
 VISION_TOKENS = {
@@ -21,27 +25,42 @@ VISION_TOKENS = {
 MOST_ASPECT = 200  # as in Qwen's image processor
 
 
-class ChunkedBatch(BatchEncoding):
-    def to(self, *args: Any, **kwargs: Any) -> "ChunkedBatch":
+class ChunkedBatch(transformers.BatchEncoding):
+    def to(self, *args: object, **kwargs: object) -> Self:
         """As `BatchFeature.to`, but positions stay float32: half precision would round 128.5 to 128."""
         moved = BatchFeature({key: value for key, value in self.items() if key != "position_ids"}).to(*args, **kwargs)
         self.data = {key: moved[key] if key in moved else self[key].to(moved["input_ids"].device) for key in self}
         return self
 
 
-def vocabulary_id(tokenizer: Any, token: str, role: str) -> int:
+def vocabulary_id(tokenizer: PreTrainedTokenizerBase, token: str, role: str) -> int:
     index = tokenizer.convert_tokens_to_ids(token) if isinstance(token, str) else None
-    if index is None or tokenizer.convert_ids_to_tokens(index) != token:
+    if not isinstance(index, int) or tokenizer.convert_ids_to_tokens(index) != token:
         raise ValueError(f"The {role} {token!r} is not in the vocabulary. Use the model's own, spaces included.")
     return index
 
 
 @dataclass(frozen=True)
-class ImageInputMapper:
-    """What a page's sequence is made with. `_processor` is a Qwen-VL processor."""
+class PagePrompts:
+    """What the mapper needs of a Qwen-VL processor. The stock ones cannot be built without torchvision."""
 
-    _processor: Any
-    tokenizer: Any
+    image_processor: Qwen2VLImageProcessorPil
+    tokenizer: PreTrainedTokenizerBase
+
+    def __call__(self, images: list[Image], size: dict[str, int], **_: object) -> dict[str, Tensor]:
+        pixels = self.image_processor(images, size=size, return_tensors="pt")
+        start, image, end = (vocabulary_id(self.tokenizer, token, "vision token") for token in VISION_TOKENS.values())
+        counts = (pixels["image_grid_thw"].prod(1) // self.image_processor.merge_size**2).tolist()
+        tokens = padded_ids([[start, *[image] * count, end] for count in counts], start)
+        return {**tokens, **pixels, "mm_token_type_ids": (tokens["input_ids"] == image).long()}
+
+
+@dataclass(frozen=True)
+class ImageInputMapper:
+    """The Qwen-VL processor, tokenizer and special tokens with which a page is tokenized."""
+
+    _processor: ProcessorMixin | PagePrompts
+    tokenizer: PreTrainedTokenizerBase
     document_prefix: str
     boundary_marker: str
 
@@ -95,7 +114,7 @@ class ImageEncodingConfig:
         count = min(self.chunks, rows)
         return [rows // count + (band < rows % count) for band in range(count)]
 
-    def chunk_indices(self, indices: Tensor, grid: Any, merge_size: int) -> list[Tensor]:
+    def chunk_indices(self, indices: Tensor, grid: Tensor | Sequence[int], merge_size: int) -> list[Tensor]:
         """`indices`, one for each token of an image, cut into bands. `grid` is (1, height, width) in patches."""
         frames, height, width = map(int, grid)
         if frames != 1 or min(height, width) < 1 or height % merge_size or width % merge_size:
@@ -106,7 +125,7 @@ class ImageEncodingConfig:
         return [*indices.split([count * columns for count in self.band_rows(rows)])]
 
     def boundary_positions(self, native: Tensor, start: int, visual: Tensor) -> Tensor:
-        """(3, 1), for a separator before token `start`: between the two rows, in the middle."""
+        """M-RoPE positions (3, 1) of a separator before token `start`: the mean of its two neighbours'."""
         if not 0 < start < len(visual) or not (visual[start - 1] and visual[start]):
             raise ValueError(f"A separator goes between two image tokens, and those before and at {start} are not.")
         before, after = native[:, start - 1].float(), native[:, start].float()
@@ -117,17 +136,15 @@ class ImageEncodingConfig:
             )
         return ((before + after) / 2)[:, None]
 
-    def prepare(self, mapper: ImageInputMapper, images: Any) -> ChunkedBatch:
+    def prepare(self, mapper: ImageInputMapper, images: Images) -> ChunkedBatch:
         """The model's inputs, with a row for each image."""
         batch, merge = self.prepare_native_batch(mapper, images), mapper._processor.image_processor.merge_size
-        positions = [
-            _positions(height // merge, width // merge) for _, height, width in batch["image_grid_thw"].tolist()
-        ]
+        positions = [_positions(*grid) for grid in (batch["image_grid_thw"][:, 1:] // merge).tolist()]
         batch["position_ids"] = pad_sequence(positions, True).permute(2, 0, 1)
         return self.insert_native_separators(batch, mapper)
 
-    def prepare_native_batch(self, mapper: ImageInputMapper, images: Any) -> ChunkedBatch:
-        """Without separators and positions: the spans touch."""
+    def prepare_native_batch(self, mapper: ImageInputMapper, images: Images) -> ChunkedBatch:
+        """The stock processor's inputs plus the prefix and band spans, without separators or position ids."""
         if not (pages := read_each(image_list(images), _read_page, "Image")):
             raise ValueError("The list of images is empty. Give at least one.")
         native = mapper._processor(
@@ -143,7 +160,7 @@ class ImageEncodingConfig:
             raise ValueError("The mapper's processor must return mm_token_type_ids, as Qwen-VL's do.")
         batch, real = ChunkedBatch(), native["attention_mask"].bool()
         for key in (key for key in PER_TOKEN if key in native):
-            prefix = torch.tensor([_added(key, mapper.prefix_id)])
+            prefix = torch.tensor([_inserted_value(key, mapper.prefix_id)])
             rows = [torch.cat([prefix, row[own]]) for row, own in zip(torch.as_tensor(native[key]), real, strict=True)]
             batch[key] = _padded(key, rows, mapper)
         merge, spans = mapper._processor.image_processor.merge_size, []
@@ -153,8 +170,8 @@ class ImageEncodingConfig:
         batch.update({key: native[key] for key in ("pixel_values", "image_grid_thw")} | padded_spans(spans))
         return batch
 
-    def insert_native_separators(self, batch: Any, mapper: ImageInputMapper) -> Any:
-        """Change a native batch that has `position_ids`, and return it. No other token's position moves."""
+    def insert_native_separators(self, batch: ChunkedBatch, mapper: ImageInputMapper) -> ChunkedBatch:
+        """Insert separators in place into a native batch with `position_ids`. Other tokens keep their positions."""
         if "position_ids" not in batch:
             raise ValueError("The native batch needs position_ids, (3, batch, length), before separators can go in.")
         marker, spans, positions = mapper.marker_id, [], []
@@ -163,12 +180,11 @@ class ImageEncodingConfig:
             bands = batch["chunk_token_spans"][index, batch["chunk_mask"][index]].tolist()
             cuts, native = [start for start, _ in bands[1:]], batch["position_ids"][:, index, :length].float()
             for key, own in rows.items():
-                separators = [torch.tensor([_added(key, marker)])] * len(cuts)
+                separators = [torch.tensor([_inserted_value(key, marker)])] * len(cuts)
                 own.append(_inserted(batch[key][index, :length], cuts, separators))
             visual = batch["mm_token_type_ids"][index, :length] == 1
-            positions.append(
-                _inserted(native.T, cuts, [self.boundary_positions(native, cut, visual).T for cut in cuts])
-            )
+            boundaries = [self.boundary_positions(native, cut, visual).T for cut in cuts]
+            positions.append(_inserted(native.T, cuts, boundaries))
             spans.append([(start + before, end + before) for before, (start, end) in enumerate(bands)])
         batch.update({key: _padded(key, own, mapper) for key, own in rows.items()} | padded_spans(spans))
         batch["position_ids"] = pad_sequence(positions, True).permute(2, 0, 1).contiguous()
@@ -176,10 +192,9 @@ class ImageEncodingConfig:
 
     def band_boxes(self, size: tuple[int, int], rows: int) -> list[tuple[int, int, int, int]]:
         """Left, top, right and bottom of each band, in the pixels of an image of `size` that has `rows` of tokens."""
-        edges = [round(size[1] * edge / rows) for edge in accumulate(self.band_rows(rows), initial=0)]
-        return [
-            (0, min(top, size[1] - 1), size[0], max(bottom, min(top + 1, size[1]))) for top, bottom in pairwise(edges)
-        ]
+        width, height = size
+        edges = [round(height * edge / rows) for edge in accumulate(self.band_rows(rows), initial=0)]
+        return [(0, min(top, height - 1), width, max(end, min(top + 1, height))) for top, end in pairwise(edges)]
 
 
 def padded_spans(spans: list[list[tuple[int, int]]]) -> dict[str, Tensor]:
@@ -187,7 +202,13 @@ def padded_spans(spans: list[list[tuple[int, int]]]) -> dict[str, Tensor]:
     return {"chunk_token_spans": padded, "chunk_mask": padded[..., 1] > 0}
 
 
-def _read_page(source: Any) -> Any:
+def padded_ids(rows: list[list[int]], pad_id: int) -> dict[str, Tensor]:
+    ids = [torch.tensor(row) for row in rows]
+    mask = pad_sequence([*map(torch.ones_like, ids)], True)
+    return {"input_ids": pad_sequence(ids, True, pad_id), "attention_mask": mask}
+
+
+def _read_page(source: ImageSource) -> Image:
     page = read_image(source)
     if max(page.size) > MOST_ASPECT * min(page.size):
         raise ValueError(f"Its size is {page.size}, an aspect ratio over {MOST_ASPECT}. Crop or pad it.")
@@ -201,7 +222,7 @@ def _positions(rows: int, columns: int) -> Tensor:
     return torch.cat([first, second, cells, last])
 
 
-def _added(key: str, token: int) -> int:
+def _inserted_value(key: str, token: int) -> int:
     return {"input_ids": token, "attention_mask": 1}.get(key, 0)
 
 

@@ -9,23 +9,24 @@ from einops import rearrange
 from PIL import Image
 from transformers import BaseImageProcessor, BatchFeature
 
-from .call_arguments import image_list, positive, read_images
+from .call_arguments import Images, image_list, read_images
+from .checks import positive
 
 Size = tuple[int, int]  # width and height; or columns and rows
 
 
 class MegrezOImageProcessor(BaseImageProcessor):
-    """Cuts an image into pieces: the whole of it, and for a large one a grid of slices.
+    """Cuts an image into pieces: a thumbnail of the whole, and for a large image a grid of slices.
 
     Args:
-        max_slice_nums: The most slices of one image. With 1, or without `slice_mode`, the whole image is all.
+        max_slice_nums: The most slices per image. With 1, or without `slice_mode`, images are not sliced.
         scale_resolution: Each piece has about the area of a square of this edge.
-        image_feature_size: The tokens that the model makes of a piece.
+        image_feature_size: The number of visual tokens per piece.
         use_image_id: Write each image's number before it, between `im_id_start` and `im_id_end`.
-        im_start: This and the following are the spellings of the markers, and `unk` is that of the filler.
+        im_start: This and the following are the marker tokens. `unk` is the placeholder token.
     """
 
-    model_input_names = ["pixel_values", "tgt_sizes", "image_sizes"]  # noqa: RUF012
+    model_input_names = ["pixel_values", "tgt_sizes", "image_sizes"]
 
     def __init__(
         self,
@@ -55,10 +56,10 @@ class MegrezOImageProcessor(BaseImageProcessor):
 
     def preprocess(
         self,
-        images: Any,
+        images: Images,
         do_pad: bool = True,
         max_slice_nums: int | None = None,
-        return_tensors: Any = None,
+        return_tensors: str | None = None,
         allow_urls: bool = False,
     ) -> BatchFeature:
         """`pixel_values`, `tgt_sizes` and `image_sizes`, each in an outer list with an entry for each sample.
@@ -68,14 +69,14 @@ class MegrezOImageProcessor(BaseImageProcessor):
         """
         given = image_list(images)
         groups = [*map(image_list, given)] if any(isinstance(part, list | tuple) for part in given) else [given]
-        kind = torch.from_numpy if return_tensors == "pt" else np.asarray
+        convert = torch.from_numpy if return_tensors == "pt" else np.asarray
         read = iter(read_images(groups, allow_urls))
-        outputs: dict[str, list[Any]] = {name: [] for name in self.model_input_names}
+        outputs: dict[str, list[object]] = {name: [] for name in self.model_input_names}
         for group in ([next(read) for _ in group] for group in groups):
             pieces = [piece for image in group for piece in self._pieces(image, max_slice_nums)]
             sizes = np.array([piece.shape[:2] for piece in pieces], np.int64).reshape(-1, 2)
-            outputs["pixel_values"].append([kind(self._strip(piece)) for piece in pieces])
-            outputs["tgt_sizes"].append(kind(sizes // self.patch_size))
+            outputs["pixel_values"].append([convert(self._strip(piece)) for piece in pieces])
+            outputs["tgt_sizes"].append(convert(sizes // self.patch_size))
             outputs["image_sizes"].append([image.size for image in group])
         return BatchFeature(outputs)
 
@@ -93,7 +94,7 @@ class MegrezOImageProcessor(BaseImageProcessor):
     def get_slice_image_placeholder(
         self, image_size: Size, image_idx: int = 0, max_slice_nums: int | None = None, use_image_id: bool | None = None
     ) -> str:
-        """The text that stands for an image: markers, and a filler for each of its tokens."""
+        """An image's text in the prompt: markers, and one placeholder per visual token."""
         columns, rows = self.get_sliced_grid(image_size, max_slice_nums) or (0, 0)
         fillers = self.unk * self.image_feature_size
         is_numbered = self.use_image_id if use_image_id is None else use_image_id

@@ -1,9 +1,11 @@
-"""Megrez-O's samples and batches: cutting and padding them, with the bounds of their media kept right."""
+"""Truncating, padding and collating Megrez-O's samples, with the bounds of their media kept in step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
@@ -16,7 +18,7 @@ FILLERS = {"input_ids": 0, "attention_mask": False, "position_ids": 0, "prompt_m
 class ImageBatchFeature(BatchFeature):
     """One sample's pieces of images, without their bounds."""
 
-    max_slice_nums: int | None = None  # what they were cut with, so that the placeholders can match
+    max_slice_nums: int | None = None  # as used for slicing, so that the placeholders can match
 
 
 class AudioBatchFeature(BatchFeature):
@@ -24,9 +26,9 @@ class AudioBatchFeature(BatchFeature):
 
 
 class MegrezOBatch(dict[str, Any]):
-    """A dict that can move, with the encodings within it."""
+    """A dict with `to`, which also moves the nested image and audio encodings."""
 
-    def to(self, *args: Any, **kwargs: Any) -> "MegrezOBatch":
+    def to(self, *args: object, **kwargs: object) -> "MegrezOBatch":
         """As `BatchFeature.to`: only floats change their dtype."""
         moved = BatchFeature(dict(self)).to(*args, **kwargs)
         inner = {key: MegrezOBatch(self[key]).to(*args, **kwargs) for key in BOUNDS if self.get(key)}
@@ -38,7 +40,7 @@ class MegrezOBatch(dict[str, Any]):
         return self[name]
 
 
-def pad_strips(strips: Sequence[Any], tgt_sizes: Any) -> tuple[Tensor, Tensor]:
+def pad_strips(strips: Sequence[Tensor | np.ndarray], tgt_sizes: Iterable[ArrayLike]) -> tuple[Tensor, Tensor]:
     """`pixel_values` and `patch_attention_mask`, as wide as the largest piece."""
     patches = torch.stack([torch.as_tensor(size) for size in tgt_sizes]).prod(1)
     most = int(patches.max())
@@ -58,16 +60,15 @@ def truncated(sample: Mapping[str, Any], max_length: int, number: int) -> Megrez
     return MegrezOBatch({key: value[:max_length] if key in FILLERS else value for key, value in sample.items()})
 
 
-def collate(samples: Sequence[Mapping[str, Any]], keys: Sequence[str], pad_id: int, width: int, side: str) -> Any:
-    """A batch of `width` columns, with those of `FILLERS` that `keys` names."""
+def collate(samples: Sequence[MegrezOBatch], keys: Sequence[str], pad_id: int, width: int, side: str) -> MegrezOBatch:
+    """A batch of `width` columns. `keys` names the per-token fields to pad."""
     batch = MegrezOBatch()
     for key in keys:
         filler = pad_id if key == "input_ids" else FILLERS[key]
         rows = pad_sequence([torch.as_tensor(sample[key]) for sample in samples], True, filler, side)
         spare = width - rows.shape[1]
-        batch[key] = pad(
-            rows.long() if key == "labels" else rows, (spare, 0) if side == "left" else (0, spare), value=filler
-        )
+        rows = rows.long() if key == "labels" else rows
+        batch[key] = pad(rows, (spare, 0) if side == "left" else (0, spare), value=filler)
     shifts = [width - len(sample["input_ids"]) if side == "left" else 0 for sample in samples]
     for key, join in (("image_encoding", _joined_images), ("audio_encoding", _joined_clips)):
         present = {row: sample[key] for row, sample in enumerate(samples) if sample.get(key)}
@@ -76,12 +77,12 @@ def collate(samples: Sequence[Mapping[str, Any]], keys: Sequence[str], pad_id: i
     return batch
 
 
-def _joined_images(encodings: list[Any]) -> dict[str, Any]:
+def _joined_images(encodings: list[Mapping[str, Tensor]]) -> dict[str, object]:
     sizes = torch.cat([encoding["tgt_sizes"] for encoding in encodings])
     pixels, mask = pad_strips([strip for encoding in encodings for strip in encoding["pixel_values"]], sizes)
     return {"pixel_values": pixels, "tgt_sizes": sizes, "patch_attention_mask": mask}
 
 
-def _joined_clips(encodings: list[Any]) -> dict[str, Any]:
+def _joined_clips(encodings: list[Mapping[str, Tensor]]) -> dict[str, object]:
     tensors = {key: torch.cat([one[key] for one in encodings]) for key in ("input_audios", "input_audio_lengths")}
     return tensors | {"audio_span_tokens": [int(span) for one in encodings for span in one["audio_span_tokens"]]}

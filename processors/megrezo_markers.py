@@ -1,10 +1,10 @@
-"""The tokens that stand around Megrez-O's media. Their spellings are not published, so they are settings."""
+"""The marker tokens around Megrez-O's media. Their spellings are not published, so they are configurable."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
+from transformers import BaseImageProcessor, PreTrainedTokenizerBase
 
 SPELLINGS = {  # tried in this order where nothing else names a marker
     "im_start": ("<image>", "<|image_start|>"),
@@ -17,7 +17,9 @@ SPELLINGS = {  # tried in this order where nothing else names a marker
 }
 
 
-def find_markers(tokenizer: Any, image_processor: Any, given: Mapping[str, str] | None) -> dict[str, str]:
+def find_markers(
+    tokenizer: PreTrainedTokenizerBase, image_processor: BaseImageProcessor, given: Mapping[str, str] | None
+) -> dict[str, str]:
     """Each marker's spelling: from `given`, the tokenizer's attributes, the image processor, or else `SPELLINGS`."""
     given = {} if given is None else given
     if not isinstance(given, Mapping) or not given.keys() <= SPELLINGS.keys():
@@ -39,7 +41,7 @@ def find_markers(tokenizer: Any, image_processor: Any, given: Mapping[str, str] 
     return markers
 
 
-def find_pairs(input_ids: Any, start_ids: list[int], end_ids: list[int], kind: str) -> Tensor:
+def find_pairs(input_ids: Tensor | Sequence[int], start_ids: list[int], end_ids: list[int], kind: str) -> Tensor:
     """The columns of each start marker and of its end marker, (pairs, 2)."""
     ids = torch.as_tensor(input_ids)
     if ids.ndim != 1:

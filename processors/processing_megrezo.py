@@ -3,49 +3,47 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from transformers import TensorType, WhisperFeatureExtractor
+from transformers import BatchFeature, PreTrainedTokenizerBase, TensorType, WhisperFeatureExtractor
 from transformers.processing_utils import MultiModalData
 
-from .audio_reading import audio_name, read_audio
-from .call_arguments import Lengths, checked_side, flattened, image_list, positive, read_each
+from .call_arguments import Images, Lengths, checked_side, flattened, image_list, read_each
+from .checks import positive
 from .control_tokens import require_plain_messages
-from .conversations import (
-    AUDIO_TAG,
-    CHAT_TEMPLATE,
-    IMAGE_TAG,
-    Prompt,
-    as_batch,
-    clip_list,
-    render,
-    text_prompts,
-    with_media,
-)
-from .image_limits import require_few_pixels
+from .conversations import AUDIO_TAG, IMAGE_TAG, Prompt, as_batch, clip_list, render, text_prompts, with_media
+from .flat_code import Folder, ShippedProcessor
 from .image_processing_megrezo import MegrezOImageProcessor
-from .image_reading import read_image
-from .input_limits import DEFAULT_LIMITS
+from .media.audio_reading import AudioSource, audio_name, read_audio
+from .media.image_limits import require_few_pixels
+from .media.image_reading import ImageSource, read_image
+from .media.input_limits import DEFAULT_LIMITS
 from .megrezo_batches import AudioBatchFeature, ImageBatchFeature, MegrezOBatch, collate, pad_strips, truncated
 from .megrezo_markers import find_markers, find_pairs
-from .shipped_processor import ShippedProcessor
 
 TORCH = TensorType.PYTORCH
 TAGS = re.compile(f"{re.escape(IMAGE_TAG)}|{re.escape(AUDIO_TAG)}")
 STOP_TOKENS = ("<|turn_end|>", "<|eos|>")
 TEMPLATE_OPTIONS = ("tools", "documents", "continue_final_message")
-LEAST_FRAMES = 3  # fewer give no token
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|role_start|>{{ message['role'] }}<|role_end|>{{ message['content'] }}<|turn_end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|role_start|>assistant<|role_end|>{% endif %}"
+)
+LEAST_FRAMES = 3  # fewer mel frames give no token
+
+Conversations = Sequence[Mapping[str, object]] | Sequence[Sequence[Mapping[str, object]]]
+Clips = AudioSource | None  # one clip, a list, or a list per sample
 
 
-def load_image(image: Any) -> Image:
+def load_image(image: ImageSource) -> Image:
     return read_image(image)
 
 
-def load_audio(audio: Any, sample_rate: int = 16000) -> np.ndarray:
+def load_audio(audio: AudioSource, sample_rate: int = 16000) -> np.ndarray:
     return read_audio(audio, sample_rate)
 
 
@@ -53,22 +51,23 @@ class MegrezOProcessor(ShippedProcessor):
     """Makes Megrez-O's inputs.
 
     Args:
-        image_processor: A `MegrezOImageProcessor`. It takes on the markers' spellings.
+        image_processor: A `MegrezOImageProcessor`. Its marker tokens are set to `markers`.
         audio_feature_extractor: A `WhisperFeatureExtractor`, by default with 128 mel bins.
         tokenizer: It gains each marker's spelling and id, as `audio_start` and `audio_start_id` for example.
         chat_template: By default the tokenizer's, or else Megrez's.
         markers: Spellings for any of `im_start`, `im_end`, `slice_start`, `slice_end`, `audio_start`, `audio_end` and
-            the filler `unk`. By default they are looked for in the tokenizer.
+            the placeholder `unk`. By default they are looked up in the tokenizer.
     """
 
+    audio_feature_extractor: WhisperFeatureExtractor
     image_token, audio_token = IMAGE_TAG, AUDIO_TAG
     media_options = ("max_slice_nums", "use_image_id", "sampling_rate", "allow_urls", "limits")
 
     def __init__(
         self,
-        image_processor: Any = None,
-        audio_feature_extractor: Any = None,
-        tokenizer: Any = None,
+        image_processor: MegrezOImageProcessor | None = None,
+        audio_feature_extractor: WhisperFeatureExtractor | None = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         chat_template: str | None = None,
         markers: Mapping[str, str] | None = None,
     ) -> None:
@@ -81,16 +80,16 @@ class MegrezOProcessor(ShippedProcessor):
             chat_template=chat_template or tokenizer.chat_template or CHAT_TEMPLATE,
         )
         self.markers = find_markers(tokenizer, self.image_processor, markers)
-        self.marker_ids = {name: tokenizer.convert_tokens_to_ids(token) for name, token in self.markers.items()}
+        self.marker_ids = {name: self.tokenizer.convert_tokens_to_ids(token) for name, token in self.markers.items()}
         for name in self.markers.keys() - {"audio_start", "audio_end"}:
             setattr(self.image_processor, name, self.markers[name])
-        for name in self.markers.keys() - {"unk"}:  # code for the original reads them from its tokenizer
+        for name in self.markers.keys() - {"unk"}:  # the original model's code expects them on the tokenizer
             setattr(tokenizer, name, self.markers[name])
             setattr(tokenizer, f"{name}_id", self.marker_ids[name])
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        """Our image processor is loaded here, since `AutoImageProcessor` does not know it without leanvlm."""
+    def from_pretrained(cls, pretrained_model_name_or_path: Folder, *args: Any, **kwargs: Any) -> Self:
+        """The image processor is loaded here, since `AutoImageProcessor` does not know it without leanvlm."""
         if kwargs.get("image_processor") is None:
             hub_options = {name: value for name, value in kwargs.items() if name != "return_unused_kwargs"}
             images = MegrezOImageProcessor.from_pretrained(pretrained_model_name_or_path, *args, **hub_options)
@@ -113,16 +112,16 @@ class MegrezOProcessor(ShippedProcessor):
 
     def __call__(
         self,
-        conversations: Any = None,
+        conversations: Conversations | None = None,
         apply_chat_template: bool = True,
         max_length: int | None = None,
-        return_tensors: Any = TORCH,
+        return_tensors: str | None = TORCH,
         apply_data_collator: bool = True,
         *,
-        text: Any = None,
-        images: Any = None,
-        audio: Any = None,
-        **kwargs: Any,
+        text: str | Sequence[str] | None = None,
+        images: Images = None,
+        audio: Clips = None,
+        **kwargs: object,
     ) -> Any:
         """A batch from one conversation, a list of them, or `text` with tags. The arguments are not changed.
 
@@ -159,8 +158,8 @@ class MegrezOProcessor(ShippedProcessor):
         width = lengths.width([len(sample["input_ids"]) for sample in samples])
         return collate(samples, self.model_input_names[:3], self.pad_id, width, lengths.side)
 
-    def _lengths(self, options: dict[str, Any]) -> Lengths:
-        """Here `padding=True` means the longest row, and there is no length unless one is given."""
+    def _lengths(self, options: dict[str, object]) -> Lengths:
+        """Here `padding=True` pads to the longest row, and `max_length` has no default."""
         has_length = options.get("max_length") is not None
         if options.get("padding") == "max_length" and not has_length:
             raise ValueError("padding='max_length' needs max_length. Give it, or use padding='longest'.")
@@ -168,8 +167,8 @@ class MegrezOProcessor(ShippedProcessor):
         options["truncation"] = has_length and options.get("truncation", True)
         return Lengths.pop_from(options, self.tokenizer.padding_side)
 
-    def _rendered(self, conversations: Any, templated: bool, options: dict[str, Any]) -> tuple[list[Prompt], bool]:
-        """Takes the template's own options out of `options`. It sees the others as variables."""
+    def _rendered(self, conversations: object, templated: bool, options: dict[str, Any]) -> tuple[list[Prompt], bool]:
+        """Render the prompts. Pops the template's own options from `options`; the rest are template variables."""
         own = {name: options.pop(name) for name in TEMPLATE_OPTIONS if name in options}
         own["add_generation_prompt"] = options.pop("add_generation_prompt", not own.get("continue_final_message"))
         template = self._resolve_chat_template(options.pop("chat_template", None)) if templated else None
@@ -179,18 +178,18 @@ class MegrezOProcessor(ShippedProcessor):
             require_plain_messages(self, batch, [IMAGE_TAG, AUDIO_TAG, *markers])
         return [render(messages, self.tokenizer, template, **options | own) for messages in batch], is_batch
 
-    def apply_chat_template(
+    def apply_chat_template(  # type: ignore[override]  # the signature of Megrez-O's original processor
         self,
-        conversation: Any,
+        conversation: Conversations,
         chat_template: str | None = None,
         *,
         add_generation_prompt: bool = False,
         tokenize: bool = False,
         return_dict: bool = False,
-        processor_kwargs: Mapping[str, Any] | None = None,
+        processor_kwargs: Mapping[str, object] | None = None,
         **kwargs: Any,
     ) -> Any:
-        """The prompt with its tags; with `tokenize` its ids; with `return_dict` too, all that a call gives."""
+        """The prompt with its tags; with `tokenize`, its ids; with `return_dict` too, the whole batch."""
         if kwargs.pop("return_assistant_tokens_mask", False):
             raise ValueError("Megrez's template does not mark answers. Add labels to samples, and use data_collator.")
         kwargs |= {**(processor_kwargs or {}), "chat_template": chat_template}
@@ -203,10 +202,10 @@ class MegrezOProcessor(ShippedProcessor):
 
     def process_image(
         self,
-        image_input: Any,
+        image_input: Images,
         do_pad: bool = True,
         max_slice_nums: int | None = None,
-        return_tensors: Any = TORCH,
+        return_tensors: str | None = TORCH,
         **kwargs: Any,
     ) -> ImageBatchFeature:
         """One image or a list of them. The pieces are always padded to the largest, whatever `do_pad` says."""
@@ -232,11 +231,11 @@ class MegrezOProcessor(ShippedProcessor):
         tokens = [count * self.image_processor.image_feature_size for count in pieces]
         return MultiModalData(num_image_tokens=tokens, num_image_patches=pieces)
 
-    def pad_images(self, pixel_values_list: Sequence[Any], tgt_sizes: Any) -> tuple[Tensor, Tensor]:
+    def pad_images(self, pixel_values_list: Sequence[Tensor], tgt_sizes: Tensor) -> tuple[Tensor, Tensor]:
         """`pixel_values` and `patch_attention_mask`."""
         return pad_strips(pixel_values_list, tgt_sizes)
 
-    def process_audio(self, audio_input: Any, return_tensors: Any = TORCH, **kwargs: Any) -> AudioBatchFeature:
+    def process_audio(self, audio_input: Clips, return_tensors: str | None = TORCH, **kwargs: Any) -> AudioBatchFeature:
         """One clip or a list of them. `sampling_rate` is the rate of arrays that come without one."""
         _require_torch(return_tensors)
         extractor = self.audio_feature_extractor
@@ -248,7 +247,7 @@ class MegrezOProcessor(ShippedProcessor):
         lengths, spans = torch.stack([steps, steps // 2], 1), (steps // 2 + 2).tolist()
         return AudioBatchFeature({"input_audios": mels, "input_audio_lengths": lengths, "audio_span_tokens": spans})
 
-    def _read_clip(self, source: Any, options: Mapping[str, Any]) -> np.ndarray:
+    def _read_clip(self, source: AudioSource, options: Mapping[str, Any]) -> np.ndarray:
         extractor = self.audio_feature_extractor
         rate, least = extractor.sampling_rate, LEAST_FRAMES * extractor.hop_length
         samples = read_audio(
@@ -267,7 +266,11 @@ class MegrezOProcessor(ShippedProcessor):
         return samples
 
     def insert_image_feature_placeholders(
-        self, prompt: str, image_features: Any, max_slice_nums: int | None = None, use_image_id: bool | None = None
+        self,
+        prompt: str,
+        image_features: BatchFeature | None,
+        max_slice_nums: int | None = None,
+        use_image_id: bool | None = None,
     ) -> str:
         """Expand each image tag. `max_slice_nums` is by default the one that the features were made with."""
         most = getattr(image_features, "max_slice_nums", None) if max_slice_nums is None else max_slice_nums
@@ -275,56 +278,58 @@ class MegrezOProcessor(ShippedProcessor):
         texts = [self.image_processor.get_slice_image_placeholder(size, at, most, use_image_id) for at, size in sizes]
         return _expanded(prompt, IMAGE_TAG, texts, "images")
 
-    def insert_audio_feature_placeholders(self, prompt: str, audio_features: Any) -> str:
+    def insert_audio_feature_placeholders(self, prompt: str, audio_features: BatchFeature | None) -> str:
         """Expand each audio tag."""
         start, filler, end = (self.markers[name] for name in ("audio_start", "unk", "audio_end"))
         spans = audio_features["audio_span_tokens"] if audio_features else ()
         return _expanded(prompt, AUDIO_TAG, [start + filler * int(span) + end for span in spans], "clips")
 
     def process_multimodal_inputs(
-        self, text: str, images: Any = None, audios: Any = None, return_tensors: Any = TORCH, **kwargs: Any
-    ) -> tuple[str, dict[str, Any]]:
+        self, text: str, images: Images = None, audios: Clips = None, return_tensors: str | None = TORCH, **kwargs: Any
+    ) -> tuple[str, dict[str, BatchFeature | None]]:
         """The text with its tags expanded, and a dict with `image_encoding` and `audio_encoding`."""
         images, clips = image_list(images), clip_list(audios)
-        typed = TAGS.sub(" ", text)
+        untagged = TAGS.sub(" ", text)
         for name, marker in self.markers.items():
-            if name != "unk" and marker in typed:
+            if name != "unk" and marker in untagged:
                 raise ValueError(f"The text contains {marker}, the model's own marker. Remove it, or use a tag.")
         _require_tags(text, IMAGE_TAG, len(images), "images")
         _require_tags(text, AUDIO_TAG, len(clips), "clips")
-        seen = self.process_image(images, return_tensors=return_tensors, **kwargs) if images else None
-        heard = self.process_audio(clips, return_tensors, **kwargs) if clips else None
-        text = self.insert_image_feature_placeholders(text, seen, use_image_id=kwargs.get("use_image_id"))
-        return self.insert_audio_feature_placeholders(text, heard), {"image_encoding": seen, "audio_encoding": heard}
+        vision = self.process_image(images, return_tensors=return_tensors, **kwargs) if images else None
+        audio = self.process_audio(clips, return_tensors, **kwargs) if clips else None
+        text = self.insert_image_feature_placeholders(text, vision, use_image_id=kwargs.get("use_image_id"))
+        return self.insert_audio_feature_placeholders(text, audio), {"image_encoding": vision, "audio_encoding": audio}
 
-    def compute_bounds_image(self, input_ids: Any) -> Tensor:
+    def compute_bounds_image(self, input_ids: Tensor | Sequence[int]) -> Tensor:
         """For each piece, the column after its start marker and that of its end marker."""
         ids = self.marker_ids
         pairs = find_pairs(input_ids, [ids["im_start"], ids["slice_start"]], [ids["im_end"], ids["slice_end"]], "image")
         return pairs + pairs.new_tensor([1, 0])
 
-    def compute_bounds_audio(self, input_ids: Any) -> Tensor:
+    def compute_bounds_audio(self, input_ids: Tensor | Sequence[int]) -> Tensor:
         """For each clip, the columns of its start marker and of its end marker."""
         return find_pairs(input_ids, [self.marker_ids["audio_start"]], [self.marker_ids["audio_end"]], "audio")
 
-    def merge_encodings(self, text_encodings: Mapping[str, Any], multimodal_inputs: Mapping[str, Any]) -> MegrezOBatch:
+    def merge_encodings(
+        self, text_encodings: Mapping[str, object], multimodal_inputs: Mapping[str, BatchFeature | None]
+    ) -> MegrezOBatch:
         """One sample, without a batch axis, from its `input_ids` and the encodings of its media."""
         ids = torch.as_tensor(text_encodings["input_ids"], dtype=torch.int32)
         if not ids.numel() or ids.numel() != ids.shape[-1]:
             raise ValueError(f"A sample needs one row of one or more tokens; got the shape {tuple(ids.shape)}.")
         ids, given = ids.flatten(), text_encodings.get("attention_mask")
         mask = torch.ones_like(ids, dtype=torch.bool) if given is None else torch.as_tensor(given).bool().flatten()
-        seen, heard = (multimodal_inputs.get(key) for key in ("image_encoding", "audio_encoding"))
+        vision, audio = (multimodal_inputs.get(key) for key in ("image_encoding", "audio_encoding"))
         image_bounds, audio_bounds = self.compute_bounds_image(ids), self.compute_bounds_audio(ids)
-        pieces = len(seen["tgt_sizes"]) if seen else 0
-        _require_room("image", image_bounds.diff(), [self.image_processor.image_feature_size] * pieces)
-        _require_room("audio", audio_bounds.diff() - 1, heard["audio_span_tokens"] if heard else [])
+        pieces = len(vision["tgt_sizes"]) if vision else 0
+        _require_placeholders("image", image_bounds.diff(), [self.image_processor.image_feature_size] * pieces)
+        _require_placeholders("audio", audio_bounds.diff() - 1, audio["audio_span_tokens"] if audio else [])
         return MegrezOBatch(
             input_ids=ids,
             attention_mask=mask,
             position_ids=(mask.cumsum(0) - 1).clamp(min=0),
-            image_encoding=MegrezOBatch(seen, image_bounds=image_bounds) if seen else None,
-            audio_encoding=MegrezOBatch(heard, audio_bounds=audio_bounds) if heard else None,
+            image_encoding=MegrezOBatch(vision, image_bounds=image_bounds) if vision else None,
+            audio_encoding=MegrezOBatch(audio, audio_bounds=audio_bounds) if audio else None,
         )
 
     def data_collator(
@@ -348,17 +353,15 @@ class MegrezOProcessor(ShippedProcessor):
                     f"Sample {number} has the shapes {shapes}. Each must be (length,), as with "
                     "apply_data_collator=False."
                 )
-            limit = positive("max_length", max_length, len(example["input_ids"]))
+            limit = positive("max_length", max_length, length := len(example["input_ids"]))
             samples.append(truncated(example, limit, number))
-            if len(example["input_ids"]) > limit:
-                warnings.warn(
-                    f"Sample {number} is cut from {len(example['input_ids'])} tokens to {limit}.", stacklevel=2
-                )
+            if length > limit:
+                warnings.warn(f"Sample {number} is cut from {length} tokens to {limit}.", stacklevel=2)
         width = max(len(sample["input_ids"]) for sample in samples)
         return collate(samples, keys, padding_value, width, checked_side(padding_side))
 
 
-def _require_torch(return_tensors: Any) -> None:
+def _require_torch(return_tensors: object) -> None:
     if return_tensors not in (None, "pt"):
         raise ValueError(f"return_tensors must be 'pt'; got {return_tensors!r}.")
 
@@ -373,7 +376,7 @@ def _expanded(prompt: str, tag: str, texts: list[str], media: str) -> str:
     return "".join(before + text for before, text in zip(prompt.split(tag), [*texts, ""], strict=True))
 
 
-def _require_room(kind: str, found: Tensor, needed: Sequence[int]) -> None:
+def _require_placeholders(kind: str, found: Tensor, needed: Sequence[int]) -> None:
     if (sizes := found.flatten().tolist()) != [*map(int, needed)]:
         raise ValueError(
             f"The ids hold {sizes} {kind} fillers between markers, and the media need {[*needed]}. Expand the tags "

@@ -2,23 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import BatchFeature
+from transformers import BaseImageProcessor, BatchFeature, PreTrainedTokenizerBase
 from transformers.models.siglip2.image_processing_pil_siglip2 import get_image_size_for_max_num_patches
 from transformers.processing_utils import MultiModalData
 
-from .call_arguments import Lengths, checked_side, flattened, image_list, media_by_sample, read_images, token_rows
+from .call_arguments import Images, Lengths, checked_side, flattened, image_list, media_by_sample, read_images
 from .control_tokens import require_plain_messages
-from .shipped_processor import ShippedProcessor
+from .flat_code import ShippedProcessor
+from .media.image_reading import ImageSource
 
 IMAGE_KEYS = ("pixel_values", "spatial_shapes", "pixel_attention_mask")
 PER_TOKEN = {"input_ids": np.int64, "attention_mask": np.bool_, "prompt_mask": np.bool_, "offset_mapping": np.int64}
+TOKEN_KEYS = ("input_ids", "attention_mask", "assistant_masks", "prompt_mask", "offset_mapping")
 
-Sample = dict[str, Any]
+Tokenized = Mapping[str, object] | Sequence[Mapping[str, object]]
+Texts = str | Sequence[str]
+Sample = dict[str, Any]  # ids and masks as lists, and later as tensors
 
 
 class SmallVLMProcessor(ShippedProcessor):
@@ -33,12 +37,18 @@ class SmallVLMProcessor(ShippedProcessor):
 
     image_token = "<|image_pad|>"
 
-    def __init__(self, tokenizer: Any, image_processor: Any, chat_template: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        image_processor: BaseImageProcessor,
+        chat_template: str | None = None,
+        **kwargs: object,
+    ) -> None:
         super().__init__(tokenizer, image_processor, chat_template=chat_template)
         if not hasattr(image_processor, "max_num_patches"):
             raise ValueError(f"SmallVLM needs a Siglip2ImageProcessorPil; got a {type(image_processor).__name__}.")
         tokenizer.add_special_tokens({"extra_special_tokens": [self.image_token]}, replace_extra_special_tokens=False)
-        self.image_token_id = tokenizer.convert_tokens_to_ids(self.image_token)
+        self.image_token_id = self.tokenizer.convert_tokens_to_ids(self.image_token)
         self.pad_token_id = tokenizer.pad_token_id
         self.special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values()]
 
@@ -46,7 +56,13 @@ class SmallVLMProcessor(ShippedProcessor):
     def model_input_names(self) -> list[str]:
         return ["input_ids", "attention_mask", "pixel_values", "pixel_attention_mask", "spatial_shapes"]
 
-    def __call__(self, inputs: Any = None, images: Any = None, text: Any = None, **kwargs: Any) -> BatchFeature:
+    def __call__(
+        self,
+        inputs: Tokenized | Texts | None = None,
+        images: Images = None,
+        text: Texts | None = None,
+        **kwargs: object,
+    ) -> BatchFeature:
         """Expand each image token to its image's patches, then truncate, pad and make tensors.
 
         Args:
@@ -76,7 +92,7 @@ class SmallVLMProcessor(ShippedProcessor):
         batch = self.join(rows, lengths) | pixels
         return BatchFeature({key: value.numpy() for key, value in batch.items()} if kind == "np" else batch)
 
-    def _tokenized(self, inputs: Any, text: Any, options: dict[str, Any]) -> Any:
+    def _tokenized(self, inputs: Any, text: object, options: dict[str, object]) -> Tokenized:
         if _is_text(inputs):
             if text is not None:
                 raise ValueError("Text came both as the first argument and as text=. Leave one out.")
@@ -89,7 +105,7 @@ class SmallVLMProcessor(ShippedProcessor):
         return {**(inputs or {}), **self.tokenizer(texts, padding=False, truncation=False, **options)}
 
     def join(self, rows: list[Sample], lengths: Lengths) -> dict[str, Tensor]:
-        """The ids and masks of expanded samples as a batch. Padding that they came with is made anew."""
+        """Batch the ids and masks of expanded samples. Their own padding is replaced."""
         for number, row in enumerate(rows):
             if len(rows) > 1 or lengths.padding in ("longest", "max_length"):
                 self._unpad(row)
@@ -107,7 +123,7 @@ class SmallVLMProcessor(ShippedProcessor):
         if all(inputs["attention_mask"]):
             return
         pairs = enumerate(zip(inputs["input_ids"], inputs["attention_mask"], strict=True))
-        real = [column for column, (token, seen) in pairs if seen or token != self._pad_id()]
+        real = [column for column, (token, attended) in pairs if attended or token != self._pad_id()]
         for key in inputs.keys() & PER_TOKEN:
             inputs[key] = inputs[key][real[0] : real[-1] + 1] if real else []
 
@@ -115,40 +131,35 @@ class SmallVLMProcessor(ShippedProcessor):
         return self.tokenizer.pad_token_id if self.pad_token_id is None else self.pad_token_id
 
     def apply_chat_template(self, conversation: Any, *args: Any, **kwargs: Any) -> Any:
-        """As usual, but a message's text may hold no special token other than the image's.
-
-        With `return_assistant_tokens_mask`, the result has `prompt_mask` beside `assistant_masks`.
-        """
+        """Refuses special tokens other than the image's in messages, and adds `prompt_mask` to `assistant_masks`."""
         require_plain_messages(self, conversation, [self.image_token])
         kwargs["processor_kwargs"] = dict(kwargs.get("processor_kwargs") or {})  # transformers writes into it
         result = super().apply_chat_template(conversation, *args, **kwargs)
         if isinstance(result, Mapping) and "assistant_masks" in result:
-            seen = result["attention_mask"]
-            answers = (torch.as_tensor if isinstance(seen, Tensor) else np.asarray)(result["assistant_masks"])
-            return BatchFeature({**result, "assistant_masks": answers, "prompt_mask": seen & (answers == 0)})
+            mask = result["attention_mask"]
+            answers = (torch.as_tensor if isinstance(mask, Tensor) else np.asarray)(result["assistant_masks"])
+            return BatchFeature({**result, "assistant_masks": answers, "prompt_mask": mask & (answers == 0)})
         return result
 
-    def image_transform(self, images: Any, *, allow_urls: bool = False, **options: Any) -> tuple[Tensor, ...]:
+    def image_transform(self, images: Images, *, allow_urls: bool = False, **options: object) -> tuple[Tensor, ...]:
         """`pixel_values`, `spatial_shapes` and `pixel_attention_mask`. `options` go to the image processor."""
         return self._transform([image_list(images)], allow_urls, options)
 
-    def _transform(self, groups: list[list[Any]], allow_urls: bool, options: dict[str, Any]) -> tuple[Tensor, ...]:
+    def _transform(
+        self, groups: list[list[ImageSource]], allow_urls: bool, options: dict[str, Any]
+    ) -> tuple[Tensor, ...]:
         dtypes = (str(getattr(source, "dtype", "")) for group in groups for source in group)
         if options.get("do_rescale") is False and any("float" in dtype for dtype in dtypes):
             raise ValueError("Arrays from 0 to 1 are recognised as such. Leave out do_rescale=False.")
         if images := read_images(groups, allow_urls):
             outputs = self.image_processor(images, return_tensors="pt", **options)
             return tuple(outputs[key] for key in IMAGE_KEYS)
-        patches, edge = (
-            options.get(name) or getattr(self.image_processor, name) for name in ("max_num_patches", "patch_size")
-        )
-        return (
-            torch.empty(0, patches, 3 * edge**2, dtype=torch.float32),
-            torch.empty(0, 2, dtype=torch.int64),
-            torch.empty(0, patches, dtype=torch.int32),
-        )
+        patches = options.get("max_num_patches") or self.image_processor.max_num_patches
+        edge = options.get("patch_size") or self.image_processor.patch_size
+        pixels = torch.empty(0, patches, 3 * edge**2, dtype=torch.float32)
+        return pixels, torch.empty(0, 2, dtype=torch.int64), torch.empty(0, patches, dtype=torch.int32)
 
-    def process_images(self, images: Any, inputs: Sample, **options: Any) -> Sample:
+    def process_images(self, images: Images, inputs: Sample, **options: Any) -> Sample:
         """Add the three image keys."""
         inputs.update(zip(IMAGE_KEYS, self.image_transform(images, **options), strict=True))
         return inputs
@@ -196,7 +207,7 @@ class SmallVLMProcessor(ShippedProcessor):
         return inputs
 
     def padding(self, inputs: Sample, max_length: int, padding_side: str | None = None) -> Sample:
-        """Fill up to `max_length`, on `padding_side` or else on the tokenizer's side."""
+        """Pad to `max_length`, on `padding_side` or else on the tokenizer's side."""
         if (missing := max_length - len(inputs["input_ids"])) <= 0:
             return inputs
         if self._pad_id() is None:
@@ -224,6 +235,49 @@ class SmallVLMProcessor(ShippedProcessor):
             )
 
 
-def _is_text(value: Any) -> bool:
+def _is_text(value: object) -> TypeGuard[Texts]:
     texts = value if isinstance(value, list | tuple) else [value]
     return bool(texts) and all(isinstance(text, str) for text in texts)
+
+
+def token_rows(inputs: Tokenized) -> list[Sample]:
+    """A dict of new, flat lists for each sample. `inputs` holds one sample or a batch, or is a list of such."""
+    rows = [row for part in ([inputs] if isinstance(inputs, Mapping) else inputs) for row in _rows_of(part)]
+    if not rows:
+        raise ValueError("The batch is empty. Give at least one sample.")
+    for number, row in enumerate(rows):
+        row.setdefault("attention_mask", [1] * len(row["input_ids"]))
+        sizes = {key: len(values) for key, values in row.items()}
+        if len(set(sizes.values())) > 1:
+            raise ValueError(f"Sample {number} has ids and masks of unequal lengths: {sizes}. Make them together.")
+        if (answers := row.pop("assistant_masks", None)) is not None:
+            row["prompt_mask"] = [not answer for answer in answers]
+        if "prompt_mask" in row and not all(row["attention_mask"]):
+            row["prompt_mask"] = [*map(min, row["prompt_mask"], row["attention_mask"])]
+        if row.keys() != rows[0].keys():
+            raise ValueError(f"Sample {number} has {[*row]}, and sample 0 has {[*rows[0]]}. Give all the same masks.")
+    return rows
+
+
+def _rows_of(inputs: Mapping[str, object]) -> list[Sample]:
+    if not isinstance(inputs, Mapping) or inputs.get("input_ids") is None:
+        found = f"the keys {[*inputs]}" if isinstance(inputs, Mapping) else f"a {type(inputs).__name__}"
+        raise ValueError(
+            f"A tokenized sample is a dict with input_ids; got {found}. Pass text as text=, images as images=, "
+            "and a conversation to apply_chat_template."
+        )
+    columns = {key: _listed(inputs[key]) for key in TOKEN_KEYS if inputs.get(key) is not None}
+    if not columns["input_ids"] or not isinstance(columns["input_ids"][0], list):
+        return [columns]
+    sizes = {key: len(rows) if rows and isinstance(rows[0], list) else 0 for key, rows in columns.items()}
+    if len(set(sizes.values())) > 1:
+        raise ValueError(f"The batch has unequal numbers of rows: {sizes}. Make its ids and masks together.")
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _listed(values: object) -> Any:
+    if hasattr(values, "tolist"):
+        return values.tolist()
+    if not isinstance(values, list | tuple):
+        return values
+    return [*values] if not values or isinstance(values[0], int) else [*map(_listed, values)]

@@ -6,17 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
-from ..models.common.pruned_loss import IGNORED_LABEL
-from .call_arguments import Lengths, image_list, token_rows
-from .processing_smallvlm import SmallVLMProcessor
+from .call_arguments import Lengths, image_list
+from .processing_smallvlm import IMAGE_KEYS, SmallVLMProcessor, token_rows
 
 
 class SmallVLMCollator:
     """A `data_collator` for `Trainer`. Only answer tokens get labels. All samples have one of these forms:
 
-    - `messages`, a conversation. Its images stand in it, or under `images`.
+    - `messages`, a conversation. Its images are inline, or under `images`.
     - `input_ids` and `assistant_masks` or `prompt_mask`, with one image token for each of `images`.
     - The processor's output, with a `prompt_mask`.
 
@@ -34,7 +33,7 @@ class SmallVLMCollator:
         if form == "pixel_values":
             batch = self._from_processed(samples)
         elif form == "input_ids":
-            batch = self.processor(samples, images, **self.options)
+            batch = dict(self.processor(samples, images, **self.options))
         else:
             batch = self.processor.apply_chat_template(
                 [sample["messages"] for sample in samples],
@@ -52,24 +51,15 @@ class SmallVLMCollator:
         for row, sample in zip(rows, samples, strict=True):
             row["spatial_shapes"] = sample["spatial_shapes"]
         batch = self.processor.join(rows, Lengths.pop_from(dict(self.options), "right"))
-        pictured = [sample for sample in samples if len(sample["pixel_values"])]
-        if not pictured:
-            return batch
-        pixels, masks, shapes = (
-            [torch.as_tensor(sample[key]) for sample in pictured]
-            for key in ("pixel_values", "pixel_attention_mask", "spatial_shapes")
-        )
-        patches = max(mask.shape[1] for mask in masks)  # samples may differ in max_num_patches
-        return batch | {
-            "pixel_values": torch.cat([pad(part, (0, 0, 0, patches - part.shape[1])) for part in pixels]),
-            "pixel_attention_mask": torch.cat([pad(part, (0, patches - part.shape[1])) for part in masks]),
-            "spatial_shapes": torch.cat(shapes),
-        }
+        with_images = [sample for sample in samples if len(sample["pixel_values"])]
+        for key in IMAGE_KEYS if with_images else ():  # padded, since samples may differ in max_num_patches
+            batch[key] = pad_sequence([image for sample in with_images for image in torch.as_tensor(sample[key])], True)
+        return batch
 
     def _labelled(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         if "prompt_mask" not in batch:
             raise ValueError("The samples do not mark their answers. Add assistant_masks or prompt_mask to each.")
-        prompt = batch["prompt_mask"] | (batch["input_ids"] == self.processor.image_token_id)  # an image is no answer
+        prompt = batch["prompt_mask"] | (batch["input_ids"] == self.processor.image_token_id)  # images get no labels
         answers = batch["attention_mask"] & ~prompt
         if unanswered := (~answers.any(1)).nonzero()[:, 0].tolist():
             message = (
@@ -79,10 +69,10 @@ class SmallVLMCollator:
             if len(unanswered) == len(answers):
                 raise ValueError(message)
             warnings.warn(message, stacklevel=3)
-        return batch | {"prompt_mask": prompt, "labels": batch["input_ids"].masked_fill(~answers, IGNORED_LABEL)}
+        return batch | {"prompt_mask": prompt, "labels": batch["input_ids"].masked_fill(~answers, -100)}
 
 
-def _common_form(samples: Sequence[Mapping[str, Any]]) -> str:
+def _common_form(samples: Sequence[Mapping[str, object]]) -> str:
     if not samples:
         raise ValueError("The batch is empty. Give at least one sample.")
     keys = ("pixel_values", "input_ids", "messages")

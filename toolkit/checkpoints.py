@@ -3,8 +3,9 @@
 from hashlib import sha256
 from pathlib import Path
 
-from .conversions.hub_source import Source, required_file
-from .conversions.shards import read_shard, shard_names
+from leanvlm.conversions.hub_source import Source, required_file
+from leanvlm.conversions.shards import read_shard, shard_names
+
 from .files import digest_of
 
 SAMPLED = 1 << 16
@@ -28,9 +29,8 @@ def revision(source: Source) -> str:
     if not Path(source).is_dir():
         return Path(required_file(source, "config.json")).parent.name
     files = [file for file in sorted(Path(source).iterdir()) if file.is_file()]
-    return sha256(
-        repr([(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]).encode()
-    ).hexdigest()
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    return sha256(repr(stamps).encode()).hexdigest()
 
 
 def identity(source: Source) -> str:

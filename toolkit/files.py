@@ -1,18 +1,22 @@
-"""Reading text as editors save it, and writing a file whole or not at all."""
+"""Reading text and JSON Lines as editors save them, and checking where output goes."""
 
 import codecs
+import json
 import os
-import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 from hashlib import file_digest
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
+from unicodedata import normalize
 
 from filelock import FileLock, Timeout
 
-from .conversions.disk_space import DiskFull, needing_space
+from leanvlm.conversions.staging import DiskFull, needing_space, partial_path
+
+PICTURE_FORMATS = (".png", ".jpg", ".jpeg", ".webp")
+Json = dict[str, Any]  # an object, as it is stored or printed
 
 
 def read_text(path: Path, errors: str = "strict") -> str:
@@ -46,7 +50,7 @@ def require_writable(path: Path) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.exists() and not path.is_file():
                 raise ValueError(f"{path} is {'a folder, ' * path.is_dir()}not a plain file. Give the name of a file.")
-            probe = _beside(path)
+            probe = partial_path(path)
             probe.touch()
             probe.unlink()
     except DiskFull:
@@ -72,28 +76,6 @@ def _file_id(path: str | Path) -> tuple[int, int] | None:
 
 
 @contextmanager
-def staged_file(path: Path) -> Iterator[Path]:
-    """Yield a name beside `path`, with its suffix. That file takes its place only if the block succeeds."""
-    partial = _beside(path)
-    try:
-        with needing_space(path):
-            yield partial
-            partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_durably(path: Path, write: Callable[[Path], Any]) -> None:
-    """Whole or not at all, also if the power fails. A file that is replaced keeps its permissions."""
-    with staged_file(path) as partial:
-        write(partial)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, partial)
-
-
-@contextmanager
 def only_writer(lock: Path, what: str) -> Iterator[None]:
     """The system frees the lock when its process ends, however that happens."""
     try:
@@ -105,5 +87,36 @@ def only_writer(lock: Path, what: str) -> Iterator[None]:
         yield
 
 
-def _beside(path: Path) -> Path:
-    return path.with_name(f".{uuid4().hex[:8]}.partial{path.suffix}")
+def numbered_lines(path: Path, errors: str = "strict") -> list[tuple[int, str]]:
+    """Those that are not blank. Files that were joined have a byte-order mark within."""
+    lines = (line.lstrip("\ufeff") for line in read_text(path, errors).split("\n"))
+    return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def parse_object(line: str, **options: Any) -> Json:
+    try:
+        fields = json.loads(line, **options)
+    except (json.JSONDecodeError, RecursionError) as error:
+        cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "nested too deep"
+        raise ValueError(f"not valid JSON ({cause}). Each line must hold one whole object.") from error
+    if not isinstance(fields, dict):
+        raise ValueError('not an object. Write {"image": "a.png", "question": "..."}.')
+    return fields
+
+
+def refuse_slips(fields: Json, known: Collection[str]) -> None:
+    """Other fields are the user's own, but a mistyped name must not lose its value."""
+    for name in (name for name in fields if name not in known):
+        if meant := get_close_matches(name.lower(), [field for field in known if field not in fields], 1, 0.85):
+            raise ValueError(f"unknown field {name!r}. Did you mean {meant[0]!r}?")
+
+
+def file_named(name: str, listed_in: Path) -> Path:
+    """Relative to the list. Windows' backslashes, `~`, and accents as macOS stores them are tried too."""
+    spellings = [name, os.path.expanduser(name.replace("\\", "/"))]  # noqa: PTH111 - Path raises for an unknown user
+    spellings += [normalize(form, spellings[1]) for form in ("NFC", "NFD")]
+    files = [listed_in.parent / one for one in spellings]
+    file = next(filter(os.path.isfile, files), files[0])
+    if os.path.exists(file) and not file.is_file() and not file.is_dir():  # noqa: PTH110 - Path raises on long text
+        raise ValueError(f"{file} is a pipe or a device, which cannot be read twice. Save it as a file.")
+    return file

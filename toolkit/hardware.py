@@ -1,13 +1,17 @@
-"""Choosing a device, and the fastest dtype that is sound on it."""
+"""Choosing a device and the fastest sound dtype on it, and telling its faults from those of one input."""
 
 import platform
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
+from torch import OutOfMemoryError
 from transformers import BatchFeature, PreTrainedModel
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 CPU_BFLOAT16 = ("avx512_bf16", "amx_bf16", "bf16")  # without one of these it is emulated, and slower than float32
+DEVICE_ERROR = re.compile(r"\b(CUDA|cuDNN|HIP|MPS|XPU|NCCL)( \w+)? error", re.IGNORECASE)
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -22,7 +26,7 @@ def pick_device(name: str = "auto") -> torch.device:
     return torch.device(name)
 
 
-def pick_dtype(device: torch.device, stored: torch.dtype | None, name: str = "auto") -> torch.dtype:
+def pick_dtype(device: torch.device, stored: torch.dtype | str | None, name: str = "auto") -> torch.dtype:
     """float16 is picked only for weights stored in it: models trained in another dtype can overflow its range."""
     if name != "auto":
         return DTYPES[name]
@@ -45,14 +49,14 @@ def _cpu_capabilities() -> Mapping[str, object]:
     return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported(), "amx_bf16": torch.cpu._is_amx_tile_supported()}
 
 
-def dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype | str) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def devices_of(model: PreTrainedModel) -> list[torch.device]:
     """Where it computes, the main device first. `model.device` is `meta` if the first module is offloaded."""
-    places = getattr(model, "hf_device_map", None) or {"": model.device}
-    devices = dict.fromkeys(torch.device(place) for place in places.values() if place != "disk")
+    placement = getattr(model, "hf_device_map", None) or {"": model.device}
+    devices = dict.fromkeys(torch.device(place) for place in placement.values() if place != "disk")
     return [device for device in devices if device.type != "cpu"] or [torch.device("cpu")]
 
 
@@ -75,3 +79,36 @@ def describe(device: torch.device) -> str:
     if device.type == "cpu":
         return f"{_cpu_capabilities().get('cpu_name') or platform.machine()}, {torch.get_num_threads()} threads"
     return device.type
+
+
+def main_device(placement: Iterable[int | str | torch.device]) -> torch.device:
+    """Where offloaded modules run: the first accelerator among them, or else the CPU. All must exist."""
+    accelerator, devices = pick_device(), []
+    for place in placement:
+        if isinstance(place, int) and accelerator.type == "cpu":
+            raise ValueError(f"This machine has no accelerator, so no device {place}. Use cpu or disk.")
+        if str(place) not in ("cpu", "disk"):
+            devices.append(pick_device(f"{accelerator.type}:{place}" if isinstance(place, int) else str(place)))
+    return devices[0] if devices else torch.device("cpu")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """The CPU's allocator raises a plain `RuntimeError`, whose words differ between systems."""
+    is_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return is_cpu or isinstance(error, OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)
+
+
+def is_device_fault(error: Exception) -> bool:
+    """After one, no other input would fare better. Any other fault belongs to its input alone."""
+    return isinstance(error, RuntimeError) and bool(DEVICE_ERROR.search(str(error))) and not is_out_of_memory(error)
+
+
+def cause_of(error: Exception) -> str:
+    if is_out_of_memory(error):
+        return f"Memory ran out. Give less input, prune more, or take a smaller model. {_joined(error)}".strip()
+    is_worded = isinstance(error, ValueError | OSError | ImportError)
+    return _joined(error) if is_worded else f"{type(error).__name__}: {_joined(error)}"
+
+
+def _joined(error: Exception) -> str:
+    return re.sub(r"\s*\n\s*", " ", str(error).strip())

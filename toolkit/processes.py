@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """All processes must make the same calls, in the same order."""
 
     rank: int = 0
@@ -65,7 +65,7 @@ class Team:
                 distributed.recv_object_list(box, 0)
         return box[0]
 
-    def require_alike(self, own: Mapping[str, Any]) -> None:
+    def require_alike(self, own: Mapping[str, object]) -> None:
         """Results from unlike machines must not be mixed."""
         for name, value in self.from_leader(lambda: own).items():
             if own[name] != value:
@@ -93,13 +93,13 @@ class Team:
         for _ in _until_all_arrive():
             yield from queue.take_all() if self.leads else ()
 
-    def help_with(self, work: Callable[[Any], Iterable[Any]]) -> None:
+    def help_with(self, work: Callable[[Item], Iterable[object]]) -> None:
         """What the others call while the leader reads a `stream`."""
         for _ in self.stream((), work):
             pass
 
     def map(
-        self, items: Sequence[Item], work: Callable[[Item], Result], on_done: Callable[[Item], Any]
+        self, items: Sequence[Item], work: Callable[[Item], Result], on_done: Callable[[Item], object]
     ) -> list[Result]:
         """Every process gets all results, in order. The leader calls `on_done` as each comes."""
         results = {}
@@ -109,7 +109,7 @@ class Team:
         return self.from_leader(lambda: [results[place] for place in range(len(items))])
 
 
-ALONE = Team()
+ALONE = ProcessGroup()
 
 
 @dataclass
@@ -123,7 +123,7 @@ class _Queue:
         with _talking():
             return self.store.add("claimed", 1) - 1
 
-    def put(self, result: Any) -> None:
+    def put(self, result: object) -> None:
         """Once this returns, the result is in the store: the check is a round trip, and comes after it."""
         data = pickle.dumps(result)
         with _talking():
@@ -165,7 +165,7 @@ def _talking() -> Iterator[None]:
 
 
 @contextmanager
-def joined_team() -> Iterator[Team]:
+def process_group() -> Iterator[ProcessGroup]:
     """The processes of this launch. Without a launcher, this one alone."""
     place = get_cpu_distributed_information() if "MASTER_ADDR" in os.environ else None
     if place is None or place.world_size < 2:
@@ -176,6 +176,6 @@ def joined_team() -> Iterator[Team]:
         own = distributed.PrefixStore(f"leanvlm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
         distributed.init_process_group("gloo", store=own, rank=place.rank, world_size=place.world_size, timeout=WAITING)
     try:
-        yield Team(place.rank, place.world_size, place.local_rank, own)
+        yield ProcessGroup(place.rank, place.world_size, place.local_rank, own)
     finally:
         distributed.destroy_process_group()

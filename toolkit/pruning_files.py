@@ -1,14 +1,22 @@
-"""Settings in a file, as `leanvlm tune` writes them and `--pruning` reads them."""
+"""Pruning settings as users give and read them: in files, by flags, and as short names in tables."""
 
 import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from .files import read_text, staged_file
-from .models.pruning.methods import read_settings
-from .models.pruning.settings import PruningSettings
+from leanvlm.conversions.loading import own_or_auto
+from leanvlm.conversions.staging import write_text
+from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
+from leanvlm.models.pruning.methods import read_settings
+from leanvlm.models.pruning.settings import Fields, PruningSettings
+from leanvlm.processors.checks import require_format
+
+from .files import Json, read_text
 
 FORMAT_VERSION = 1
+BUDGETS = ("keep", "retained_tokens")
+WITHOUT_BUDGET = ("none", "downscale")
 
 
 def read_pruning(path: str | Path) -> PruningSettings:
@@ -19,10 +27,7 @@ def read_pruning(path: str | Path) -> PruningSettings:
     except json.JSONDecodeError as error:
         raise ValueError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend or make it anew.") from error
     if isinstance(values, dict) and "format" in values:
-        if values["format"] != FORMAT_VERSION:
-            raise ValueError(
-                f"{path} is in format {values['format']!r}, and this code reads {FORMAT_VERSION}. Upgrade leanvlm."
-            )
+        require_format(values["format"], FORMAT_VERSION, path)
         values = values.get("pruning")
     if not isinstance(values, dict) or not values:
         raise ValueError(f'{path} holds no settings. Write them as {{"method": "auto"}}, or run leanvlm tune.')
@@ -32,8 +37,73 @@ def read_pruning(path: str | Path) -> PruningSettings:
         raise ValueError(f"{path}: {error}") from error
 
 
-def write_pruning(path: Path, settings: PruningSettings, found: dict[str, Any]) -> None:
+def write_pruning(path: Path, settings: PruningSettings, found: Json) -> None:
     """`found` says how the settings were chosen. It is for people; reading ignores it."""
     content = {"format": FORMAT_VERSION, "pruning": settings.to_dict(), "found": found}
-    with staged_file(path) as partial:
-        partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+@dataclass(frozen=True)
+class PruningChoice:
+    methods: Sequence[str] = ()
+    sources: Sequence[str] = ()  # settings files, or JSON objects
+    budgets: Sequence[Fields] = ()  # each has one of `BUDGETS`
+    pruning_loc: Sequence[int] | None = None
+    extras: Fields = field(default_factory=dict)  # further fields, for `one`
+
+    @property
+    def files(self) -> list[str]:
+        return [source for source in self.sources if not source.lstrip().startswith("{")]
+
+    def one(self, config: PrunedConfigMixin) -> PruningSettings:
+        """The source's or the config's settings, changed by the rest. For a stock model and no budget, `auto`."""
+        own = config.pruning if self.budgets or self.pruning_loc else own_or_auto(config)
+        stored = self._read(self.sources[0]) if self.sources else read_settings(own)
+        settings = self._changed(config, stored, next(iter(self.methods), None), next(iter(self.budgets), {}))
+        return config.pruning_settings(replace(settings, **self.extras))
+
+    def several(self, config: PrunedConfigMixin) -> list[PruningSettings]:
+        """Each source as it is, then each method at each budget. Empty if nothing is named."""
+        settings = [config.pruning_settings(self._read(one)) for one in self.sources]
+        own = read_settings(config.pruning)
+        methods: Sequence[str | None] = self.methods or ((None,) if self.budgets or self.pruning_loc else ())
+        for method in methods:
+            if method in ("auto", *WITHOUT_BUDGET) and len(self.methods) > 1:
+                settings.append(config.pruning_settings({"method": method}))
+            else:
+                settings += [self._changed(config, own, method, budget) for budget in self.budgets or [{}]]
+        return settings
+
+    def _read(self, source: str) -> PruningSettings:
+        try:
+            return read_pruning(source) if source in self.files else read_settings(json.loads(source))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"""--pruning is not valid JSON ({error}). Write '{{"method": "auto"}}'.""") from error
+
+    def _changed(
+        self, config: PrunedConfigMixin, stored: PruningSettings, method: str | None, budget: Fields
+    ) -> PruningSettings:
+        changes = budget | ({} if self.pruning_loc is None else {"pruning_loc": self.pruning_loc})
+        values = {name: value for name, value in stored.to_dict().items() if not (budget and name in BUDGETS)}
+        if method not in (None, stored.method) or (method == "none" and not changes):
+            values = {"method": method}
+        elif stored.method in WITHOUT_BUDGET and changes and method is None:
+            values = {"tower": stored.tower, "skip_blank": stored.skip_blank}
+        return config.pruning_settings(values | changes)
+
+
+def named_settings(config: PrunedConfigMixin, settings: Iterable[PruningSettings]) -> dict[str, PruningSettings]:
+    """Each is named by its method, its budget, and whatever else differs from the method's defaults on this model."""
+    return {_name(config, one): one for one in settings}
+
+
+def _name(config: PrunedConfigMixin, settings: PruningSettings) -> str:
+    values, usual = settings.to_dict(), type(settings)().for_model(config.tiled).to_dict()
+    tower, usual_tower = values.pop("tower") or {}, usual["tower"] or {}
+    is_usual_auto = settings.method == "auto" and all(values[name] == usual[name] for name in BUDGETS)
+    words = [settings.method, *(str(values[name]) for name in BUDGETS if values.get(name) and not is_usual_auto)]
+    changed = {name: value for name, value in values.items() if name not in BUDGETS and value != usual[name]}
+    if tower != usual_tower or "tiles" in values:
+        changed |= {name: value for name, value in tower.items() if value}
+    words += [name if value is True else f"{name}={value}".replace(" ", "") for name, value in changed.items()]
+    return " ".join(words)

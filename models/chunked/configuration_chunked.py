@@ -1,12 +1,12 @@
 """The config of the chunked-image retrieval model."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin
+from ..common.configuration_pruned import PrunedConfigMixin
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.settings import PruningSettings
 
@@ -20,16 +20,17 @@ class ChunkedImageConfig(PrunedConfigMixin, PreTrainedConfig):
     Args:
         text_config: The backbone's, or a dict of its fields with `model_type`. With `is_causal=False`, each band sees
             the whole page.
-        vision_config: The same for its tower.
+        vision_config: The same for its vision encoder.
         embedding_dim: By default the language model's width.
         pruning: Settings or a dict of their fields. By default none; a budget without a method means DivPrune.
     """
 
     model_type = stock_model_type = "chunked_image"
     modeling_module = "modeling_chunked"
+    supports_skip_blank = True
     packages = ("einops",)
-    auto_models: ClassVar[dict[str, str]] = {"AutoModel": "ChunkedImageModel"}
-    sub_configs_defaults: ClassVar[dict[str, SubConfigSpec]] = {
+    auto_models = {"AutoModel": "ChunkedImageModel"}
+    sub_configs_defaults = {
         "text_config": SubConfigSpec(config_class=AutoConfig, model_type="qwen3_5_text"),
         "vision_config": SubConfigSpec(config_class=AutoConfig, model_type="qwen3_5_vision"),
     }
@@ -38,8 +39,6 @@ class ChunkedImageConfig(PrunedConfigMixin, PreTrainedConfig):
     vision_config: Any = None
     image_token_id: int = 248056
     embedding_dim: int | None = None
-    pruning: Any = None
-    leanvlm_format: int = FORMAT_VERSION
 
     def check_language_model(self) -> None:
         if self.backbone_type not in BACKBONES or self.vision_config.model_type != f"{self.backbone_type}_vision":
@@ -52,28 +51,22 @@ class ChunkedImageConfig(PrunedConfigMixin, PreTrainedConfig):
     def backbone_type(self) -> str:
         return self.text_config.model_type.removesuffix("_text")
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, _page_settings(value) if name == "pruning" else value)
-
-    def pruning_settings(self, override: Pruning | None = None) -> PruningSettings:
-        return _page_settings(self.pruning if override is None else override)
-
-
-def _page_settings(pruning: Pruning | None) -> PruningSettings:
-    """`auto` skips blank regions, and meets a budget by DivPrune."""
-    if pruning is None or (isinstance(pruning, Mapping) and "method" not in pruning):
-        pruning = {"method": "divprune" if (pruning or {}).get("keep") is not None else "none", **(pruning or {})}
-    settings = read_settings(pruning)
-    if settings.method == "auto":
-        shared = {name: getattr(settings, name) for name in ("keep", "tower", "renumber_positions", "audio_keep")}
-        if getattr(settings, "retained_tokens", None) or getattr(settings, "pruning_loc", None):
-            raise ValueError("For pages, method 'auto' has no stages. Give its budget as keep.")
-        return _page_settings({**shared, "skip_blank": True})
-    if settings.method not in WITHOUT_QUESTION:
-        raise ValueError(
-            f"Method {settings.method!r} does not work on pages, which are indexed before any question is known. "
-            f"Use one of: auto, {', '.join(WITHOUT_QUESTION)}."
-        )
-    if settings.renumber_positions or settings.audio_keep is not None:
-        raise ValueError("A page's tokens keep their positions and hold no audio. Leave out those settings.")
-    return settings.for_model(tiled=False)
+    @staticmethod
+    def read_pruning(pruning: Pruning | None) -> PruningSettings:
+        """`auto` skips blank regions, and meets a budget by DivPrune."""
+        if pruning is None or (isinstance(pruning, Mapping) and "method" not in pruning):
+            pruning = {"method": "divprune" if (pruning or {}).get("keep") is not None else "none", **(pruning or {})}
+        settings = read_settings(pruning)
+        if settings.method == "auto":
+            shared = {name: getattr(settings, name) for name in ("keep", "tower", "renumber_positions", "audio_keep")}
+            if getattr(settings, "retained_tokens", None) or getattr(settings, "pruning_loc", None):
+                raise ValueError("For pages, method 'auto' has no stages. Give its budget as keep.")
+            return ChunkedImageConfig.read_pruning({**shared, "skip_blank": True})
+        if settings.method not in WITHOUT_QUESTION:
+            raise ValueError(
+                f"Method {settings.method!r} does not work on pages, which are indexed before any question is known. "
+                f"Use one of: auto, {', '.join(WITHOUT_QUESTION)}."
+            )
+        if settings.renumber_positions or settings.audio_keep is not None:
+            raise ValueError("A page's tokens keep their positions and hold no audio. Leave out those settings.")
+        return settings.for_model(tiled=False)

@@ -1,28 +1,31 @@
 """The chunked-image retrieval model: a page goes through a Qwen-VL backbone once, and each band becomes a vector."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModel, PreTrainedModel
+from transformers import AutoConfig, AutoModel, BatchFeature, PreTrainedModel
 from transformers.utils import ModelOutput, can_return_tuple
 
-from ...processors.call_arguments import image_list, positive
+from ...processors.call_arguments import image_list
+from ...processors.checks import positive
+from ...processors.media.image_reading import ImageSource
 from ...processors.processing_chunked import ChunkedImageProcessor
-from ..common.image_output import LeanImageOutput, features_for_tokens, in_columns, require_matching_images
+from ..aliases import renamed_keywords
+from ..batching import own_precision
 from ..common.own_processor import OwnProcessorMixin
 from ..pruning.methods import Pruning
-from ..pruning.rows import own_precision
 from ..pruning.settings import PruningSettings
-from .band_pruning import find_blank, shorten_page
-from .band_scoring import score_pages, to_int8
+from ..vision.attention_stats import qwen_attention_stats
+from ..vision.image_output import LeanImageOutput, features_for_tokens, in_columns, require_matching_images
+from .bands import find_blank, score_pages, shorten_page, to_int8
 from .configuration_chunked import ChunkedImageConfig
-from .qwen_cues import page_cues
+
+Pages = ImageSource | Sequence[ImageSource]
 
 
 @dataclass
@@ -42,9 +45,9 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
 
     config: ChunkedImageConfig
     processor_class = ChunkedImageProcessor
-    input_modalities = ("image", "text")
+    input_modalities = ["image", "text"]
     supports_gradient_checkpointing = True
-    _keep_in_fp32_modules_strict: ClassVar[list[str]] = ["contextual_projection"]
+    _keep_in_fp32_modules_strict = ["contextual_projection"]
     _supports_flash_attn = True
     _supports_sdpa = True
     _supports_attention_backend = True
@@ -55,22 +58,26 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
         super().__init__(ChunkedImageConfig.from_stock(config))
         parts = {"text_config": config.text_config, "vision_config": config.vision_config}
         attention = {name: part._attn_implementation for name, part in parts.items()}
-        stock = AutoModel.from_config(
-            AutoConfig.for_model(config.backbone_type, **parts), attn_implementation=attention
-        )
+        backbone = AutoConfig.for_model(config.backbone_type, **parts)
+        stock = AutoModel.from_config(backbone, attn_implementation=attention)
         self.visual, self.language_model = stock.visual, stock.language_model
         width = config.text_config.hidden_size
         self.contextual_projection = nn.Linear(width, config.embedding_dim or width, bias=False)
         self.post_init()
 
-    def get_image_features(self, pixel_values: Tensor, image_grid_thw: Tensor, with_cues: bool = False) -> Any:
-        """In `pooler_output`, each page's tokens. Qwen3-VL's features for later layers stand beside the first."""
-        features, cues = [], []
+    @renamed_keywords(with_cues="output_attention_stats")
+    def get_image_features(
+        self, pixel_values: Tensor, image_grid_thw: Tensor, output_attention_stats: bool = False
+    ) -> LeanImageOutput:
+        """In `pooler_output`, each page's tokens, with Qwen3-VL's deepstack features concatenated."""
+        features, attention_stats = [], []
         for pixels, grid in zip(_by_page(pixel_values, image_grid_thw), image_grid_thw[:, None], strict=True):
-            seen = self.visual(pixels.to(self.visual.dtype), grid, output_hidden_states=with_cues, return_dict=True)
+            options = {"output_hidden_states": output_attention_stats, "return_dict": True}
+            seen = self.visual(pixels.to(self.visual.dtype), grid, **options)
             features.append(torch.cat([seen.pooler_output, *(seen.get("deepstack_features") or ())], dim=1))
-            cues += [page_cues(self.visual, seen.hidden_states[-2], grid)] if with_cues else []
-        return LeanImageOutput(pooler_output=features, cues=cues or None)
+            if output_attention_stats:
+                attention_stats.append(qwen_attention_stats(self.visual, seen.hidden_states[-2], grid))
+        return LeanImageOutput(pooler_output=features, attention_stats=attention_stats or None)
 
     @can_return_tuple
     def forward(
@@ -86,8 +93,8 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
         token_type_ids: Tensor | None = None,
         *,
         pruning: Pruning | None = None,
-        image_outputs: Any = None,
-        **kwargs: Any,
+        image_outputs: LeanImageOutput | None = None,
+        **kwargs: object,
     ) -> ChunkedImageOutput:
         """Without spans, as for queries, each row gives one vector. The two kinds of type ids are not read.
 
@@ -105,15 +112,14 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
             require_matching_images(visual, [])
         else:
             position_ids, spans, image_grid_thw = _checked(position_ids, spans, image_grid_thw, len(states))
-            images = image_outputs or self.get_image_features(pixel_values, image_grid_thw, settings.needs_cues)
+            with_stats = settings.needs_attention_stats
+            images = image_outputs or self.get_image_features(pixel_values, image_grid_thw, with_stats)
             features = features_for_tokens(visual, images.pooler_output).to(states)
-            states = nn.functional.pad(states, (0, features.shape[1] - width)).masked_scatter(
-                visual[..., None], features
-            )
+            states = pad(states, (0, features.shape[1] - width)).masked_scatter(visual[..., None], features)
             if settings.prunes:
                 blank = _blank(visual, pixel_values, image_grid_thw, images) if settings.skip_blank else None
-                cues = in_columns(visual, images.cues) if images.get("cues") else None
-                states, columns, real, spans = _pruned(settings, states, width, real, spans, blank, cues)
+                attention_stats = in_columns(visual, images.attention_stats) if images.attention_stats else None
+                states, columns, real, spans = _pruned(settings, states, width, real, spans, blank, attention_stats)
                 position_ids = position_ids.to(columns.device).gather(2, columns.expand(3, -1, -1))
                 visual = visual.gather(1, columns) & real
         if states.shape[-1] > width:
@@ -138,7 +144,7 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
             dtype = stored if stored in (torch.float16, torch.bfloat16, torch.float64) else means.dtype  # or quantized
             return self.contextual_projection(means.to(dtype)).float(), inside.any(2)
 
-    def prepare_images(self, images: Any, **options: Any) -> Any:
+    def prepare_images(self, images: Pages, **options: int | None) -> BatchFeature:
         """The processor's output, on the model's device. `options` are `chunks`, `min_pixels` and `max_pixels`."""
         batch = self.own_processor()(images=images, **options)
         batch.update(self.on_device(batch))
@@ -146,13 +152,13 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
 
     def encode_images(
         self,
-        images: Any,
+        images: Pages,
         batch_size: int = 4,
         normalize_embeddings: bool = False,
         *,
         int8: bool = True,
         pruning: Pruning | None = None,
-        **options: Any,
+        **options: int | None,
     ) -> list[np.ndarray]:
         """An array (bands, size) for each image.
 
@@ -162,20 +168,30 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
             **options: For `prepare_images`.
         """
 
-        def prepare(part: list[Any]) -> Any:
+        def prepare(part: list[ImageSource]) -> Mapping[str, object]:
             return {**self.prepare_images(part, **options), "pruning": pruning}
 
         return self._encoded(image_list(images), prepare, batch_size, normalize_embeddings, int8)
 
     def encode_queries(
-        self, queries: Any, batch_size: int = 32, normalize_embeddings: bool = False, *, int8: bool = True
+        self,
+        queries: str | Sequence[str],
+        batch_size: int = 32,
+        normalize_embeddings: bool = False,
+        *,
+        int8: bool = True,
     ) -> np.ndarray:
         """(queries, size), from a string or a list of them. The options are those of `encode_images`."""
         texts, prepare = [queries] if isinstance(queries, str) else [*queries], self.own_processor().prepare_queries
         return np.concatenate(self._encoded(texts, prepare, batch_size, normalize_embeddings, int8))
 
     def encode(
-        self, documents: Sequence[Any], batch_size: int = 8, normalize_embeddings: bool = False, *, int8: bool = True
+        self,
+        documents: Sequence[str | Sequence[str]],
+        batch_size: int = 8,
+        normalize_embeddings: bool = False,
+        *,
+        int8: bool = True,
     ) -> list[np.ndarray]:
         """For text: each document is a list of chunks, and gives an array (chunks, size)."""
         listed, prepare = [documents] if isinstance(documents, str) else [*documents], self.own_processor()
@@ -183,7 +199,7 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
 
     @torch.no_grad()
     def _encoded(
-        self, items: list[Any], prepare: Callable[[list[Any]], Any], batch_size: int, normalized: bool, int8: bool
+        self, items: Sequence[object], prepare: Callable[..., Mapping], batch_size: int, normalized: bool, int8: bool
     ) -> list[np.ndarray]:
         if not items:
             raise ValueError("There is nothing to encode. Give at least one image or text.")
@@ -219,19 +235,25 @@ def _checked(positions: Tensor | None, spans: Tensor | None, grids: Tensor | Non
     return positions, spans, grids
 
 
-def _blank(visual: Tensor, pixel_values: Tensor, grids: Any, images: Any) -> Tensor:
+def _blank(visual: Tensor, pixel_values: Tensor, grids: Tensor, images: LeanImageOutput) -> Tensor:
     pages = zip(_by_page(pixel_values, grids), images.pooler_output, strict=True)
     return in_columns(visual, [find_blank(pixels, len(tokens)) for pixels, tokens in pages])
 
 
 def _pruned(
-    settings: PruningSettings, states: Tensor, width: int, real: Tensor, spans: Tensor, blank: Any, cues: Any
+    settings: PruningSettings,
+    states: Tensor,
+    width: int,
+    real: Tensor,
+    spans: Tensor,
+    blank: Tensor | None,
+    attention_stats: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The shortened rows, their columns, which of those are real, and their spans."""
     rows, new_spans = [], torch.zeros_like(spans)
     for index, own in enumerate(spans.tolist()):
         bands = [(start, end) for start, end in own if end > start]
-        extras = (None if values is None else values[index] for values in (blank, cues))
+        extras = (None if values is None else values[index] for values in (blank, attention_stats))
         rows.append(shorten_page(settings, states[index], width, real[index], bands, *extras))
         new_spans[index, spans[index, :, 1] > spans[index, :, 0]] = spans.new_tensor(rows[-1].spans)
     columns = pad_sequence([row.columns for row in rows], True, -1)

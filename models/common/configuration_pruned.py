@@ -1,15 +1,19 @@
 """What a family's config gains: checked pruning settings, a format version, and the code to load it with."""
 
 import os
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+from ...processors.checks import require_format
+from ...processors.flat_code import ShipsCode
+from ..aliases import Alias, HasAliases
 from ..pruning.methods import Pruning, read_settings
-from ..pruning.settings import PruningSettings
-from .flat_code import ShipsCode
+from ..pruning.settings import PruningSettings, ResolvedPruning
 
 FORMAT_VERSION = 1
+NOT_LOGITS = ["cache", "past_key_values", "image_outputs", "video_outputs", "audio_outputs", "pruning"]
 
 
 def auto_names(backbone: str, model: str, *further: str) -> dict[str, str]:
@@ -18,34 +22,38 @@ def auto_names(backbone: str, model: str, *further: str) -> dict[str, str]:
     return {"AutoModel": backbone, **dict.fromkeys(autos, model)}
 
 
-class PrunedConfigMixin(ShipsCode):
-    """Goes before the stock config among the bases. The class declares the fields `pruning` and `leanvlm_format`."""
+if TYPE_CHECKING:
+    Config = PreTrainedConfig
+else:
+    Config = object
 
-    model_type: ClassVar[str]
+
+@dataclass(init=False, repr=False, eq=False, kw_only=True)
+class PruningFields:
+    pruning: Pruning | None = None  # takes settings or a dict of their fields, and holds the dict
+    leanvlm_format: int = FORMAT_VERSION
+
+
+class PrunedConfigMixin(PruningFields, HasAliases, ShipsCode, Config):
+    """Goes before the stock config among the bases. Its class attributes declare what the family supports."""
+
     stock_model_type: ClassVar[str]
     modeling_module: ClassVar[str]  # beside the config's own module
     auto_models: ClassVar[dict[str, str]]  # Auto class name -> our class name
-    tiled: ClassVar[bool] = False  # whether the tower works on tiles of an image, and can save work on them
-    hears: ClassVar[bool] = False  # whether the model takes audio
-    watches: ClassVar[bool] = False  # whether it takes video
+    tiled: ClassVar[bool] = False  # whether it cuts images into tiles, which `tower` savings need
+    supports_audio: ClassVar[bool] = False
+    supports_video: ClassVar[bool] = False
+    supports_skip_blank: ClassVar[bool] = False
+    supports_token_maps: ClassVar[bool] = True  # whether a token shows one place in its image
+    uses_mrope: ClassVar[bool] = False  # whether positions have three axes
+    hears, watches = Alias("supports_audio"), Alias("supports_video")
     language_models: ClassVar[tuple[str, ...]] = ("llama",)  # the `model_type`s that `text_config` may have
     packages: ClassVar[tuple[str, ...]] = ()  # what its shipped code needs beside torch, Pillow and transformers
-    keys_to_ignore_at_inference: ClassVar[list[str]] = [  # so that `Trainer` gathers the logits alone
-        "cache",
-        "past_key_values",
-        "image_outputs",
-        "video_outputs",
-        "audio_outputs",
-        "pruning",
-    ]
-
-    pruning: Any
-    leanvlm_format: int
-    text_config: Any
+    keys_to_ignore_at_inference = NOT_LOGITS  # so that `Trainer` gathers the logits alone
 
     def __post_init__(self, **kwargs: Any) -> None:
         kwargs.pop("model_type", None)
-        super().__post_init__(**kwargs)  # type: ignore[misc]
+        super().__post_init__(**kwargs)
         self.check_language_model()
 
     def check_language_model(self) -> None:
@@ -54,32 +62,39 @@ class PrunedConfigMixin(ShipsCode):
                 f"This {self.stock_model_type} checkpoint has a {self.text_config.model_type!r} language model. "
                 f"Supported language models: {', '.join(self.language_models)}."
             )
+        if self.uses_mrope and "sliding_attention" in (getattr(self.text_config, "layer_types", None) or ()):
+            raise ValueError("A Qwen-VL with sliding-window layers is not supported. Set use_sliding_window to false.")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "pruning":
-            value = read_settings(value).to_dict()
-        super().__setattr__(name, value)
+        super().__setattr__(name, self.read_pruning(value).to_dict() if name == "pruning" else value)
+
+    read_pruning = staticmethod(read_settings)
+
+    def resolve_pruning(self, override: Pruning | None = None) -> ResolvedPruning:
+        """The settings in force, fitted to this model and checked. `override` replaces the stored ones whole."""
+        if isinstance(override, ResolvedPruning):
+            return override
+        settings = self.read_pruning(self.pruning if override is None else override).for_model(self.tiled)
+        if settings.skip_blank and not self.supports_skip_blank:
+            raise ValueError("skip_blank is for the retrieval model. Answers suffer from it, so leave it out.")
+        if settings.audio_keep is not None and not self.supports_audio:
+            raise ValueError(f"A {self.stock_model_type} model takes no audio. Leave out audio_keep.")
+        if settings.renumber_positions and self.uses_mrope:
+            raise ValueError(
+                "This model places tokens by time, row and column, which renumbering would erase. "
+                "Leave out renumber_positions."
+            )
+        return ResolvedPruning.of(settings, self.text_config.num_hidden_layers)
 
     def pruning_settings(self, override: Pruning | None = None) -> PruningSettings:
-        """The settings in force, fitted to this model and checked. `override` replaces the stored ones whole."""
-        settings = read_settings(self.pruning if override is None else override).for_model(self.tiled)
-        settings.check(self.text_config.num_hidden_layers)
-        if settings.skip_blank:
-            raise ValueError("skip_blank is for the retrieval model. Answers suffer from it, so leave it out.")
-        if settings.audio_keep is not None and not self.hears:
-            raise ValueError(f"A {self.stock_model_type} model takes no audio. Leave out audio_keep.")
-        if (for_audio := settings.for_audio) is not None:
-            try:
-                for_audio.check(self.text_config.num_hidden_layers)
-            except ValueError as error:
-                raise ValueError(f"audio_{error}") from error
-        return settings
+        """`resolve_pruning`'s settings, in one piece."""
+        return self.resolve_pruning(override).settings
 
     @classmethod
-    def from_stock(cls, config: PreTrainedConfig) -> Any:
+    def from_stock(cls, config: PreTrainedConfig) -> Self:
         """A copy of a stock config, with the default settings. One of ours is returned as it is."""
         if config.model_type == cls.model_type:
-            return config
+            return config  # type: ignore[return-value]  # remote code may hold a second copy of the class
         if config.model_type != cls.stock_model_type:
             raise ValueError(f"This model needs a {cls.stock_model_type!r} config; got a {config.model_type!r} one.")
         return cls.from_dict(config.to_dict(), attn_implementation=config._attn_implementation)
@@ -87,20 +102,15 @@ class PrunedConfigMixin(ShipsCode):
     @classmethod
     def get_config_dict(cls, *args: Any, **kwargs: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """Read a stock config as one of ours."""
-        values, unused = super().get_config_dict(*args, **kwargs)  # type: ignore[misc]
+        values, unused = super().get_config_dict(*args, **kwargs)
         if values.get("model_type") == cls.stock_model_type:
             values["model_type"] = cls.model_type
         return values, unused
 
     @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        version = config_dict.get("leanvlm_format", FORMAT_VERSION)
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"This checkpoint is in leanvlm format {version!r}, and this code reads format {FORMAT_VERSION}. "
-                "Upgrade leanvlm."
-            )
-        return super().from_dict(config_dict, **kwargs)  # type: ignore[misc]
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Self:
+        require_format(config_dict.get("leanvlm_format", FORMAT_VERSION), FORMAT_VERSION, "This checkpoint")
+        return super().from_dict(config_dict, **kwargs)
 
     @classmethod
     def _family_class(cls) -> type:
@@ -120,4 +130,4 @@ class PrunedConfigMixin(ShipsCode):
             **{auto: f"{self.modeling_module}.{name}" for auto, name in self.auto_models.items()},
         }
         self.save_code(save_directory)
-        super().save_pretrained(save_directory, *args, **kwargs)  # type: ignore[misc]
+        super().save_pretrained(save_directory, *args, **kwargs)

@@ -11,11 +11,12 @@ from transformers import Cache, GenerationConfig, GenerationMixin
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
 
 from ..llama.pruned_cache import is_pruned
+from ..llama.pruning_decoder import ids_or_embeds
 from ..pruning.methods import Pruning
 from ..pruning.report import RowReport
-from ..pruning.settings import PruningSettings
-from .image_output import repeat_rows
-from .modeling_pruned import PIXELS, has_pixels, within_prompt
+from ..pruning.settings import ResolvedPruning
+from ..vision.image_output import repeat_rows
+from .modeling_pruned import PIXELS, LeanCausalLMOutput, ModelInputs, PrunedBackbone, has_pixels, within_prompt
 
 
 @dataclass
@@ -32,7 +33,7 @@ class LeanGenerateBeamOutput(GenerateBeamDecoderOnlyOutput):
 class GenerateCall:
     """Travels with the keywords of one `generate`, so that calls on other threads cannot touch it."""
 
-    settings: PruningSettings
+    pruning: ResolvedPruning
     rows: int
     prompt_length: int
     is_stock: bool  # nothing is or was pruned
@@ -44,11 +45,13 @@ class GenerateCall:
 class PrunedGenerationMixin(GenerationMixin):
     """Adds `pruning=` and `output_pruning=` to `generate`. The decoding loops are transformers' own."""
 
+    model: PrunedBackbone
+
     def generate(
         self,
         inputs: Tensor | None = None,
         generation_config: GenerationConfig | None = None,
-        *args: Any,
+        *args: object,
         pruning: Pruning | None = None,
         output_pruning: bool = False,
         **kwargs: Any,
@@ -59,14 +62,12 @@ class PrunedGenerationMixin(GenerationMixin):
             pruning: Settings for this call only, in place of the config's.
             output_pruning: Return an output object whose `pruning` holds a `RowReport` for each input row.
         """
-        settings = self.config.pruning_settings(pruning)
+        pruning = self.config.resolve_pruning(pruning)
         given = kwargs.get("attention_mask"), kwargs.get("inputs_embeds"), inputs, kwargs.get("input_ids")
         rows, length = next((tensor.shape[:2] for tensor in given if tensor is not None), (1, 1))
-        is_stock = not settings.prunes and not is_pruned(kwargs.get("cache", kwargs.get("past_key_values")))
-        has_images = any(has_pixels(kwargs.get(name)) for name in PIXELS.values()) or bool(
-            kwargs.get("mm_encoder_outputs")
-        )
-        call = GenerateCall(settings, rows, length, is_stock, has_images, output_pruning)
+        is_stock = not pruning.settings.prunes and not is_pruned(kwargs.get("cache", kwargs.get("past_key_values")))
+        has_images = bool(kwargs.get("mm_encoder_outputs")) or any(map(has_pixels, map(kwargs.get, PIXELS.values())))
+        call = GenerateCall(pruning, rows, length, is_stock, has_images, output_pruning)
         if kwargs.get("cache_implementation") == "paged":
             raise ValueError("Continuous batching drops the images, so it cannot be pruned. Use the default cache.")
         if output_pruning and generation_config is not None:  # transformers wants options in one place or the other
@@ -84,56 +85,58 @@ class PrunedGenerationMixin(GenerationMixin):
     def prepare_inputs_for_generation(
         self,
         input_ids: Tensor,
-        *args: Any,
+        *args: object,
         inputs_embeds: Tensor | None = None,
         generate_call: GenerateCall | None = None,
-        **kwargs: Any,
-    ) -> dict[str, Any]:
+        **kwargs: object,
+    ) -> ModelInputs:
         inputs = super().prepare_inputs_for_generation(input_ids, *args, inputs_embeds=inputs_embeds, **kwargs)
         if generate_call is not None:
-            inputs["pruning"] = generate_call.settings
+            inputs["pruning"] = generate_call.pruning
             inputs["output_pruning"] = generate_call.wants_report and generate_call.report is None
-            _mark_prompt(inputs, generate_call, kwargs.get("is_first_iteration") or not kwargs.get("use_cache", True))
+            is_prefill = bool(kwargs.get("is_first_iteration")) or not kwargs.get("use_cache", True)
+            _mark_prompt(inputs, generate_call, is_prefill)
         return inputs
 
     def _update_model_kwargs_for_generation(
-        self, outputs: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> Any:
+        self, outputs: LeanCausalLMOutput, model_kwargs: ModelInputs, *args: object, **kwargs: object
+    ) -> ModelInputs:
         if (report := outputs.get("pruning")) and (call := model_kwargs.get("generate_call")):
             call.report = report[:: len(report) // call.rows]  # beams and samples repeat their row
         return super()._update_model_kwargs_for_generation(outputs, model_kwargs, *args, **kwargs)
 
     def _maybe_prepare_encoder_kwargs_for_generation(
-        self, inputs_tensor: Tensor, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> dict[str, Any]:
+        self, inputs_tensor: Tensor, model_kwargs: ModelInputs, *args: object, **kwargs: object
+    ) -> ModelInputs:
         """transformers would encode the images without knowing the settings or the prompt."""
         call = model_kwargs.get("generate_call")
         if call is None or not self.model.kinds:
             return super()._maybe_prepare_encoder_kwargs_for_generation(inputs_tensor, model_kwargs, *args, **kwargs)
         rest = dict(model_kwargs)
-        media = self.model.take_media(rest, *self._unread(inputs_tensor, model_kwargs), call.settings)
+        media = self.model.take_media(rest, *self._unread(inputs_tensor, model_kwargs), call.pruning)
         return rest | {"mm_encoder_outputs": media}
 
-    def _unread(self, input_ids: Tensor | None, model_kwargs: dict[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
+    def _unread(self, input_ids: Tensor | None, model_kwargs: ModelInputs) -> tuple[Tensor, dict[str, Tensor]]:
         """The ids or embeddings of the prompt that the cache does not hold yet, and the placeholders among them."""
-        embeddings: Any = model_kwargs.get("inputs_embeds")
+        embeddings = model_kwargs.get("inputs_embeds")
+        ids = input_ids if embeddings is None else None
         unread = model_kwargs["generate_call"].prompt_length - cached_tokens(model_kwargs.get("cache"))
-        marks = self.model.find_placeholders(input_ids if embeddings is None else None, embeddings)
+        masks = self.model.find_placeholders(ids, embeddings)
         prompt = None if (given := model_kwargs.get("prompt_mask")) is None else given[:, -unread:]
-        marks = {kind: within_prompt(own[:, -unread:], prompt) for kind, own in marks.items()}
-        return (input_ids if embeddings is None else embeddings)[:, -unread:], marks  # type: ignore[index]
+        masks = {kind: within_prompt(own[:, -unread:], prompt) for kind, own in masks.items()}
+        return ids_or_embeds(ids, embeddings)[:, -unread:], masks
 
-    def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: dict[str, Any]) -> Tensor:
+    def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: ModelInputs) -> Tensor:
         return self.continued(super()._prepare_position_ids_for_generation(inputs_tensor, model_kwargs), model_kwargs)
 
-    def continued(self, positions: Tensor, model_kwargs: dict[str, Any]) -> Tensor:
+    def continued(self, positions: Tensor, model_kwargs: ModelInputs) -> Tensor:
         """Let padding on the right repeat the last position, so that the answer continues from it."""
         call = model_kwargs.get("generate_call")
         return positions if call is None or call.is_stock else positions.cummax(-1).values
 
     def _expand_inputs_for_generation(
         self, expand_size: int = 1, is_encoder_decoder: bool = False, input_ids: Tensor | None = None, **kwargs: Any
-    ) -> tuple[Tensor, dict[str, Any]]:
+    ) -> tuple[Tensor, ModelInputs]:
         """Repeat each row's images for its beams. The stock rule also counts the image tokens of earlier turns."""
         encoded = kwargs.get("mm_encoder_outputs") or {}
         if expand_size == 1 or all(outputs is None for outputs in encoded.values()):
@@ -143,11 +146,11 @@ class PrunedGenerationMixin(GenerationMixin):
         expanded, kwargs = super()._expand_inputs_for_generation(expand_size, is_encoder_decoder, input_ids, **kwargs)
         return expanded, {**kwargs, "mm_encoder_outputs": repeated}
 
-    def _repeat_media(self, input_ids: Tensor | None, model_kwargs: dict[str, Any], times: int) -> dict[str, Any]:
-        marks, media = self._unread(input_ids, model_kwargs)[1], model_kwargs["mm_encoder_outputs"]
-        return {kind: repeat_rows(marks[kind], encoded, times, kind) for kind, encoded in media.items()}
+    def _repeat_media(self, input_ids: Tensor | None, model_kwargs: ModelInputs, times: int) -> ModelInputs:
+        masks, media = self._unread(input_ids, model_kwargs)[1], model_kwargs["mm_encoder_outputs"]
+        return {kind: repeat_rows(masks[kind], encoded, times, kind) for kind, encoded in media.items()}
 
-    def _get_candidate_generator(self, *args: Any, model_kwargs: dict[str, Any], **kwargs: Any) -> Any:
+    def _get_candidate_generator(self, *args: object, model_kwargs: ModelInputs, **kwargs: object) -> object:
         """An assistant runs by its own settings."""
         theirs = {name: value for name, value in model_kwargs.items() if name != "generate_call"}
         return super()._get_candidate_generator(*args, model_kwargs=theirs, **kwargs)
@@ -157,7 +160,7 @@ def cached_tokens(cache: Cache | None) -> int:
     return 0 if cache is None else int(cache.get_seq_length())
 
 
-def _mark_prompt(inputs: dict[str, Any], call: GenerateCall, reads_prompt: bool) -> None:
+def _mark_prompt(inputs: ModelInputs, call: GenerateCall, is_prefill: bool) -> None:
     """Tell `forward` which of this step's tokens are the prompt, and where each row of the prompt ends."""
     given = inputs.pop("prompt_mask", None)
     if call.is_stock:
@@ -165,8 +168,8 @@ def _mark_prompt(inputs: dict[str, Any], call: GenerateCall, reads_prompt: bool)
     tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
     rows, width = tokens.shape[:2]
     past = cached_tokens(inputs.get("cache"))
-    unread = max(0, call.prompt_length - past) if reads_prompt else 0
-    if call.has_images and call.settings.prunes and width < unread:
+    unread = max(0, call.prompt_length - past) if is_prefill else 0
+    if call.has_images and call.pruning.settings.prunes and width < unread:
         raise ValueError("Pruning needs the images and the question in one pass. Leave out prefill_chunk_size.")
     prompt = tokens.new_ones((rows, unread), dtype=torch.bool) if given is None else given[:, given.shape[1] - unread :]
     inputs["prompt_mask"] = pad(prompt, (0, width - prompt.shape[1]))

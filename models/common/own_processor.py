@@ -1,16 +1,20 @@
 """For models whose methods take files and text, and so need their processor."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, ProcessorMixin
+
+from ..batching import input_device
+from .stock_likeness import ModelBase
 
 WHERE_FROM = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder")
 PRIVATE = ("proxies", "token")  # a proxy's address may hold a password
 
 
-class Credentials(dict[str, Any]):
+class Credentials(dict[str, object]):
     """They are left out when a model is pickled or printed."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
@@ -23,28 +27,23 @@ class Credentials(dict[str, Any]):
         return "Credentials(...)"
 
 
-def input_device(model: Any) -> Any:
-    """None for an offloaded model, whose hooks move its inputs."""
-    return None if model.device.type == "meta" else model.device
-
-
-class OwnProcessorMixin:
+class OwnProcessorMixin(ModelBase):
     """Goes before `PreTrainedModel` among the bases. Unless `processor` is set, it is loaded from the repository."""
 
-    processor_class: ClassVar[Any]
+    processor_class: ClassVar[type[ProcessorMixin]]
     processor: Any = None
-    name_or_path: str
-    config: Any
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
-        loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)  # type: ignore[misc]
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | os.PathLike | None, *args: object, **kwargs: Any
+    ) -> Any:
+        loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.loaded_from = {name: kwargs[name] for name in WHERE_FROM if name in kwargs and name not in PRIVATE}
         model.credentials = Credentials({name: kwargs[name] for name in PRIVATE if name in kwargs})
         return loaded
 
-    def on_device(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def on_device(self, batch: Mapping[str, object]) -> dict[str, Any]:
         """The batch with its own tensors on the model's device."""
         device = input_device(self)
         return {key: value.to(device) if isinstance(value, Tensor) else value for key, value in batch.items()}

@@ -1,10 +1,8 @@
 """The config of a pruned Idefics3 or SmolVLM."""
 
-from typing import Any, ClassVar
-
 from transformers import Idefics3Config
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin, auto_names
+from ..common.configuration_pruned import PrunedConfigMixin, auto_names
 
 
 class LeanIdefics3Config(PrunedConfigMixin, Idefics3Config):
@@ -14,9 +12,4 @@ class LeanIdefics3Config(PrunedConfigMixin, Idefics3Config):
     stock_model_type = "idefics3"
     modeling_module = "modeling_idefics3"
     tiled = True
-    auto_models: ClassVar[dict[str, str]] = auto_names(
-        "LeanIdefics3Model", "LeanIdefics3ForConditionalGeneration", "AutoModelForPreTraining"
-    )
-
-    pruning: Any = None
-    leanvlm_format: int = FORMAT_VERSION
+    auto_models = auto_names("LeanIdefics3Model", "LeanIdefics3ForConditionalGeneration", "AutoModelForPreTraining")

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionAttention
 
-from ..pruning.batching import length_mask, send
+from ..batching import length_mask, send
 
 LENGTHS = 4  # to which an accelerator's tiles are padded: cuDNN makes a new plan for every shape that it meets
 ALIGNMENT = 16  # CUDA's memory-efficient kernel wants each row of the bias to start at a multiple of this
@@ -64,9 +64,7 @@ class GroupAttention(Idefics3VisionAttention):
 
     def _attend(self, bias: Tensor, *states: Tensor) -> Tensor:
         """Always SDPA, which is fused too: flash attention's own kernel takes no bias."""
-        queries, keys, values = (
-            one.view(len(bias), bias.shape[3], -1, self.head_dim).transpose(1, 2) for one in states
-        )
+        queries, keys, values = (x.view(len(bias), bias.shape[3], -1, self.head_dim).transpose(1, 2) for x in states)
         dropout = self.dropout if self.training else 0.0
         mixed = scaled_dot_product_attention(queries, keys, values, bias.to(queries), dropout, scale=self.scale)
         return mixed.transpose(1, 2).reshape(states[0].shape)

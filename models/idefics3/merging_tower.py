@@ -1,4 +1,4 @@
-"""The Idefics3 tower, able to run on groups of patches in place of the patches.
+"""The Idefics3 vision encoder, able to run on groups of patches in place of the patches.
 
 As in Token Merging (Bolya et al., ICLR 2023), a group draws as much attention as its patches would together.
 """
@@ -12,8 +12,8 @@ from torch.nn.functional import pad
 from transformers import Idefics3VisionConfig
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
 
-from ..pruning.batching import length_mask, send
-from ..pruning.patch_groups import find_anchors
+from ..batching import length_mask, send
+from ..vision.patch_groups import find_anchors
 from .group_attention import GroupAttention, TileBatches
 
 NOT_COMPUTED = -1
@@ -28,9 +28,9 @@ class GroupedStates(NamedTuple):
 
 
 class MergingTower(Idefics3VisionTransformer):
-    """The stock tower, with the stock `forward` and weights, and `run_groups`."""
+    """The stock encoder, with the stock `forward` and weights, and `run_groups`."""
 
-    _no_split_modules = ["Idefics3VisionEmbeddings", "Idefics3EncoderLayer"]  # noqa: RUF012
+    _no_split_modules = ["Idefics3VisionEmbeddings", "Idefics3EncoderLayer"]
 
     def __init__(self, config: Idefics3VisionConfig) -> None:
         super().__init__(config)
@@ -44,9 +44,9 @@ class MergingTower(Idefics3VisionTransformer):
         positions = self.embeddings.position_embedding(torch.arange(side * side, device=device))
         return find_anchors(positions.view(side, side, -1)).to(device)
 
-    def run_groups(self, tiles: Tensor, leaders: Tensor) -> GroupedStates:
-        """`leaders` (tiles, patches) names the group of each patch by one of its patches, or is `NOT_COMPUTED`."""
-        (count, patches), on_host = leaders.shape, leaders.cpu().numpy()
+    def run_groups(self, tiles: Tensor, group_ids: Tensor) -> GroupedStates:
+        """`group_ids` (tiles, patches) names the group of each patch by one of its patches, or is `NOT_COMPUTED`."""
+        (count, patches), on_host = group_ids.shape, group_ids.cpu().numpy()
         side = self.embeddings.num_patches_per_side
         embedded = self.embeddings(tiles, tiles.new_ones((count, side, side), dtype=torch.bool)).flatten(0, 1)
         computed = np.flatnonzero(on_host != NOT_COMPUTED)

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM with a tower that saves work and a pruning language model."""
+"""Idefics3 and SmolVLM with a vision encoder that saves work and a pruning language model."""
 
 from transformers import Idefics3ForConditionalGeneration, Idefics3Model
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
@@ -15,10 +15,7 @@ class LeanIdefics3Model(TiledBackbone, Idefics3Model):
 
     config: LeanIdefics3Config
     forward = forward_like(Idefics3Model)
-
-    def __init__(self, config: LeanIdefics3Config) -> None:
-        self.build(config, Idefics3Connector)
-        self.post_init()
+    connector_class = Idefics3Connector
 
 
 class LeanIdefics3ForConditionalGeneration(PrunedGenerationMixin, Idefics3ForConditionalGeneration, PrunedHead):
@@ -30,4 +27,4 @@ class LeanIdefics3ForConditionalGeneration(PrunedGenerationMixin, Idefics3ForCon
 
     def __init__(self, config: LeanIdefics3Config) -> None:
         self.build(config, LeanIdefics3Model)
-        self.image_token_id, self.vocab_size = config.image_token_id, config.text_config.vocab_size
+        self.image_token_id, self.vocab_size = config.image_token_id, config.get_text_config().vocab_size

@@ -11,7 +11,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..pruning.retiling import OVERVIEW_ALONE, Grid
+from ..vision.retiling import OVERVIEW_ALONE, Grid
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,6 @@ class TiledImage:
     opens: tuple[int, ...]
     starts: tuple[int, ...]
     tile_tokens: int
-
-    def places(self, grid: Grid) -> list[int]:
-        """The tiles whose tags a smaller grid takes over: the top left ones, and the overview."""
-        rows, columns = grid
-        return [
-            *(row * self.grid[1] + column for row in range(rows) for column in range(columns)),
-            len(self.starts) - 1,
-        ]
 
     def surplus(self, shown: list[bool]) -> list[slice]:
         """The tokens to leave out so that the rest is the processor's prompt for the `shown` tiles."""
@@ -43,12 +35,17 @@ class TiledImage:
         return spans + [slice(ends[tile - 1], self.opens[tile]) for tile in later_rows if not shown[tile]]
 
 
+def tile_indices(given: Grid, grid: Grid) -> list[int]:
+    """Of the `given` grid's tiles, those whose tags a smaller one takes over: the top left ones, and the overview."""
+    return [*(row * given[1] + column for row in range(grid[0]) for column in range(grid[1])), given[0] * given[1]]
+
+
 def read_layouts(tokens: Tensor, visual: Tensor, tile_tokens: int) -> list[list[TiledImage]]:
     """The images of each row. `tokens` are the ids or embeddings, and `visual` marks the image tokens."""
     if tokens.ndim == 3:
         tokens = tokens.detach().float().flatten(0, 1).unique(dim=0, return_inverse=True)[1].view_as(visual)
     rows = torch.stack([tokens.to(visual.device), visual], dim=1).cpu().numpy()
-    return [_images(ids.tolist(), marks.nonzero()[0][::tile_tokens].tolist(), tile_tokens) for ids, marks in rows]
+    return [_images(ids.tolist(), mask.nonzero()[0][::tile_tokens].tolist(), tile_tokens) for ids, mask in rows]
 
 
 def read_layout(tokens: Tensor, visual: Tensor, tile_tokens: int) -> list[TiledImage]:

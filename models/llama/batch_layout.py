@@ -1,4 +1,4 @@
-"""How rows of different lengths share one tensor, and how results find their way back to the input's columns."""
+"""Where tokens lie: in a tensor that rows of different lengths share, in the input, and on mRoPE's three axes."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..pruning.batching import length_mask, send
+from ..batching import length_mask, send
 from ..pruning.rows import Rows
-from .pruned_cache import EMPTY, Slots
+from .pruned_cache import EMPTY, CacheMetadata
 
 
 def widened(values: Tensor, width: int, filler: int = 0) -> Tensor:
@@ -42,7 +42,7 @@ class Packing:
 class Layout:
     """The tokens of one call, as the layers of one stage get them."""
 
-    slots: Slots
+    metadata: CacheMetadata
     packing: Packing | None = None  # None lets the layers run their stock forward
     rows: Rows | None = None
 
@@ -51,18 +51,19 @@ class Layout:
         is_real, live = length_mask(rows.lengths, width), rows.columns
         columns = widened(live.masked(live.values + rows.past, EMPTY), width, EMPTY)
         positions, image_start = widened(live.masked(rows.positions, 0), width), widened(rows.image_start, width)
-        slots = Slots(columns, positions, image_start, torch.zeros_like(columns), length, not is_real.all(), renumbered)
+        deltas = torch.zeros_like(columns)
+        metadata = CacheMetadata(columns, positions, image_start, deltas, length, not is_real.all(), renumbered)
         if is_real.all():
-            return cls(slots, None, rows)
-        return cls(slots, Packing(send(np.flatnonzero(is_real), rows.device), *is_real.shape), rows)
+            return cls(metadata, None, rows)
+        return cls(metadata, Packing(send(np.flatnonzero(is_real), rows.device), *is_real.shape), rows)
 
-    def line_up(self, states: Tensor) -> Tensor:
+    def scatter_to_input(self, states: Tensor) -> Tensor:
         """Put (batch, width, ...) back in this call's columns. Dropped, merged and padded ones get zeros."""
         if self.rows is None:
             return states
         live = self.rows.columns
         targets = live.masked(live.values, EMPTY).masked_fill(self.rows.ranks % 2 == 0, EMPTY)
-        return spread(states[:, : self.rows.width], targets, self.slots.length - self.rows.past)
+        return spread(states[:, : self.rows.width], targets, self.metadata.length - self.rows.past)
 
 
 def spread(states: Tensor, targets: Tensor, length: int) -> Tensor:
@@ -70,6 +71,31 @@ def spread(states: Tensor, targets: Tensor, length: int) -> Tensor:
     targets = targets.to(states.device)
     rows = torch.arange(len(states), device=states.device)[:, None]
     with_spare_column = states.new_zeros(len(states), length + 1, *states.shape[2:])
-    return with_spare_column.index_put_((rows, targets.masked_fill(targets < 0, length)), states)[
-        :, :length
-    ].contiguous()
+    with_spare_column.index_put_((rows, targets.masked_fill(targets < 0, length)), states)
+    return with_spare_column[:, :length].contiguous()
+
+
+def is_mrope(position_ids: Tensor | None) -> bool:
+    """(3, batch, length), or four with the plain count first. 2-D positions only count the tokens."""
+    return position_ids is not None and position_ids.ndim == 3
+
+
+def mrope_offsets_of(axes: Tensor) -> Tensor:
+    """From one image's or clip's positions (3, tokens), which start at 0, a form that holds wherever it stands.
+
+    Each token gets four numbers, all zero for text: by how much it slows the furthest position reached, and how far it
+    is from that position on each axis.
+    """
+    reached = axes.amax(0).cummax(0).values
+    return torch.cat([1 - reached.diff(prepend=reached.new_tensor([-1]))[None], axes - reached]).T
+
+
+def position_delta_of(mrope_offsets: Tensor) -> Tensor:
+    """How far the furthest position reached is behind the count of tokens, (batch, length)."""
+    return mrope_offsets[..., 0].cumsum(1)
+
+
+def mrope_position_ids(counted: Tensor, mrope_offsets: Tensor) -> Tensor:
+    """The positions (3, batch, length) of tokens that are `counted` (batch, length)."""
+    mrope_offsets = mrope_offsets.to(counted.device)
+    return counted - position_delta_of(mrope_offsets) + mrope_offsets[..., 1:].permute(2, 0, 1)

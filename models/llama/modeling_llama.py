@@ -1,16 +1,63 @@
-"""The Llama model that runs pruning layers."""
+"""Llama, Mistral and Qwen2 with decoder layers that prune."""
 
-from transformers import LlamaModel
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers import LlamaModel, MistralModel, PreTrainedConfig, Qwen2Model
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaRotaryEmbedding
+from transformers.models.mistral.modeling_mistral import MistralAttention, MistralDecoderLayer, MistralRotaryEmbedding
+from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention, Qwen2DecoderLayer, Qwen2RotaryEmbedding
 
-from .decoder_layer import LeanLlamaDecoderLayer
-from .pruning_decoder import LeanLlamaOutput, PruningDecoder, embed
+from .pruning_decoder import PruningDecoder
+from .pruning_layer import PruningAttention, PruningLayer
 
-__all__ = ["LeanLlamaModel", "LeanLlamaOutput", "embed"]
+
+class LeanLlamaAttention(PruningAttention, LlamaAttention):
+    pass
+
+
+class LeanLlamaDecoderLayer(PruningLayer, LlamaDecoderLayer):
+    """A `LlamaDecoderLayer` that can shorten its own output. It has the stock weights, and keeps no state."""
+
+    attention_class = LeanLlamaAttention
 
 
 class LeanLlamaModel(PruningDecoder, LlamaModel):
     """A `LlamaModel` that prunes the tokens of `visual_mask`. With nothing to prune, it runs the stock `forward`."""
 
     layer_class, rotary_class = LeanLlamaDecoderLayer, LlamaRotaryEmbedding
-    _no_split_modules = ["LeanLlamaDecoderLayer"]  # noqa: RUF012
+    _no_split_modules = ["LeanLlamaDecoderLayer"]
+
+
+class LeanMistralAttention(PruningAttention, MistralAttention):
+    pass
+
+
+class LeanMistralDecoderLayer(PruningLayer, MistralDecoderLayer):
+    attention_class = LeanMistralAttention
+
+
+class LeanMistralModel(PruningDecoder, MistralModel):
+    layer_class, rotary_class = LeanMistralDecoderLayer, MistralRotaryEmbedding
+    _no_split_modules = ["LeanMistralDecoderLayer"]
+
+
+class LeanQwen2Attention(PruningAttention, Qwen2Attention):
+    pass
+
+
+class LeanQwen2DecoderLayer(PruningLayer, Qwen2DecoderLayer):
+    attention_class = LeanQwen2Attention
+
+
+class LeanQwen2Model(PruningDecoder, Qwen2Model):
+    layer_class, rotary_class = LeanQwen2DecoderLayer, Qwen2RotaryEmbedding
+    _no_split_modules = ["LeanQwen2DecoderLayer"]
+
+
+DECODERS: dict[str, type[PruningDecoder]] = {
+    "llama": LeanLlamaModel,
+    "mistral": LeanMistralModel,
+    "qwen2": LeanQwen2Model,
+}
+
+
+def lean_decoder(config: PreTrainedConfig) -> PruningDecoder:
+    return DECODERS[config.model_type]._from_config(config)

@@ -6,6 +6,7 @@ cache that the caller made works too, and so does everything that `Cache` hands 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -15,40 +16,40 @@ EMPTY = -1
 
 
 @dataclass(frozen=True, eq=False)
-class Slots:
+class CacheMetadata:
     """Which tokens a layer holds. The layers of one stage share one of these."""
 
     columns: Tensor  # (batch, slots), in the whole sequence; EMPTY on padding
     positions: Tensor  # (batch, slots)
     image_start: Tensor  # (batch, slots), the column where the images pruned with a token begin, or else its own
-    lag: Tensor  # (batch, slots), how far a position is behind the count, as tokens left before layer 0 or share it
+    position_delta: Tensor  # (batch, slots), the count of tokens less the position; mRoPE and early pruning raise it
     length: int  # of the whole sequence
     has_empty: bool  # false only if it is known on the host that no slot is empty
     renumbered: bool = False
 
     @classmethod
-    def unpruned(cls, start: int, positions: Tensor, real: Tensor | None, lag: Tensor | int = 0) -> "Slots":
+    def unpruned(
+        cls, start: int, positions: Tensor, real: Tensor | None, position_delta: Tensor | int = 0
+    ) -> "CacheMetadata":
         """One slot for each column from `start` on."""
         length = start + positions.shape[1]
         columns = torch.arange(start, length, device=positions.device).expand_as(positions)
         if real is not None:
             columns = columns.masked_fill(~real, EMPTY)
-        return cls(columns, positions, columns, torch.zeros_like(columns) + lag, length, real is not None)
+        return cls(columns, positions, columns, torch.zeros_like(columns) + position_delta, length, real is not None)
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Slots":
-        tensors = {name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **tensors)  # type: ignore[arg-type]
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.columns, self.positions, self.image_start, self.position_delta
 
-    def followed_by(self, new: "Slots") -> "Slots":
-        return Slots(
-            torch.cat([self.columns, new.columns], dim=1),
-            torch.cat([self.positions, new.positions], dim=1),
-            torch.cat([self.image_start, new.image_start], dim=1),
-            torch.cat([self.lag, new.lag], dim=1),
-            new.length,
-            self.has_empty or new.has_empty,
-            self.renumbered or new.renumbered,
-        )
+    def map(self, change: Callable[[Tensor], Tensor]) -> "CacheMetadata":
+        columns, positions, starts, deltas = map(change, self.tensors)
+        return replace(self, columns=columns, positions=positions, image_start=starts, position_delta=deltas)
+
+    def followed_by(self, new: "CacheMetadata") -> "CacheMetadata":
+        columns, positions, starts, deltas = map(torch.hstack, zip(self.tensors, new.tensors, strict=True))
+        has_empty, renumbered = self.has_empty or new.has_empty, self.renumbered or new.renumbered
+        return CacheMetadata(columns, positions, starts, deltas, new.length, has_empty, renumbered)
 
     def visible(self, attention_mask: Tensor | None) -> Tensor:
         """The slots to attend to, (batch, slots). The caller's mask may hide tokens that it showed before."""
@@ -59,12 +60,12 @@ class Slots:
         """The position that follows the visible tokens, (batch, 1)."""
         return (self.positions + 1).masked_fill(~self.visible(attention_mask), 0).amax(1, keepdim=True)
 
-    def next_lag(self, attention_mask: Tensor | None) -> Tensor:
-        """The lag of the tokens that follow the visible ones, (batch, 1)."""
+    def next_position_delta(self, attention_mask: Tensor | None) -> Tensor:
+        """The `position_delta` of the tokens that follow the visible ones, (batch, 1)."""
         last = self.columns.masked_fill(~self.visible(attention_mask), EMPTY).argmax(1, keepdim=True)
-        return self.lag.gather(1, last)
+        return self.position_delta.gather(1, last)
 
-    def cut_at(self, length: int) -> "Slots":
+    def cut_at(self, length: int) -> "CacheMetadata":
         """What is left of the first `length` columns."""
         if ((self.image_start < length) & (self.columns >= length)).any():
             raise ValueError(
@@ -72,7 +73,7 @@ class Slots:
                 "Crop to before the first of them or to after the last."
             )
         columns = self.columns.masked_fill(self.columns >= length, EMPTY)
-        if columns.shape[1] == self.length:  # a full-length layer tells `generate` how much has been read
+        if columns.shape[1] == self.length:  # a full-length layer tells `generate` how many tokens were processed
             width = length
         else:
             width = int(((columns != EMPTY).any(0).flip(0).cumsum(0) > 0).sum())
@@ -85,24 +86,24 @@ class LeanCacheLayer(DynamicLayer):
 
     def __init__(self) -> None:
         super().__init__()
-        self.slots: Slots | None = None
-        self.starts_stage = False  # whether `slots` may differ from those of the layer before
+        self.metadata: CacheMetadata | None = None
+        self.starts_stage = False  # whether `metadata` may differ from those of the layer before
 
     def crop(self, tokens_to_remove: int) -> None:
         """Remove the last `-tokens_to_remove` columns of the sequence, however many of them this layer holds."""
-        if self.slots is None or tokens_to_remove >= 0:
+        if self.metadata is None or tokens_to_remove >= 0:
             super().crop(tokens_to_remove)
             return
-        self.slots = self.slots.cut_at(max(0, self.slots.length + int(tokens_to_remove)))
-        super().crop(self.slots.columns.shape[1] - self.get_seq_length())
+        self.metadata = self.metadata.cut_at(max(0, self.metadata.length + int(tokens_to_remove)))
+        super().crop(self.metadata.columns.shape[1] - self.get_seq_length())
         if self.get_seq_length() == 0:
             self.reset()
 
     def reset(self) -> None:
         super().reset()
-        self.slots = None
+        self.metadata = None
 
-    def reorder_cache(self, beam_idx: Tensor) -> None:
+    def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         super().reorder_cache(beam_idx)
         self._change_rows(lambda tensor: tensor[beam_idx.to(tensor.device)])
 
@@ -115,13 +116,17 @@ class LeanCacheLayer(DynamicLayer):
         self._change_rows(lambda tensor: tensor[indices, ...])
 
     def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
-        if self.slots is not None:
-            self.slots = self.slots.map(change)
+        if self.metadata is not None:
+            self.metadata = self.metadata.map(change)
+
+
+def lean_layer(cache: Cache | None, index: int) -> LeanCacheLayer | None:
+    layers = getattr(cache, "layers", ())
+    return layers[index] if layers and isinstance(layers[index], LeanCacheLayer) else None
 
 
 def is_pruned(cache: Cache | None) -> bool:
-    layers = getattr(cache, "layers", None)
-    return bool(layers) and isinstance(layers[0], LeanCacheLayer) and layers[0].slots is not None  # type: ignore[index]
+    return (first := lean_layer(cache, 0)) is not None and first.metadata is not None
 
 
 def is_dynamic(cache: Cache | None) -> bool:
@@ -139,13 +144,14 @@ def require_dynamic(cache: Cache) -> None:
         )
 
 
-def adopt(cache: Cache, depth: int, slots: Slots | None) -> None:
-    """Give an unpruned cache our layers. `slots` describes what it holds already."""
+def adopt(cache: Cache, depth: int, metadata: CacheMetadata | None) -> None:
+    """Give an unpruned cache our layers. `metadata` describes what it holds already."""
     layers = [LeanCacheLayer() for _ in range(depth)]
-    if slots is not None:
-        if any(cache.get_seq_length(index) != slots.length for index in range(depth)):
+    if metadata is not None:
+        if any(cache.get_seq_length(index) != metadata.length for index in range(depth)):
             raise ValueError("The cache's layers differ in length, but it has no record of why. Copy it with deepcopy.")
         for layer, old in zip(layers, cache.layers, strict=True):
-            layer.lazy_initialization(old.keys, old.values)
-            layer.keys, layer.values, layer.slots = old.keys, old.values, slots
+            keys, values = attrgetter("keys", "values")(old)
+            layer.lazy_initialization(keys, values)
+            layer.keys, layer.values, layer.metadata = keys, values, metadata
     cache.layers[:] = layers

@@ -1,21 +1,44 @@
 """The bookkeeping of one call to a pruned language model: positions, masks and the cache's record, stage by stage."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 from transformers import Cache, PreTrainedConfig
 from transformers.masking_utils import create_causal_mask
 
 from ..pruning.budget import BEFORE_LAYERS
 from ..pruning.rows import Rows, find_rows
-from ..pruning.settings import PruningSettings
+from ..pruning.settings import PruningSettings, ResolvedPruning
 from ..pruning.stages import LayerStates, shorten
-from .batch_layout import Layout, spread, widened
-from .position_axes import axes_of, behind_the_count, has_axes
-from .pruned_cache import Slots, adopt, is_pruned
+from .batch_layout import Layout, is_mrope, mrope_position_ids, position_delta_of, spread, widened
+from .pruned_cache import CacheMetadata, adopt, is_pruned, lean_layer
 from .pruning_layer import Stage
+
+
+class DecoderInputs(NamedTuple):
+    """The stock language model's arguments."""
+
+    input_ids: Tensor | None
+    attention_mask: Tensor | None
+    position_ids: Tensor | None
+    cache: Cache | None
+    inputs_embeds: Tensor | None
+    use_cache: bool | None
+
+
+class MediaTokens(NamedTuple):
+    """The further arguments of `PruningDecoder.forward`, which describes them."""
+
+    visual: Tensor | None
+    prompt: Tensor | None
+    skipped: Tensor | None
+    audio: Tensor | None
+    attention_stats: Tensor | None
+    mrope_offsets: Tensor | None
+    deepstack_features: Tensor | None
 
 
 class StageInputs(NamedTuple):
@@ -23,25 +46,17 @@ class StageInputs(NamedTuple):
 
     layout: Layout
     positions: Tensor  # (batch, width), or (3, batch, width)
-    mask: Any  # in the form that the attention implementation takes
-    keys: Slots  # the cached tokens and the new ones
+    mask: Tensor | BlockMask | None  # in the form that the attention implementation takes
+    keys: CacheMetadata  # the cached tokens and the new ones
     past_visible: Tensor | None  # (batch, past)
 
 
 class PrunedPass:
     """Lives for one `forward`. It starts with the input's own layout, which is all that a decoding step needs."""
 
-    def __init__(
-        self,
-        config: PreTrainedConfig,
-        embeddings: Tensor,
-        attention_mask: Tensor | None,
-        position_ids: Tensor | None,
-        cache: Cache | None,
-        places: Tensor | None = None,
-        later_features: Tensor | None = None,
-    ) -> None:
-        self.config, self.cache, self.device = config, cache, embeddings.device
+    def __init__(self, config: PreTrainedConfig, embeddings: Tensor, inputs: DecoderInputs, media: MediaTokens) -> None:
+        cache, attention_mask, position_ids = inputs.cache, inputs.attention_mask, inputs.position_ids
+        self.config, self.cache, self.media, self.device = config, cache, media, embeddings.device
         self.batch, self.width = embeddings.shape[:2]
         self.past = cache.get_seq_length() if cache is not None else 0
         self._check_shapes(attention_mask)
@@ -49,95 +64,92 @@ class PrunedPass:
         self.real = None if self.attention_mask is None else self.attention_mask[:, self.past :]
         self.first_past = self._first_past(position_ids)
         self.axes: Tensor | None = None  # (3, batch, width), if the tokens have positions on three axes
-        self.layout = Layout(self._own_slots(position_ids, places))
-        self.later_features = later_features
+        self.layout = Layout(self._own_metadata(position_ids, media.mrope_offsets))
         self.settings: PruningSettings | None = None
         self.by_layer: list[StageInputs] = []
 
-    def _check_shapes(self, mask: Any) -> None:
+    def _check_shapes(self, mask: Tensor | None) -> None:
         expected = (self.batch, self.past + self.width)
         if mask is not None and tuple(getattr(mask, "shape", ())) != expected:
             raise ValueError(
                 f"Pruning needs a 2-D attention_mask over the cached and the new tokens, of shape {expected}; "
                 f"got {tuple(mask.shape) if hasattr(mask, 'shape') else type(mask).__name__}."
             )
-        if self.cache is not None and self.past and (rows := len(self.cache.layers[0].keys)) != self.batch:
+        if (
+            self.cache is not None
+            and self.past
+            and (rows := len(getattr(self.cache.layers[0], "keys", ()))) != self.batch
+        ):
             raise ValueError(
                 f"The cache holds {rows} rows, but the input has {self.batch}. For beams or several sequences on a "
                 "used cache, call cache.batch_repeat_interleave(n) first."
             )
 
-    def _first_past(self, given: Tensor | None) -> Slots | None:
-        if self.cache is not None and is_pruned(self.cache):
-            return self.cache.layers[0].slots
+    def _first_past(self, given: Tensor | None) -> CacheMetadata | None:
+        if (first := lean_layer(self.cache, 0)) and first.metadata:
+            return first.metadata
         if not self.past:
             return None
         # A stock cache has no record. Its positions are its columns, unless the new ones show that padding was skipped.
         positions = torch.arange(self.past, device=self.device).expand(self.batch, -1)
         if self.attention_mask is None:
-            return Slots.unpruned(0, positions, None)
+            return CacheMetadata.unpruned(0, positions, None)
         real, new = self.attention_mask.tensor_split([self.past], dim=1)
-        if given is not None and not has_axes(given):
+        if given is not None and not is_mrope(given):
             start = torch.where(new, given.to(self.device), self.past).amin(1, keepdim=True)
             positions = positions.minimum(start - real.flip(1).cumsum(1).flip(1))
-        return Slots.unpruned(0, positions, real)
+        return CacheMetadata.unpruned(0, positions, real)
 
-    def _own_slots(self, given: Tensor | None, places: Tensor | None) -> Slots:
+    def _own_metadata(self, given: Tensor | None, mrope_offsets: Tensor | None) -> CacheMetadata:
         """With three axes, a slot's position is the furthest reached on any, which is where text goes on from."""
-        lag = 0 if self.first_past is None else self.first_past.next_lag(self.attention_mask)
-        positions = self._positions(None if has_axes(given) else given, lag)
-        if given is not None and has_axes(given):
+        position_delta = 0 if self.first_past is None else self.first_past.next_position_delta(self.attention_mask)
+        positions = self._positions(None if is_mrope(given) else given, position_delta)
+        if given is not None and is_mrope(given):
             self.axes = given[-3:].to(self.device).expand(3, self.batch, self.width)
             reached = self.axes.amax(0).cummax(1).values
             if len(given) == 4 and self.width > 1:  # where the count falls, so does this: `find_rows` refuses that
                 reached = reached - (given[0].cummax(1).values - given[0]).to(self.device) * self.width
             behind = positions - reached
-        elif places is not None:
-            self.axes, behind = axes_of(positions, places), behind_the_count(places).to(self.device)
+        elif mrope_offsets is not None:
+            self.axes = mrope_position_ids(positions, mrope_offsets)
+            behind = position_delta_of(mrope_offsets).to(self.device)
         else:
-            return Slots.unpruned(self.past, positions, self.real, lag)
-        return Slots.unpruned(self.past, positions - behind, self.real, lag + behind)
+            return CacheMetadata.unpruned(self.past, positions, self.real, position_delta)
+        return CacheMetadata.unpruned(self.past, positions - behind, self.real, position_delta + behind)
 
-    def _positions(self, given: Tensor | None, lag: Tensor | int) -> Tensor:
+    def _positions(self, given: Tensor | None, position_delta: Tensor | int) -> Tensor:
         if given is not None:
-            return (given.to(self.device) - lag).expand(self.batch, self.width)
+            return (given.to(self.device) - position_delta).expand(self.batch, self.width)
         counted = torch.arange(self.width, device=self.device) if self.real is None else self.real.cumsum(1) - 1
         start = 0 if self.first_past is None else self.first_past.next_position(self.attention_mask)
         return (start + counted).expand(self.batch, self.width)
 
-    def start_pruning(
-        self,
-        settings: PruningSettings,
-        embeddings: Tensor,
-        visual: Tensor,
-        prompt: Tensor | None,
-        skipped: Tensor | None = None,
-        cues: Tensor | None = None,
-        audio: Tensor | None = None,
-    ) -> Tensor:
+    def start_pruning(self, pruning: ResolvedPruning, embeddings: Tensor) -> Tensor:
         """Plan the rows, and return the embeddings in their layout."""
-        everywhere = torch.ones_like(visual, device=self.device)
+        media = MediaTokens(*(None if part is None else part.to(self.device) for part in self.media))
+        settings, everywhere = pruning.settings, embeddings.new_ones(embeddings.shape[:2], dtype=torch.bool)
         rows, states = find_rows(
-            settings,
+            pruning,
             self.config.num_hidden_layers,
             embeddings,
             real=everywhere if self.real is None else self.real,
-            visual=visual.to(self.device),
-            prompt=everywhere if prompt is None else prompt.to(self.device),
-            positions=self.layout.slots.positions,
+            visual=~everywhere if media.visual is None else media.visual,
+            prompt=everywhere if media.prompt is None else media.prompt,
+            positions=self.layout.metadata.positions,
             past=self.past,
-            skipped=None if skipped is None else skipped.to(self.device),
-            audio=None if audio is None else audio.to(self.device),
+            skipped=media.skipped,
+            audio=media.audio,
         )
         if self.cache is not None and not is_pruned(self.cache):
             adopt(self.cache, self.config.num_hidden_layers, self.first_past)
         self.settings = settings
         if rows.has_stage(BEFORE_LAYERS):
-            cues = None if cues is None else rows.of_live_tokens(cues.to(self.device))
-            states, rows = shorten(settings, BEFORE_LAYERS, rows, LayerStates(states, cues=cues))
-        layout, given = Layout.of_rows(rows, self.width, self.past + self.width, renumbered=False), self.layout.slots
-        lag = rows.columns.masked((given.positions + given.lag).gather(1, rows.columns.values) - rows.positions, 0)
-        self.layout = replace(layout, slots=replace(layout.slots, lag=widened(lag, self.width)))
+            stats = None if media.attention_stats is None else rows.of_live_tokens(media.attention_stats)
+            states, rows = shorten(settings, BEFORE_LAYERS, rows, LayerStates(states, attention_stats=stats))
+        layout, given = Layout.of_rows(rows, self.width, self.past + self.width, renumbered=False), self.layout.metadata
+        counted = (given.positions + given.position_delta).gather(1, rows.columns.values)
+        delta = widened(rows.columns.masked(counted - rows.positions, 0), self.width)
+        self.layout = replace(layout, metadata=replace(layout.metadata, position_delta=delta))
         return widened(states, self.width)
 
     def cut_padding(self, hidden_states: Tensor) -> Tensor:
@@ -150,21 +162,21 @@ class PrunedPass:
 
     def enter(self, layer: int, hidden_states: Tensor) -> StageInputs:
         """The inputs of the next layer, made anew only where a stage starts. Notes in the cache what it will hold."""
-        cached = self.cache.layers[layer] if self.cache is not None else None
+        cached = lean_layer(self.cache, layer)
         starts_stage = layer == 0 or self.by_layer[-1].layout is not self.layout or bool(cached and cached.starts_stage)
         self.by_layer.append(self._stage_inputs(layer, hidden_states) if starts_stage else self.by_layer[-1])
         if cached is not None:
-            cached.slots, cached.starts_stage = self.by_layer[-1].keys, starts_stage
+            cached.metadata, cached.starts_stage = self.by_layer[-1].keys, starts_stage
         return self.by_layer[-1]
 
     def _stage_inputs(self, layer: int, hidden_states: Tensor) -> StageInputs:
-        past = self.cache.layers[layer].slots if self.cache is not None else None
-        keys, visible, past_visible = self.layout.slots, None, None
+        past = cached.metadata if (cached := lean_layer(self.cache, layer)) else None
+        keys, visible, past_visible = self.layout.metadata, None, None
         positions = keys.positions
         if past is not None:
             if past.renumbered and self.first_past is not None:
-                lag = self.first_past.next_position(self.attention_mask) - past.next_position(self.attention_mask)
-                positions = positions - lag
+                first, own = (one.next_position(self.attention_mask) for one in (self.first_past, past))
+                positions = positions - (first - own)
             keys = past.followed_by(replace(keys, positions=positions))
             if keys.has_empty or self.attention_mask is not None:
                 visible = keys.visible(self.attention_mask)
@@ -172,14 +184,14 @@ class PrunedPass:
         # No positions are passed on: transformers would take their gaps for the borders of packed samples.
         mask = create_causal_mask(self.config, hidden_states, visible, self.cache, layer_idx=layer)
         if self.axes is not None:
-            positions = self.axes.gather(2, (self.layout.slots.columns - self.past).clamp(min=0).expand(3, -1, -1))
+            positions = self.axes.gather(2, (self.layout.metadata.columns - self.past).clamp(min=0).expand(3, -1, -1))
         return StageInputs(self.layout, positions, mask, keys, past_visible)
 
-    def add_later_features(self, layer: int, hidden_states: Tensor) -> Tensor:
-        size = hidden_states.shape[-1]
-        if self.later_features is None or layer * size >= self.later_features.shape[-1]:
+    def add_deepstack_features(self, layer: int, hidden_states: Tensor) -> Tensor:
+        size, features = hidden_states.shape[-1], self.media.deepstack_features
+        if features is None or layer * size >= features.shape[-1]:
             return hidden_states
-        table = self.later_features[..., layer * size : (layer + 1) * size]
+        table = features[..., layer * size : (layer + 1) * size]
         if self.layout.rows is not None:
             table = widened(self.layout.rows.of_live_tokens(table), hidden_states.shape[1])
         return hidden_states + table.to(hidden_states)
@@ -193,13 +205,13 @@ class PrunedPass:
     def repack(self, stage: Stage, rows: Rows) -> None:
         self.layout = Layout.of_rows(rows, rows.width, self.past + self.width, stage.settings.renumber_positions)
 
-    def line_up(self, states: Tensor, layer: int | None = None) -> Tensor:
+    def scatter_to_input(self, states: Tensor, layer: int | None = None) -> Tensor:
         """Put the input of `layer`, or else the last output, in the input's columns."""
         layout = self.layout if layer is None or layer == len(self.by_layer) else self.by_layer[layer].layout
-        return layout.line_up(states)
+        return layout.scatter_to_input(states)
 
-    def line_up_attention(self, weights: Tensor, layer: int) -> Tensor:
+    def scatter_attention(self, weights: Tensor, layer: int) -> Tensor:
         """(batch, heads, this call's columns, all columns). A merged token stands in its centre's row and column."""
         inputs = self.by_layer[layer]
         by_key = spread(weights.transpose(1, 3), inputs.keys.columns, self.past + self.width).transpose(1, 3)
-        return spread(by_key.transpose(1, 2), inputs.layout.slots.columns - self.past, self.width).transpose(1, 2)
+        return spread(by_key.transpose(1, 2), inputs.layout.metadata.columns - self.past, self.width).transpose(1, 2)

@@ -1,5 +1,6 @@
 """What a Llama-like language model gains: it runs pruning layers."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,13 +13,14 @@ from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
 from transformers.utils.output_capturing import capture_outputs
 
-from ..pruning.eager_only import eager_only
+from ..aliases import renamed_keywords
+from ..batching import eager_only
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.report import StageReport
 from ..pruning.rows import PROFILER_LABEL
-from ..pruning.settings import PruningSettings
+from ..pruning.settings import ResolvedPruning
 from .pruned_cache import is_pruned, require_dynamic
-from .pruned_pass import PrunedPass
+from .pruned_pass import DecoderInputs, MediaTokens, PrunedPass
 
 
 @dataclass
@@ -33,21 +35,23 @@ class LeanLlamaOutput(BaseModelOutputWithPast):
 class PruningDecoder(PreTrainedModel):
     """Goes before a stock Llama-like model. With nothing to prune, the stock `forward` runs."""
 
-    layer_class: ClassVar[Any]
-    rotary_class: ClassVar[Any]
+    layer_class: ClassVar[type]
+    rotary_class: ClassVar[type]
 
     def __init__(self, config: PreTrainedConfig) -> None:
         PreTrainedModel.__init__(self, config)  # the stock model's would build a second set of layers
         self.padding_idx, self.vocab_size = config.pad_token_id, config.vocab_size
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
-        self.layers = nn.ModuleList(self.layer_class(config, index) for index in range(config.num_hidden_layers))
-        self.norm = type(self.layers[0].input_layernorm)(config.hidden_size, eps=config.rms_norm_eps)  # type: ignore
+        layers = [self.layer_class(config, index) for index in range(config.num_hidden_layers)]
+        self.layers = nn.ModuleList(layers)
+        self.norm = type(layers[0].input_layernorm)(config.hidden_size, eps=config.rms_norm_eps)
         self.rotary_emb = self.rotary_class(config=config)
         self.has_sliding_layers = "sliding_attention" in (getattr(config, "layer_types", None) or ())
-        self.gradient_checkpointing = False
+        self.gradient_checkpointing, self._attn_implementation = False, config._attn_implementation
         self.post_init()
 
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
+    @renamed_keywords(tower_cues="attention_stats", places="mrope_offsets", later_features="deepstack_features")
     @can_return_tuple
     @merge_with_config_defaults
     def forward(
@@ -62,52 +66,50 @@ class PruningDecoder(PreTrainedModel):
         prompt_mask: Tensor | None = None,
         pruning: Pruning | None = None,
         skipped_mask: Tensor | None = None,
-        tower_cues: Tensor | None = None,
+        attention_stats: Tensor | None = None,
         audio_mask: Tensor | None = None,
-        places: Tensor | None = None,
-        later_features: Tensor | None = None,
+        mrope_offsets: Tensor | None = None,
+        deepstack_features: Tensor | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """The masks are (batch, length). `tower_cues`, `places` and `later_features` are (batch, length, size).
+        """The masks are (batch, length), and the other added tensors (batch, length, size).
 
-        Only tokens of `prompt_mask` judge the visual ones. Those of `skipped_mask` are read as if they were not there.
-        Those of `audio_mask` are pruned if the settings have `audio_keep`. `places` puts tokens on three axes, as
-        `token_places` describes. `later_features` holds, side by side, what is added after each of the first layers.
+        Args:
+            visual_mask: The tokens to prune.
+            prompt_mask: Only these tokens score the visual ones.
+            skipped_mask: Tokens to treat as if they were not there.
+            attention_stats: From `compute_attention_stats`.
+            audio_mask: The tokens to prune if the settings have `audio_keep`.
+            mrope_offsets: From `mrope_offsets_of`.
+            deepstack_features: What is added after each of the first layers, concatenated.
         """
-        settings = None if visual_mask is None else read_settings(pruning)
-        prunes = settings is not None and settings.prunes
+        inputs = DecoderInputs(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache)
+        masks = visual_mask, prompt_mask, skipped_mask, audio_mask
+        media = MediaTokens(*masks, attention_stats, mrope_offsets, deepstack_features)
+        prunes = visual_mask is not None and read_settings(pruning).prunes
         if not prunes and not is_pruned(cache):
-            inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
-            inputs |= {"cache": cache, "inputs_embeds": inputs_embeds, "use_cache": use_cache}  # type: ignore[dict-item]
-            return self.run_stock(inputs | kwargs, visual_mask, places, later_features)
+            return self.run_stock(inputs, media, **kwargs)
         if use_cache and cache is None:
-            cache = DynamicCache(config=self.config)
-        self._refuse_what_cannot_work(cache, kwargs)
-        return self._run_pruned(
-            settings if prunes else None,
-            embed(self.embed_tokens, input_ids, inputs_embeds),
-            (attention_mask, position_ids, cache, places, later_features),
-            (visual_mask, prompt_mask, skipped_mask, tower_cues, audio_mask),
-            kwargs,
-        )
+            inputs = inputs._replace(cache=DynamicCache(config=self.config))
+        self._refuse_what_cannot_work(inputs.cache, kwargs)
+        return self._run_pruned(inputs, media, (pruning or {}) if prunes else None, **kwargs)
 
     @eager_only("Pruning reads the prompt to size each stage. Compile without fullgraph.")
     def _run_pruned(
-        self, settings: PruningSettings | None, states: Tensor, inputs: Any, marks: Any, kwargs: dict[str, Any]
+        self, inputs: DecoderInputs, media: MediaTokens, pruning: Pruning | None, **kwargs: object
     ) -> LeanLlamaOutput:
-        """`inputs` are the rest of `PrunedPass`'s arguments, and `marks` of `start_pruning`'s."""
-        run = PrunedPass(self.config, states, *inputs)
+        states = embed(self.embed_tokens, inputs.input_ids, inputs.inputs_embeds)
+        run = PrunedPass(self.config, states, inputs, media)
         self._require_full_attention(run.past + run.width)
-        if settings is not None:
-            settings.check(self.config.num_hidden_layers)
+        if pruning is not None:
+            if not isinstance(pruning, ResolvedPruning):
+                pruning = ResolvedPruning.of(read_settings(pruning), self.config.num_hidden_layers)
             with record_function(PROFILER_LABEL):
-                states = run.start_pruning(settings, states, *marks)
-        return self._line_up(run, self._run_layers(run, states, return_dict=True, **kwargs))
+                states = run.start_pruning(pruning, states)
+        return self._scatter_outputs(run, self._run_layers(run, states, return_dict=True, **kwargs))
 
-    def run_stock(
-        self, inputs: dict[str, Any], visual: Tensor | None, places: Tensor | None, later_features: Tensor | None
-    ) -> BaseModelOutputWithPast:
-        return super().forward(**inputs, return_dict=True)
+    def run_stock(self, inputs: DecoderInputs, media: MediaTokens, **kwargs: object) -> BaseModelOutputWithPast:
+        return super().forward(**inputs._asdict(), **kwargs, return_dict=True)
 
     def _require_full_attention(self, length: int) -> None:
         window = getattr(self.config, "sliding_window", None)
@@ -117,7 +119,7 @@ class PruningDecoder(PreTrainedModel):
                 f'{length}. Pruning works only within the window. Shorten it, or use pruning={{"method": "none"}}.'
             )
 
-    def _refuse_what_cannot_work(self, cache: Cache | None, kwargs: dict[str, Any]) -> None:
+    def _refuse_what_cannot_work(self, cache: Cache | None, kwargs: Mapping[str, object]) -> None:
         if cache is not None:
             require_dynamic(cache)
             if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
@@ -130,7 +132,7 @@ class PruningDecoder(PreTrainedModel):
             )
 
     @capture_outputs
-    def _run_layers(self, run: PrunedPass, hidden_states: Tensor, **kwargs: Any) -> BaseModelOutputWithPast:
+    def _run_layers(self, run: PrunedPass, hidden_states: Tensor, **kwargs: object) -> BaseModelOutputWithPast:
         positions = rotation = None
         for index, layer in enumerate(self.layers[: self.config.num_hidden_layers]):
             inputs, stage = run.enter(index, hidden_states), run.stage_at(index)
@@ -152,29 +154,32 @@ class PruningDecoder(PreTrainedModel):
                     run.repack(stage, rows)
             elif index == 0:
                 hidden_states = run.cut_padding(hidden_states)
-            hidden_states = run.add_later_features(index, hidden_states)
+            hidden_states = run.add_deepstack_features(index, hidden_states)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(hidden_states), cache=run.cache)
 
-    def _line_up(self, run: PrunedPass, packed: BaseModelOutputWithPast) -> LeanLlamaOutput:
+    def _scatter_outputs(self, run: PrunedPass, packed: BaseModelOutputWithPast) -> LeanLlamaOutput:
         last = packed.last_hidden_state
-        outputs = LeanLlamaOutput(last_hidden_state=run.line_up(last), cache=packed.cache)
+        outputs = LeanLlamaOutput(last_hidden_state=run.scatter_to_input(last), cache=packed.cache)
         if packed.hidden_states is not None:
             outputs.hidden_states = tuple(
-                None if states is None else run.line_up(states, layer)
+                None if states is None else run.scatter_to_input(states, layer)
                 for layer, states in enumerate(packed.hidden_states)
             )
         if packed.attentions is not None:
-            outputs.attentions = tuple(
-                run.line_up_attention(weights, layer) for layer, weights in enumerate(packed.attentions)
-            )
+            outputs.attentions = tuple(run.scatter_attention(own, layer) for layer, own in enumerate(packed.attentions))
         if run.layout.rows is not None:
-            outputs.kept_mask = run.line_up(last.new_ones(last.shape[:2], dtype=torch.bool))
-            outputs.stages, *audio = (tuple(pool.reports) for pool in run.layout.rows.pools)
+            outputs.kept_mask = run.scatter_to_input(last.new_ones(last.shape[:2], dtype=torch.bool))
+            outputs.stages, *audio = (tuple(group.reports) for group in run.layout.rows.groups)
             outputs.audio_stages = audio[0] if audio else None
         return outputs
 
 
 def embed(embeddings: nn.Module, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
-    if (input_ids is None) == (inputs_embeds is None):
+    tokens = ids_or_embeds(input_ids, inputs_embeds)
+    return embeddings(tokens) if inputs_embeds is None else tokens
+
+
+def ids_or_embeds(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+    if len(given := [one for one in (input_ids, inputs_embeds) if one is not None]) != 1:
         raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
-    return embeddings(input_ids) if inputs_embeds is None else inputs_embeds
+    return given[0]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.profiler import record_function
 from transformers import Cache, PreTrainedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -15,7 +15,8 @@ from ..pruning.rows import PROFILER_LABEL, Rows
 from ..pruning.settings import PruningSettings
 from ..pruning.stages import LayerStates, shorten
 from .batch_layout import Packing
-from .tensor_parallel_heads import all_heads
+
+Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,13 +35,13 @@ class PruningAttention:
     def forward(
         self: Any,
         hidden_states: Tensor,
-        position_embeddings: Any = None,
+        position_embeddings: Rotation | None = None,
         attention_mask: Tensor | None = None,
         cache: Cache | None = None,
         packing: Packing | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> tuple[Tensor, ...]:
-        if packing is None:
+        if packing is None or position_embeddings is None:
             named = {"position_embeddings": position_embeddings, "attention_mask": attention_mask, "cache": cache}
             return super().forward(hidden_states, **named, **kwargs)  # type: ignore[misc]
         queries, keys, values = (
@@ -63,7 +64,7 @@ class PruningAttention:
 class PruningLayer(GradientCheckpointingLayer):
     """Goes before a stock decoder layer, which can then shorten its own output. It adds no weights and no state."""
 
-    attention_class: ClassVar[Any]
+    attention_class: ClassVar[type]
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
@@ -71,38 +72,24 @@ class PruningLayer(GradientCheckpointingLayer):
 
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     def forward(
-        self,
+        self: Any,  # with the modules of whichever stock layer follows
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         cache: Cache | None = None,
         use_cache: bool | None = False,
-        position_embeddings: tuple[Tensor, Tensor] | None = None,
+        position_embeddings: Rotation | None = None,
         packing: Packing | None = None,
         stage: Stage | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Tensor | tuple[Tensor, Rows]:
         """Run on, and cache, all input tokens. With a `stage`, return the shortened output and its rows."""
+        kwargs |= {"attention_mask": attention_mask, "cache": cache, "position_embeddings": position_embeddings}
         if packing is None and stage is None:
-            return super().forward(
-                hidden_states,
-                attention_mask=attention_mask,
-                position_ids=position_ids,
-                cache=cache,
-                use_cache=use_cache,
-                position_embeddings=position_embeddings,
-                **kwargs,
-            )
+            return super().forward(hidden_states, position_ids=position_ids, use_cache=use_cache, **kwargs)
         packing = packing or Packing(None, *hidden_states.shape[:2])
-        tokens = packing.pack(hidden_states)
-        attended, _, queries, keys = self.self_attn(
-            hidden_states=self.input_layernorm(tokens),
-            position_embeddings=position_embeddings,
-            attention_mask=attention_mask,
-            cache=cache,
-            packing=packing,
-            **kwargs,
-        )
+        tokens, kwargs["packing"] = packing.pack(hidden_states), packing
+        attended, _, queries, keys = self.self_attn(hidden_states=self.input_layernorm(tokens), **kwargs)
         tokens = tokens + attended
         outputs = packing.unpack(tokens + self.mlp(self.post_attention_layernorm(tokens)))
         if stage is None:
@@ -111,7 +98,7 @@ class PruningLayer(GradientCheckpointingLayer):
             return self._prune(stage, outputs, queries, keys, position_embeddings)
 
     def _prune(
-        self, stage: Stage, outputs: Tensor, queries: Tensor, keys: Tensor, rotation: Any
+        self, stage: Stage, outputs: Tensor, queries: Tensor, keys: Tensor, rotation: Rotation | None
     ) -> tuple[Tensor, Rows]:
         attention = self.self_attn
         seen = LayerStates(
@@ -120,6 +107,22 @@ class PruningLayer(GradientCheckpointingLayer):
             all_heads(keys, attention.k_proj, attention.config.num_key_value_heads),
             attention.scaling,
             None if stage.past_visible is None else stage.past_visible.to(outputs.device),
-            (rotation[0].expand(len(outputs), -1, -1), rotation[1].expand(len(outputs), -1, -1)),
+            rotation and (rotation[0].expand(len(outputs), -1, -1), rotation[1].expand(len(outputs), -1, -1)),
         )
         return shorten(stage.settings, attention.layer_idx, stage.rows, seen)
+
+
+def all_heads(states: Tensor, projection: nn.Module, heads: int) -> Tensor:
+    """From this rank's queries or keys (batch, heads, length, head_dim), those of all `heads`, without gradients."""
+    if states.shape[1] == heads:
+        return states
+    from torch.distributed.tensor import DTensor, Shard  # not every build of torch has it
+
+    weight = projection.weight
+    if not isinstance(weight, DTensor):
+        raise ValueError(
+            f"This layer computes {states.shape[1]} of its {heads} heads, and pruning cannot reach the others. "
+            "For tensor parallelism, load the model with transformers' distributed_config."
+        )
+    placements = [Shard(1) if placement.is_shard() else placement for placement in weight.placements]
+    return DTensor.from_local(states.detach().contiguous(), weight.device_mesh, placements).full_tensor()

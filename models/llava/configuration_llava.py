@@ -1,11 +1,9 @@
 """The config of a pruned LLaVA-1.5."""
 
-from typing import Any, ClassVar
-
 from transformers import LlavaConfig
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin, auto_names
-from ..llama.llama_relatives import DECODERS
+from ..common.configuration_pruned import PrunedConfigMixin, auto_names
+from ..llama.modeling_llama import DECODERS
 
 
 class LeanLlavaConfig(PrunedConfigMixin, LlavaConfig):
@@ -15,9 +13,4 @@ class LeanLlavaConfig(PrunedConfigMixin, LlavaConfig):
     stock_model_type = "llava"
     modeling_module = "modeling_llava"
     language_models = tuple(DECODERS)
-    auto_models: ClassVar[dict[str, str]] = auto_names(
-        "LeanLlavaModel", "LeanLlavaForConditionalGeneration", "AutoModelForPreTraining"
-    )
-
-    pruning: Any = None
-    leanvlm_format: int = FORMAT_VERSION
+    auto_models = auto_names("LeanLlavaModel", "LeanLlavaForConditionalGeneration", "AutoModelForPreTraining")

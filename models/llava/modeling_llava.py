@@ -16,10 +16,7 @@ class LeanLlavaModel(LlavaBackbone, LlavaModel):
     config: LeanLlavaConfig
     image_options = ("vision_feature_layer", "vision_feature_select_strategy", "image_sizes")
     forward = forward_like(LlavaModel)
-
-    def __init__(self, config: LeanLlavaConfig) -> None:
-        self.build(config, LlavaMultiModalProjector)
-        self.post_init()
+    projector_class = LlavaMultiModalProjector
 
 
 class LeanLlavaForConditionalGeneration(PrunedGenerationMixin, LlavaForConditionalGeneration, PrunedHead):

@@ -1,11 +1,9 @@
 """The config of a pruned LLaVA-NeXT."""
 
-from typing import Any, ClassVar
-
 from transformers import LlavaNextConfig
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin, auto_names
-from ..llama.llama_relatives import DECODERS
+from ..common.configuration_pruned import PrunedConfigMixin, auto_names
+from ..llama.modeling_llama import DECODERS
 
 
 class LeanLlavaNextConfig(PrunedConfigMixin, LlavaNextConfig):
@@ -15,9 +13,4 @@ class LeanLlavaNextConfig(PrunedConfigMixin, LlavaNextConfig):
     stock_model_type = "llava_next"
     modeling_module = "modeling_llava_next"
     language_models = tuple(DECODERS)
-    auto_models: ClassVar[dict[str, str]] = auto_names(
-        "LeanLlavaNextModel", "LeanLlavaNextForConditionalGeneration", "AutoModelForPreTraining"
-    )
-
-    pruning: Any = None
-    leanvlm_format: int = FORMAT_VERSION
+    auto_models = auto_names("LeanLlavaNextModel", "LeanLlavaNextForConditionalGeneration", "AutoModelForPreTraining")

@@ -1,7 +1,6 @@
 """LLaVA-NeXT with a pruning language model."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 from transformers import LlavaNextForConditionalGeneration, LlavaNextModel
@@ -9,9 +8,9 @@ from transformers.models.llava_next.modeling_llava_next import LlavaNextMultiMod
 
 from ..common.generation_pruned import PrunedGenerationMixin
 from ..common.modeling_pruned import PrunedHead
-from ..common.offloading import NewlineStaysInMemory
-from ..common.stock_likeness import forward_like, read_older_names
-from ..llava.anyres_backbone import AnyResBackbone
+from ..common.stock_likeness import NewlineStaysInMemory, forward_like, read_older_names
+from ..llava.llava_backbone import AnyResBackbone
+from ..vision.vision_encoder import MediaInput
 from .configuration_llava_next import LeanLlavaNextConfig
 
 
@@ -21,14 +20,11 @@ class LeanLlavaNextModel(AnyResBackbone, LlavaNextModel):
     config: LeanLlavaNextConfig
     image_options = ("vision_feature_layer", "vision_feature_select_strategy", "image_sizes")
     forward = forward_like(LlavaNextModel)
+    projector_class = LlavaNextMultiModalProjector
 
-    def __init__(self, config: LeanLlavaNextConfig) -> None:
-        self.build(config, LlavaNextMultiModalProjector)
-        self.post_init()
-
-    def pack(self, images: Sequence[Tensor], newline: Tensor, options: dict[str, Any]) -> list[Tensor]:
-        strategy = self.option("vision_feature_select_strategy", options)
-        return self.pack_image_features(images, options["image_sizes"], strategy, newline)[0]
+    def pack(self, images: Sequence[Tensor], newline: Tensor, media: MediaInput) -> list[Tensor]:
+        strategy = self.option("vision_feature_select_strategy", media)
+        return self.pack_image_features(images, media.options["image_sizes"], strategy, newline)[0]
 
 
 class LeanLlavaNextForConditionalGeneration(

@@ -1,11 +1,9 @@
 """The config of a pruned LLaVA-OneVision."""
 
-from typing import Any, ClassVar
-
 from transformers import LlavaOnevisionConfig
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin, auto_names
-from ..llama.llama_relatives import DECODERS
+from ..common.configuration_pruned import PrunedConfigMixin, auto_names
+from ..llama.modeling_llama import DECODERS
 
 
 class LeanLlavaOnevisionConfig(PrunedConfigMixin, LlavaOnevisionConfig):
@@ -15,10 +13,7 @@ class LeanLlavaOnevisionConfig(PrunedConfigMixin, LlavaOnevisionConfig):
     stock_model_type = "llava_onevision"
     modeling_module = "modeling_llava_onevision"
     language_models = tuple(DECODERS)
-    watches = True
-    auto_models: ClassVar[dict[str, str]] = auto_names(
+    supports_video = True
+    auto_models = auto_names(
         "LeanLlavaOnevisionModel", "LeanLlavaOnevisionForConditionalGeneration", "AutoModelForPreTraining"
     )
-
-    pruning: Any = None
-    leanvlm_format: int = FORMAT_VERSION

@@ -1,20 +1,19 @@
 """LLaVA-OneVision with a pruning language model. A row's images and videos share one budget."""
 
 from collections.abc import Sequence
-from typing import Any
+from math import isqrt
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers import LlavaOnevisionForConditionalGeneration, LlavaOnevisionModel
 from transformers.models.llava_onevision.modeling_llava_onevision import LlavaOnevisionMultiModalProjector
 
 from ..common.generation_pruned import PrunedGenerationMixin
-from ..common.image_output import LeanImageOutput
 from ..common.modeling_pruned import PrunedHead
-from ..common.offloading import NewlineStaysInMemory, in_memory
-from ..common.stock_likeness import forward_like, read_older_names
-from ..llava.anyres_backbone import AnyResBackbone
-from ..pruning.settings import PruningSettings
+from ..common.stock_likeness import NewlineStaysInMemory, forward_like, read_older_names
+from ..llava.llava_backbone import AnyResBackbone
+from ..vision.vision_encoder import MediaInput, TokenMap, VisionEncoder
 from .configuration_llava_onevision import LeanLlavaOnevisionConfig
 
 
@@ -27,33 +26,37 @@ class LeanLlavaOnevisionModel(AnyResBackbone, LlavaOnevisionModel):
     image_options = (*video_options, "image_sizes", "vision_aspect_ratio", "batch_num_images")
     unread_inputs = ("image_sizes_videos",)
     forward = forward_like(LlavaOnevisionModel)
+    projector_class = LlavaOnevisionMultiModalProjector
 
-    def __init__(self, config: LeanLlavaOnevisionConfig) -> None:
-        self.build(config, LlavaOnevisionMultiModalProjector)
-        self.post_init()
+    def pack(self, images: Sequence[Tensor], newline: Tensor, media: MediaInput) -> list[Tensor]:
+        ratio = self.option("vision_aspect_ratio", media)
+        return self.pack_image_features(images, media.options["image_sizes"], newline, ratio)[0]
 
-    def encode_videos(
-        self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: Any
-    ) -> Any:
-        options |= {"output_hidden_states": True} if settings.needs_cues else {}
-        with in_memory(self):
-            videos = self.get_video_features(pixel_values, return_dict=True, **options)
-        if not settings.needs_cues:
-            return videos
-        cues = self.apply_pooling(self.tile_cues(videos, options).contiguous())  # (videos * frames, tokens, size)
-        return LeanImageOutput(**videos, cues=[*pad(cues.reshape(len(pixel_values), -1, cues.shape[-1]), (0, 0, 0, 1))])
-
-    def tile_counts(self, options: dict[str, Any]) -> list[int]:
+    def tile_counts(self, media: MediaInput) -> list[int]:
         """An image is cut into tiles only if its row has no other."""
-        counts = super().tile_counts(options)
-        if options.get("batch_num_images") is None:
-            return counts
-        is_alone = [images == 1 for images in options["batch_num_images"] for _ in range(images)]
-        return [count if alone else 1 for count, alone in zip(counts, is_alone, strict=True)]
+        counts, per_row = super().tile_counts(media), media.options.get("batch_num_images")
+        is_alone = [n == 1 for n in ([1] * len(counts) if per_row is None else per_row) for _ in range(n)]
+        return [count if alone else 1 for count, alone in zip(counts, is_alone, strict=False)]
 
-    def pack(self, images: Sequence[Tensor], newline: Tensor, options: dict[str, Any]) -> list[Tensor]:
-        ratio = self.option("vision_aspect_ratio", options)
-        return self.pack_image_features(images, options["image_sizes"], newline, ratio)[0]
+    def attention_stats(self, media: MediaInput, hidden_states: Sequence[Tensor]) -> list[Tensor]:
+        if media.kind == "image":
+            return super().attention_stats(media, hidden_states)
+        stats = self.apply_pooling(self.tile_stats(media, hidden_states).contiguous())  # (all frames, tokens, size)
+        return [*pad(stats.reshape(len(media.pixels), -1, stats.shape[-1]), (0, 0, 0, 1))]
+
+    def split_media(self, media: MediaInput) -> list[MediaInput]:
+        if media.kind == "video":
+            return VisionEncoder.split_media(self, media)
+        return [  # an image without tiles says that its row has another
+            one.item(0, one.pixels, batch_num_images=[1 if one.pixels.shape[1] > 1 else 2])
+            for one in super().split_media(media)
+        ]
+
+    def token_map(self, media: MediaInput, tokens: int, shown: Tensor | None = None) -> TokenMap:
+        if media.kind == "image":
+            return super().token_map(media, tokens)
+        side = isqrt(tokens // media.pixels.shape[1])
+        return TokenMap(torch.arange(tokens - 1).view(-1, side, side))  # a newline token ends the video
 
 
 class LeanLlavaOnevisionForConditionalGeneration(

@@ -1,12 +1,13 @@
 """The config of Megrez-O. As in the original, the Llama's fields stand at its top level."""
 
+from collections.abc import Mapping
 from copy import copy
-from typing import Any, ClassVar
+from typing import Any, Self
 
 from transformers import LlamaConfig, PreTrainedConfig, SiglipVisionConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin, auto_names
+from ..common.configuration_pruned import PrunedConfigMixin, auto_names
 
 SIGLIP_400M = {
     "hidden_size": 1152,
@@ -23,7 +24,7 @@ class MegrezOAudioConfig(PreTrainedConfig):
 
     model_type = "megrezo_audio"
     base_config_key = "audio_config"
-    attribute_map: ClassVar[dict[str, str]] = {
+    attribute_map = {
         "num_mel_bins": "n_mels",
         "max_source_positions": "n_ctx",
         "d_model": "n_state",
@@ -55,22 +56,22 @@ class MegrezOConfig(PrunedConfigMixin, LlamaConfig):
         vision_config: A `SiglipVisionConfig` or a dict of its fields. Its pooling head is left out.
         audio_config: A `MegrezOAudioConfig` or a dict of its fields.
         query_num: The tokens that each piece of an image becomes.
-        drop_vision_last_layer: Leave out the tower's last layer.
-        vision_batch_size: The most pieces that go through the tower at once.
+        drop_vision_last_layer: Leave out the vision encoder's last layer.
+        vision_batch_size: The most pieces that are encoded at once.
         media_start_ids: The markers that open a piece or a clip. With them, a prompt that lacks its media is refused.
         pruning: Settings or a dict of their fields. By default SparseVLM's, for images only.
     """
 
     model_type = stock_model_type = "megrezo"  # transformers has no such model
     modeling_module = "modeling_megrezo"
-    hears = True
+    supports_audio, supports_token_maps = True, False
     packages = ("einops",)
-    auto_models: ClassVar[dict[str, str]] = auto_names("MegrezOModel", "MegrezO", "AutoModelForCausalLM")
-    sub_configs_defaults: ClassVar[dict[str, SubConfigSpec]] = {
+    auto_models = auto_names("MegrezOModel", "MegrezO", "AutoModelForCausalLM")
+    sub_configs_defaults = {
         "vision_config": SubConfigSpec(config_class=SiglipVisionConfig),
         "audio_config": SubConfigSpec(config_class=MegrezOAudioConfig),
     }
-    base_model_tp_plan = base_model_pp_plan = None  # Llama's name its layers without our prefix
+    base_model_tp_plan, base_model_pp_plan = {}, {}  # Llama's name its layers without our prefix
 
     vision_config: Any = None
     audio_config: Any = None
@@ -78,12 +79,10 @@ class MegrezOConfig(PrunedConfigMixin, LlamaConfig):
     drop_vision_last_layer: bool = False
     vision_batch_size: int = 8
     media_start_ids: list[int] | None = None
-    pruning: Any = None
-    leanvlm_format: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
         if self.vision_config is None:
-            self.vision_config = SiglipVisionConfig(**SIGLIP_400M)
+            self.vision_config = SiglipVisionConfig.from_dict({**SIGLIP_400M})
         super().__post_init__(**kwargs)
         self.vision_config = copy(self.vision_config)
         self.vision_config.vision_use_head = False
@@ -96,10 +95,10 @@ class MegrezOConfig(PrunedConfigMixin, LlamaConfig):
             )
 
     @property
-    def text_config(self) -> Any:
+    def text_config(self) -> Self:
         return self
 
 
-def require_converted(source: Any, stored_config: dict[str, Any]) -> None:
+def require_converted(source: object, stored_config: Mapping[str, object]) -> None:
     if stored_config.get("model_type") == MegrezOConfig.model_type and "leanvlm_format" not in stored_config:
         raise ValueError(f"{source} is in Megrez-O's original layout. Run: leanvlm convert {source} OUT")

@@ -3,7 +3,7 @@
 None of them computes padding, so no piece or clip depends on its neighbours.
 """
 
-from typing import Any
+from math import isqrt
 
 import torch
 from einops import rearrange, reduce
@@ -36,9 +36,9 @@ def _run_layers(layers: nn.ModuleList, states: Tensor) -> tuple[Tensor, Tensor]:
 class StripEmbeddings(SiglipVisionEmbeddings):
     """A patch takes the learnt position that lies where it does, as if its piece were stretched to a square."""
 
-    def forward(self, strips: Tensor, rows: int, columns: int) -> Tensor:
+    def forward(self, strips: Tensor, rows: int, columns: int) -> Tensor:  # type: ignore[override]
         patches = self.patch_embedding(((strips.float() - 127.5) / 127.5).to(self.patch_embedding.weight.dtype))
-        side, (row, column) = self.image_size // self.patch_size, _cells(rows, columns, patches.device)
+        side, (row, column) = isqrt(self.num_patches), _cells(rows, columns, patches.device)
         positions = self.position_embedding(side * (side * row // rows) + side * column // columns)
         return rearrange(patches, "pieces width 1 patches -> pieces patches width") + positions
 
@@ -69,16 +69,18 @@ class CrossAttention(nn.Module):
         self.in_proj_bias = nn.Parameter(torch.empty(3 * width))
         self.out_proj = nn.Linear(width, width)
 
-    def forward(self, queries: Tensor, keys: Tensor, values: Tensor, cues: Tensor | None) -> tuple[Tensor, Any]:
+    def forward(
+        self, queries: Tensor, keys: Tensor, values: Tensor, attention_stats: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         parts = zip((queries, keys, values), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3), strict=True)
         queries, keys, values = (
             rearrange(linear(*part), "pieces n (heads size) -> pieces heads n size", heads=self.heads) for part in parts
         )
         mixed = scaled_dot_product_attention(queries.expand(len(keys), -1, -1, -1), keys, values)
-        if cues is not None:
+        if attention_stats is not None:
             scores = queries.detach().float() @ keys.detach().float().mT * keys.shape[-1] ** -0.5
-            cues = scores.softmax(-1).mean(1) @ cues
-        return self.out_proj(rearrange(mixed, "pieces heads n size -> pieces n (heads size)")), cues
+            attention_stats = scores.softmax(-1).mean(1) @ attention_stats
+        return self.out_proj(rearrange(mixed, "pieces heads n size -> pieces n (heads size)")), attention_stats
 
 
 class Resampler(nn.Module):
@@ -92,12 +94,14 @@ class Resampler(nn.Module):
         self.ln_q, self.ln_kv, self.ln_post = (nn.LayerNorm(width, NORM_EPS) for _ in range(3))
         self.proj = nn.Parameter(torch.empty(width, width))
 
-    def forward(self, patches: Tensor, rows: int, columns: int, cues: Tensor | None = None) -> tuple[Tensor, Any]:
-        """The tokens, (pieces, queries, width). Each also gets the mean `cues` of the patches that it attends to."""
+    def forward(
+        self, patches: Tensor, rows: int, columns: int, attention_stats: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The tokens, (pieces, queries, width). Each also gets the attention-weighted mean of `attention_stats`."""
         values = self.ln_kv(self.kv_proj(patches))
         keys = values + _position_code(rows, columns, values.shape[-1], values.device).to(values.dtype)
-        mixed, cues = self.attn(self.ln_q(self.query)[None], keys, values, cues)
-        return self.ln_post(mixed) @ self.proj, cues
+        mixed, attention_stats = self.attn(self.ln_q(self.query)[None], keys, values, attention_stats)
+        return self.ln_post(mixed) @ self.proj, attention_stats
 
 
 def _position_code(rows: int, columns: int, width: int, device: torch.device) -> Tensor:
@@ -110,7 +114,7 @@ def _position_code(rows: int, columns: int, width: int, device: torch.device) ->
 class ClipEncoder(WhisperEncoder):
     """Whisper's encoder for clips of any length up to its context. Pairs of its outputs are averaged."""
 
-    config: MegrezOAudioConfig
+    config_class = MegrezOAudioConfig
 
     def run_layers(self, mels: Tensor) -> tuple[Tensor, Tensor]:
         """From (clips, mel bins, frames) to the last layer's output, (clips, frames / 2, width), and its input."""

@@ -1,27 +1,29 @@
 """Megrez-O: images, speech and text in, text out (Li et al., "Megrez-Omni Technical Report", arXiv 2502.15803)."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 from transformers import Cache, GenerationConfig
+from transformers.generation import BaseStreamer
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
-from ...processors.conversations import as_batch, image_sources
-from ...processors.image_limits import require_fitting_images
-from ...processors.input_limits import DEFAULT_LIMITS
+from ...processors.conversations import Message, as_batch, image_sources
+from ...processors.media.image_limits import require_fitting_images
+from ...processors.media.input_limits import DEFAULT_LIMITS
 from ...processors.processing_megrezo import MegrezOProcessor
 from ..common.generation_pruned import GenerateCall, PrunedGenerationMixin, cached_tokens
-from ..common.image_output import LeanImageOutput, repeat_rows
-from ..common.modeling_pruned import LeanCausalLMOutput, PrunedHead
+from ..common.modeling_pruned import LeanCausalLMOutput, ModelInputs, PrunedHead
 from ..common.own_processor import OwnProcessorMixin
+from ..llama.pruning_decoder import ids_or_embeds
 from ..pruning.methods import Pruning
 from ..pruning.settings import NoPruning
+from ..vision.image_output import EncoderOutputs, LeanImageOutput, repeat_rows, with_features
 from .configuration_megrezo import MegrezOConfig
-from .media_bounds import MODALITIES, TEXT
+from .media_bounds import TEXT, Encoding, masks_of
 from .megrezo_backbone import MegrezOModel, MegrezOPreTrainedModel
 
 SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 100, "repetition_penalty": 1.2}  # as in the authors' demo
@@ -30,16 +32,14 @@ SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 100, "repetition_penalty"
 class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, PrunedHead):
     """Megrez-O, which prunes by `config.pruning`. It takes the outputs of `MegrezOProcessor`."""
 
-    _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.language_model.embed_tokens.weight"}
+    model: MegrezOModel
+    _tied_weights_keys = {"lm_head.weight": "model.language_model.embed_tokens.weight"}
     processor_class = MegrezOProcessor
     closing_tokens = 1
 
     def __init__(self, config: MegrezOConfig) -> None:
-        super().__init__(MegrezOConfig.from_stock(config))
-        self.model = MegrezOModel(config)
-        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.build(config, MegrezOModel)
         self.loss_type = "ForCausalLM"
-        self.post_init()
 
     def get_image_features(self, *args: Any, **kwargs: Any) -> LeanImageOutput:
         return self.model.get_image_features(*args, **kwargs)
@@ -47,31 +47,31 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
     def get_audio_features(self, *args: Any, **kwargs: Any) -> LeanImageOutput:
         return self.model.get_audio_features(*args, **kwargs)
 
-    def compose_embeddings(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor | None]:
+    def compose_embeddings(self, batch: Mapping[str, object]) -> tuple[Tensor, Tensor, Tensor | None]:
         """The ids, the embeddings with all media in place, and the positions. Nothing is pruned."""
         inputs = self.model.encoded(self.on_device(batch), NoPruning())
         embeddings = self.get_input_embeddings()(inputs["input_ids"])
         if inputs.get("mm_encoder_outputs"):
-            types = inputs["mm_token_type_ids"].to(embeddings.device)
-            embeddings = self.model.joined(embeddings, types, inputs["mm_encoder_outputs"])
+            masks = masks_of(inputs["mm_token_type_ids"].to(embeddings.device))
+            embeddings, _ = with_features(embeddings, masks, inputs["mm_encoder_outputs"])
         return inputs["input_ids"], embeddings, inputs.get("position_ids")
 
     @can_return_tuple
     @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
     def forward(
         self,
-        input_ids: Tensor | Mapping[str, Any] | None = None,
+        input_ids: Tensor | Mapping[str, object] | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        image_encoding: Mapping[str, Any] | None = None,
-        audio_encoding: Mapping[str, Any] | None = None,
+        image_encoding: Encoding | None = None,
+        audio_encoding: Encoding | None = None,
         cache: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         logits_to_keep: int | Tensor = 0,
         *,
-        data: Mapping[str, Any] | None = None,
-        mm_encoder_outputs: dict[str, Any] | None = None,
+        data: Mapping[str, object] | None = None,
+        mm_encoder_outputs: EncoderOutputs | None = None,
         mm_token_type_ids: Tensor | None = None,
         pruning: Pruning | None = None,
         prompt_mask: Tensor | None = None,
@@ -81,45 +81,28 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
         """Takes the processor's output as keywords, or whole: as `data` or as the first argument."""
         if isinstance(input_ids, Mapping):
             input_ids, data = None, input_ids
-        inputs = {
-            "input_ids": input_ids,
-            "attention_mask": attention_mask,
-            "position_ids": position_ids,
-            "image_encoding": image_encoding,
-            "audio_encoding": audio_encoding,
-            "inputs_embeds": inputs_embeds,
-            "labels": labels,
-            "shift_labels": kwargs.pop("shift_labels", None),
-            "prompt_mask": prompt_mask,
-            "mm_encoder_outputs": mm_encoder_outputs,
-            "mm_token_type_ids": mm_token_type_ids,
-        }
+        inputs: ModelInputs = {"input_ids": input_ids, "inputs_embeds": inputs_embeds, "position_ids": position_ids}
+        inputs |= {"image_encoding": image_encoding, "audio_encoding": audio_encoding, "attention_mask": attention_mask}
+        inputs |= {"mm_encoder_outputs": mm_encoder_outputs, "mm_token_type_ids": mm_token_type_ids}
+        inputs |= {"labels": labels, "shift_labels": kwargs.pop("shift_labels", None), "prompt_mask": prompt_mask}
         inputs |= {key: value for key, value in self.on_device(data or {}).items() if inputs.get(key, ...) is None}
-        settings = self.config.pruning_settings(pruning)
-        return self.pruned_forward(
-            **self.model.encoded(inputs, settings),
-            cache=cache,
-            logits_to_keep=logits_to_keep,
-            pruning=settings,
-            output_pruning=output_pruning,
-            **kwargs,
-        )
+        pruning = self.config.resolve_pruning(pruning)
+        kwargs |= {"cache": cache, "logits_to_keep": logits_to_keep, "output_pruning": output_pruning}
+        return self.pruned_forward(**self.model.encoded(inputs, pruning), pruning=pruning, **kwargs)
 
-    def find_media_tokens(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+    def find_media_tokens(self, inputs: ModelInputs) -> dict[str, Tensor]:
         if (types := inputs["mm_token_type_ids"]) is None:
-            tokens = inputs["input_ids"] if inputs["inputs_embeds"] is None else inputs["inputs_embeds"]
-            if tokens is None:
-                raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+            tokens = ids_or_embeds(inputs["input_ids"], inputs["inputs_embeds"])
             types = torch.full(tokens.shape[:2], TEXT, device=tokens.device)
-        return {modality.name: types == modality.token_type for modality in MODALITIES}
+        return masks_of(types)
 
     @torch.no_grad()
     def generate(
         self,
-        inputs: Tensor | Mapping[str, Any] | None = None,
+        inputs: Tensor | Mapping[str, object] | None = None,
         generation_config: GenerationConfig | None = None,
-        *args: Any,
-        data: Mapping[str, Any] | None = None,
+        *args: object,
+        data: Mapping[str, object] | None = None,
         **kwargs: Any,
     ) -> Any:
         """Generate as usual, from the processor's output as keywords or whole. Also takes `pruning`."""
@@ -136,39 +119,34 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
         chunk = kwargs.get("prefill_chunk_size", (generation_config or self.generation_config).prefill_chunk_size)
         if chunk and any(kwargs.get(key) for key in ("image_encoding", "audio_encoding", "mm_encoder_outputs")):
             raise ValueError("Megrez-O needs its media and the question in one pass. Leave out prefill_chunk_size.")
-        kwargs = self.model.encoded(kwargs, self.config.pruning_settings(kwargs.get("pruning")), cached)
+        kwargs = self.model.encoded(kwargs, kwargs.get("pruning"), cached)
         return super().generate(None, generation_config, *args, **kwargs)
 
     def prepare_inputs_for_generation(
         self,
         input_ids: Tensor,
-        *args: Any,
+        *args: object,
         inputs_embeds: Tensor | None = None,
         generate_call: GenerateCall | None = None,
         **kwargs: Any,
-    ) -> dict[str, Any]:
+    ) -> ModelInputs:
         """Drafted tokens are text. transformers gives them no type."""
         if (types := kwargs.get("mm_token_type_ids")) is not None:
             kwargs["mm_token_type_ids"] = pad(types, (0, max(0, input_ids.shape[1] - types.shape[1])), value=TEXT)
-        return super().prepare_inputs_for_generation(
-            input_ids, *args, inputs_embeds=inputs_embeds, generate_call=generate_call, **kwargs
-        )
+        kwargs |= {"inputs_embeds": inputs_embeds, "generate_call": generate_call}
+        return super().prepare_inputs_for_generation(input_ids, *args, **kwargs)
 
-    def _repeat_media(self, input_ids: Tensor | None, model_kwargs: dict[str, Any], times: int) -> dict[str, Any]:
-        encoded, types = model_kwargs["mm_encoder_outputs"], model_kwargs["mm_token_type_ids"]
-        return {
-            name: repeat_rows(types == token_type, encoded[name], times)
-            for name, token_type, *_ in MODALITIES
-            if encoded.get(name) is not None
-        }
+    def _repeat_media(self, input_ids: Tensor | None, model_kwargs: ModelInputs, times: int) -> ModelInputs:
+        encoded, masks = model_kwargs["mm_encoder_outputs"], masks_of(model_kwargs["mm_token_type_ids"])
+        return {kind: repeat_rows(masks[kind], own, times) for kind, own in encoded.items() if own is not None}
 
     def chat(
         self,
-        input_msgs: Any,
-        processor: Any = None,
+        input_msgs: Sequence[Message] | Sequence[Sequence[Message]],
+        processor: MegrezOProcessor | None = None,
         sampling: bool = False,
         max_new_tokens: int = 512,
-        streamer: Any = None,
+        streamer: BaseStreamer | None = None,
         **kwargs: Any,
     ) -> str | list[str]:
         """The answer to a conversation, or a list of answers to a list of them.
@@ -189,8 +167,8 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
             raise ValueError(
                 f"The prompt has {length} tokens, and the model reads {context}. Shorten the conversation."
             )
-        options = {"do_sample": sampling, "eos_token_id": processor.stop_token_ids, "pad_token_id": processor.pad_id}
-        options |= (SAMPLING if sampling else {}) | kwargs
+        options: ModelInputs = {"eos_token_id": processor.stop_token_ids, "pad_token_id": processor.pad_id}
+        options |= {"do_sample": sampling} | (SAMPLING if sampling else {}) | kwargs
         output = self.generate(batch, max_new_tokens=max_new_tokens, streamer=streamer, **options)
         answers = processor.batch_decode(getattr(output, "sequences", output)[:, length:], skip_special_tokens=True)
         return answers[0] if len(answers) == 1 and isinstance(input_msgs[0], Mapping) else answers

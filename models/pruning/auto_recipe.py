@@ -3,17 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from ..vision.tower_settings import TowerSettings
 from .settings import PruningSettings
 from .sparsevlm import SparseVLM
-from .tower_settings import TowerSettings
 
 FOR_TILES = TowerSettings(detail_loss=0.025, merge_below=0.04, merge_scenes_below=0.3)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(SparseVLM):
-    """The best recipe found for the kind of model. A tower that works on tiles gets fewer of them and merges patches
-    that repeat; the language model then reads every token. Any other model gets SparseVLM (Zhang et al., ICML 2025).
+    """The best recipe found for the kind of model. A model that tiles images gets fewer tiles and merges patches
+    that repeat; the language model then gets every token. Any other model gets SparseVLM (Zhang et al., ICML 2025).
 
     A model fills in the fields that are left out, and stores the result. So a converted model keeps its recipe.
 

@@ -3,8 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from numbers import Integral
 from typing import NamedTuple
+
+from ...processors.checks import is_integer
 
 BEFORE_LAYERS = -1  # the "layer" of a stage that chooses among the embeddings
 
@@ -48,10 +49,6 @@ def fit_counts(cost: Callable[[Sequence[int]], float], budget: float, shape: Seq
     for stage in range(len(counts)):  # spend what rounding left over
         counts = topped_up(counts, stage)
     return counts
-
-
-def is_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def checked_layers(layers: Sequence[int]) -> tuple[int, ...]:

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from .batching import Ragged, length_mask, send, take
-from .budget import is_integer
-from .choices import BatchStep
+from ...processors.checks import is_integer
+from ..batching import Ragged, length_mask, send, take
 from .schedule import BetweenLayers
-from .scoring import BatchView
+from .scoring import BatchStep, BatchView
 
 
 @dataclass(frozen=True, kw_only=True)

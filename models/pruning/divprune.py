@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from .batching import Ragged, chunk_size, take
-from .choices import BatchStep
+from ..batching import Ragged, chunk_size, take
 from .schedule import Scheduled
-from .scoring import BatchView
+from .scoring import BatchStep, BatchView
 
 TABLE_WIDTHS = 4  # an MLP's activations are about this many times as wide as the states
 TOKENS_AT_ONCE = 64  # at least; it bounds the memory of comparing every token with every other

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from ..vision.tower_settings import TowerSettings
 from .settings import PruningSettings
-from .tower_settings import TowerSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class Downscale(PruningSettings):
-    """Scale every image down, as a smaller `size` in the processor would. A baseline for towers that work on tiles.
+    """Scale every image down, as a smaller `size` in the processor would. A baseline for tiled images.
 
     Args:
         tiles: The most tiles along the longer side. With 1, the overview is all.

@@ -5,9 +5,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from .choices import BatchStep
 from .schedule import BetweenLayers
-from .scoring import BatchView, rater_attention, without_positions
+from .scoring import BatchStep, BatchView, rater_attention, without_positions
 
 
 @dataclass(frozen=True, kw_only=True)

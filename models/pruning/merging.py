@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batching import Ragged, chunk_size
+from ..batching import Ragged, chunk_size
 
 CLUSTERS_AT_ONCE = 32  # at least; more only while they fit a chunk, so that memory grows in step with the points
 

@@ -5,33 +5,35 @@ from dataclasses import fields
 from types import MappingProxyType
 from typing import Any
 
+from ...processors.checks import require_known
+from ..batching import eager_only
 from .auto_recipe import Auto
 from .dart import DART
 from .divprune import DivPrune
 from .downscale import Downscale
-from .eager_only import eager_only
 from .fastv import FastV
 from .pyramiddrop import PyramidDrop
 from .random_choice import RandomChoice
-from .settings import NoPruning, PruningSettings
+from .settings import NoPruning, PruningSettings, ResolvedPruning
 from .sparsevlm import SparseVLM
-from .tower_settings import require_known
 from .visionzip import VisionZip
 
 _KINDS = (NoPruning, Auto, SparseVLM, FastV, PyramidDrop, VisionZip, DART, DivPrune, RandomChoice, Downscale)
 METHODS: Mapping[str, type[PruningSettings]] = MappingProxyType({kind.method: kind for kind in _KINDS})
 
-Pruning = PruningSettings | Mapping[str, Any]
+Pruning = PruningSettings | ResolvedPruning | Mapping[str, Any]
 
 
 def read_settings(pruning: Pruning | None) -> PruningSettings:
     """Turn a dict of fields into checked settings. Without a `method`, it is SparseVLM."""
+    if isinstance(pruning, ResolvedPruning):
+        return pruning.settings
     return pruning if isinstance(pruning, PruningSettings) else _from_fields(pruning)
 
 
 @eager_only("Pruning settings are checked in Python. Compile without fullgraph.")
-def _from_fields(pruning: Pruning | None) -> PruningSettings:
-    if pruning is not None and hasattr(pruning, "to_dict"):  # remote code can load twice: for the config and the model
+def _from_fields(pruning: object) -> PruningSettings:
+    if hasattr(pruning, "to_dict"):  # remote code can load twice: for the config and the model
         pruning = pruning.to_dict()
     if pruning is not None and not isinstance(pruning, Mapping):
         raise ValueError(f'pruning must be settings or a dict, such as {{"method": "none"}}; got {pruning!r}.')

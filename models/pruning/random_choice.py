@@ -6,11 +6,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .batching import pad_rows, send
-from .budget import is_integer
-from .choices import BatchStep
+from ...processors.checks import is_integer
+from ..batching import pad_rows, send
 from .schedule import Scheduled
-from .scoring import BatchView
+from .scoring import BatchStep, BatchView
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +19,7 @@ class RandomChoice(Scheduled):
     Args:
         keep: By default a third of the tokens stay.
         seed: The same seed gives rows of one size the same choice.
-        skip_in_tower: Do not even run the tower on the other tokens. Only for towers that work on tiles.
+        skip_in_tower: Do not even encode the other tokens. Only for models that tile images.
     """
 
     method: ClassVar[str] = "random"

@@ -39,7 +39,7 @@ class RowReport:
 
     @property
     def tower_keep(self) -> float:
-        """The patches that the tower ran on, as a share of those in the input."""
+        """The patches that the vision encoder ran on, as a share of those in the input."""
         return 1.0 if self.patch_work is None or not len(self.visual) else float(self.patch_work.mean())
 
     @property

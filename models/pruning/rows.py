@@ -5,7 +5,6 @@ known on the host from the start, so a stage never waits for the device.
 """
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,25 +13,25 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .batching import Ragged, length_mask, pad_rows, send, take
+from ..batching import Ragged, length_mask, own_precision, pad_rows, send, take
 from .budget import Plan, Step
 from .merging import batch_cluster_means
 from .report import StageReport
-from .settings import PruningSettings
+from .settings import PruningSettings, ResolvedPruning
 
 PROFILER_LABEL = "leanvlm::prune"  # names all choosing and merging in a torch.profiler trace
-TEXT = -1  # the pool of a token that has no budget
+TEXT = -1  # the group of a token that has no budget
 REMOVED = 1 << 32  # added to a token's rank, it sorts the token behind the end of its row
 
 
 @dataclass(frozen=True, eq=False)
-class Pool:
+class TokenGroup:
     """The tokens that share one budget in each row. Every field has an entry for each row, and is on the host."""
 
     counts: np.ndarray
     plans: Sequence[Plan]
     raters: Sequence[np.ndarray]  # counted back from the row's end, which stays as it is: -1 is its last token
-    end_ranks: np.ndarray  # the rank that a merged token gets, just behind the pool's last token
+    end_ranks: np.ndarray  # the rank that a merged token gets, just behind the group's last token
     reports: Sequence[tuple[StageReport, ...]]
 
     def steps_at(self, layer: int) -> list[Step | None]:
@@ -40,7 +39,7 @@ class Pool:
 
 
 class Shortening(NamedTuple):
-    """What one stage did to one pool. It can be done again to any values that go with the tokens."""
+    """What one stage did to one group. It can be done again to any values that go with the tokens."""
 
     merged: Tensor  # (batch, merged), indices into the rows before
     clusters: Ragged
@@ -60,10 +59,10 @@ class Rows:
 
     columns: Ragged  # in this call's input; a merged token has its centre's
     positions: Tensor
-    image_start: Tensor  # as in `Slots`
-    pool_ids: Tensor  # indices into `pools`, or `TEXT`
+    image_start: Tensor  # as in `CacheMetadata`
+    group_ids: Tensor  # indices into `groups`, or `TEXT`
     ranks: Tensor  # the tokens' order: odd for those of the input, and even for merged ones
-    pools: tuple[Pool, ...]  # the visual tokens; then the audio tokens, if they have a budget
+    groups: tuple[TokenGroup, ...]  # the visual tokens; then the audio tokens, if they have a budget
     past: int  # the columns that the cache held before this call
     first_columns: Ragged  # `columns` before any stage
     history: tuple[Shortening, ...] = ()
@@ -81,15 +80,15 @@ class Rows:
         return self.positions.device
 
     def has_stage(self, layer: int) -> bool:
-        return any(any(pool.steps_at(layer)) for pool in self.pools)
+        return any(any(group.steps_at(layer)) for group in self.groups)
 
-    def tokens_of(self, pool: int) -> Ragged:
-        counts = self.pools[pool].counts
-        others = self.columns.masked(self.pool_ids, TEXT) != pool
+    def tokens_of(self, group: int) -> Ragged:
+        counts = self.groups[group].counts
+        others = self.columns.masked(self.group_ids, TEXT) != group
         return Ragged(others.to(torch.uint8).argsort(stable=True), self.lengths).span(0, counts)
 
-    def raters_of(self, pool: int, device: torch.device) -> Ragged:
-        pairs = zip(self.pools[pool].raters, self.lengths, strict=True)
+    def raters_of(self, group: int, device: torch.device) -> Ragged:
+        pairs = zip(self.groups[group].raters, self.lengths, strict=True)
         return Ragged.from_host([raters + length for raters, length in pairs], device)
 
     def of_live_tokens(self, values: Tensor) -> Tensor:
@@ -101,13 +100,8 @@ class Rows:
         return values
 
 
-def own_precision(device: torch.device) -> AbstractContextManager[object]:
-    """Keep autocast from lowering the float32 arithmetic of choosing."""
-    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
-
-
 def find_rows(
-    settings: PruningSettings,
+    pruning: ResolvedPruning,
     depth: int,
     embeddings: Tensor,  # (batch, length, hidden)
     *,
@@ -119,20 +113,20 @@ def find_rows(
     skipped: Tensor | None = None,  # tokens to leave out as if they had never been there
     audio: Tensor | None = None,
 ) -> tuple[Rows, Tensor]:
-    """Plan each row and find its raters. Also gives the rows' embeddings. The host reads the device twice."""
-    skipped, audio = (torch.zeros_like(real) if marks is None else marks for marks in (skipped, audio))
+    """Plan each row and find its raters. Also gives the rows' embeddings. Two host-device syncs."""
+    skipped, audio = (torch.zeros_like(real) if mask is None else mask for mask in (skipped, audio))
     table = torch.stack([part.long() for part in (real, skipped, prompt, positions, visual, audio)], dim=1)
-    rows = _joined([_plan_row(settings, depth, marks, past) for marks in table.cpu().numpy()], past, embeddings.device)
+    rows = _joined([_plan_row(pruning, depth, masks, past) for masks in table.cpu().numpy()], past, embeddings.device)
     states = rows.of_live_tokens(embeddings)
-    questions = [rows.raters_of(index, rows.device) for index in range(len(rows.pools))]
+    questions = [rows.raters_of(index, rows.device) for index in range(len(rows.groups))]
     with torch.no_grad(), own_precision(states.device):
-        marks = [_find_raters(settings, states, rows.tokens_of(index), text) for index, text in enumerate(questions)]
-    on_host = np.split(torch.cat(marks, dim=1).cpu().numpy(), np.cumsum([mark.shape[1] for mark in marks[:-1]]), axis=1)
-    pools = [
-        replace(pool, raters=[text[is_rater[: len(text)]] for text, is_rater in zip(pool.raters, chosen, strict=True)])
-        for pool, chosen in zip(rows.pools, on_host, strict=True)
-    ]
-    return replace(rows, pools=tuple(pools)), states
+        masks = [_find_raters(pruning.settings, states, rows.tokens_of(i), text) for i, text in enumerate(questions)]
+    on_host = np.split(torch.cat(masks, dim=1).cpu().numpy(), np.cumsum([mask.shape[1] for mask in masks[:-1]]), axis=1)
+    groups = []
+    for group, chosen in zip(rows.groups, on_host, strict=True):
+        raters = [text[is_rater[: len(text)]] for text, is_rater in zip(group.raters, chosen, strict=True)]
+        groups.append(replace(group, raters=raters))
+    return replace(rows, groups=tuple(groups)), states
 
 
 def _find_raters(settings: PruningSettings, embeddings: Tensor, visual: Ragged, text: Ragged) -> Tensor:
@@ -140,38 +134,38 @@ def _find_raters(settings: PruningSettings, embeddings: Tensor, visual: Ragged, 
         return text.padding
     if type(settings).find_raters is PruningSettings.find_raters:
         return settings.find_batch_raters(embeddings, visual, text)
-    marks = [
+    masks = [
         settings.find_raters(states[visual.row(row)], states[text.row(row)]) if length else text.row(row)
         for row, (states, length) in enumerate(zip(embeddings, text.lengths, strict=True))
     ]
-    return pad_sequence([mark.bool() for mark in marks], batch_first=True)
+    return pad_sequence([mask.bool() for mask in masks], batch_first=True)
 
 
 class _RowPlan(NamedTuple):
     columns: np.ndarray
     positions: np.ndarray
     image_start: np.ndarray
-    pool_ids: np.ndarray
-    plans: list[Plan]  # one for each pool
-    question: np.ndarray  # the prompt from the last pooled token to the first answer, counted back from the row's end
+    group_ids: np.ndarray
+    plans: list[Plan]  # one for each group
+    question: np.ndarray  # the prompt from the last grouped token to the first answer, counted back from the row's end
 
 
-def _plan_row(settings: PruningSettings, depth: int, marks: np.ndarray, past: int) -> _RowPlan:
-    real, skipped = marks[0] > 0, marks[0] * marks[1]
-    if (np.diff(marks[3, real]) < 0).any():
+def _plan_row(pruning: ResolvedPruning, depth: int, masks: np.ndarray, past: int) -> _RowPlan:
+    real, skipped = masks[0] > 0, masks[0] * masks[1]
+    if (np.diff(masks[3, real]) < 0).any():
         raise ValueError("position_ids start again within a row. Pruning needs one sample per row: pad, do not pack.")
     columns = np.flatnonzero(real & (skipped == 0))
-    is_prompt, positions, is_visual, is_audio = marks[2:, columns]
-    budgets = [(settings, np.flatnonzero(is_visual * settings.drops_tokens))]
-    budgets += [(own, np.flatnonzero(is_audio))] if (own := settings.for_audio) else []
+    is_prompt, positions, is_visual, is_audio = masks[2:, columns]
+    budgets = [(pruning.settings, np.flatnonzero(is_visual * (pruning.tokens is not None)))]
+    budgets += [(pruning.audio, np.flatnonzero(is_audio))] if pruning.audio else []
     prompt_end = max(_end(tokens) for _, tokens in budgets)
     prompt_end += int(np.append(is_prompt[prompt_end:], 0).argmin())
     # The prompt's last token predicts the answer: it stays, image or not.
     budgets = [(own, tokens[tokens < prompt_end - 1]) for own, tokens in budgets]
     question = np.arange(max(_end(tokens) for _, tokens in budgets), prompt_end)
-    pool_ids, plans, changed = np.full(len(columns), TEXT), [], [np.flatnonzero(skipped)]
+    group_ids, plans, changed = np.full(len(columns), TEXT), [], [np.flatnonzero(skipped)]
     for index, (own, tokens) in enumerate(budgets):
-        pool_ids[tokens] = index
+        group_ids[tokens] = index
         plans.append(own.plan(len(tokens), depth) if len(tokens) else ())
         changed += [columns[tokens]] if plans[-1] else []
     if skipped.any():
@@ -180,7 +174,7 @@ def _plan_row(settings: PruningSettings, depth: int, marks: np.ndarray, past: in
     if len(together):
         image_start[(together.min() < columns) & (columns <= together.max())] = together.min()
     positions = positions - skipped.cumsum()[columns]
-    return _RowPlan(columns, positions, image_start + past, pool_ids, plans, question - len(columns))
+    return _RowPlan(columns, positions, image_start + past, group_ids, plans, question - len(columns))
 
 
 def _end(tokens: np.ndarray) -> int:
@@ -192,12 +186,12 @@ def _joined(rows: Sequence[_RowPlan], past: int, device: torch.device) -> Rows:
     lengths = np.array([len(row.columns) for row in rows])
     ranks = np.where(length_mask(lengths, lengths.max()), 2 * np.arange(lengths.max()) + 1, REMOVED)
     fields = [pad_rows(field) for field in zip(*(row[:4] for row in rows), strict=True)]
-    columns, positions, image_start, pool_ids, order = send(np.stack([*fields, ranks]), device)
-    pools = []
+    columns, positions, image_start, group_ids, order = send(np.stack([*fields, ranks]), device)
+    groups = []
     for index, plans in enumerate(zip(*(row.plans for row in rows), strict=True)):
-        tokens = [np.flatnonzero(row.pool_ids == index) for row in rows]
+        tokens = [np.flatnonzero(row.group_ids == index) for row in rows]
         raters = [row.question if plan else row.question[:0] for row, plan in zip(rows, plans, strict=True)]
         counts, ends = np.array([(len(own), _end(own)) for own in tokens]).T
-        pools.append(Pool(counts, plans, raters, 2 * ends, [()] * len(rows)))
+        groups.append(TokenGroup(counts, plans, raters, 2 * ends, [()] * len(rows)))
     first = Ragged(columns, lengths)
-    return Rows(first, positions, image_start, pool_ids, order, tuple(pools), past, first)
+    return Rows(first, positions, image_start, group_ids, order, tuple(groups), past, first)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import ceil
 from typing import ClassVar
 
@@ -9,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batching import Ragged, send
+from ..batching import Ragged, send
 from .budget import BEFORE_LAYERS, Plan, Step, checked_layers, fit_counts, mean_tokens, require_depth
-from .choices import BatchChoice, BatchStep
-from .scoring import BatchView, RowView, ranking
+from .scoring import BatchChoice, BatchStep, BatchView, RowView, ranking
 from .settings import PruningSettings
 
 
@@ -31,13 +31,9 @@ class Scheduled(PruningSettings):
         shape = [ratio ** (stage + 1) for stage in range(len(layers))]
         if self.keep is None:
             return self._steps(layers, [max(1, round(share * tokens)) for share in shape], tokens)
-        counts = fit_counts(
-            lambda counts: mean_tokens(self._steps(layers, counts, tokens), tokens, depth),
-            self.keep * tokens,
-            shape,
-            tokens,
-        )
-        return self._steps(layers, counts, tokens)
+        steps = partial(self._steps, layers, live=tokens)
+        budget = self.keep * tokens
+        return steps(fit_counts(lambda counts: mean_tokens(steps(counts), tokens, depth), budget, shape, tokens))
 
     def _steps(self, layers: Sequence[int], counts: Sequence[int], live: int) -> Plan:
         steps = []

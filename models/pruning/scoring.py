@@ -1,5 +1,6 @@
-"""What a method may look at in a pruning layer, and the attention scores that can be drawn from it."""
+"""What a method sees at a stage, the attention scores that it can draw from that, and what it decides."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -7,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .batching import Ragged
+from ..batching import Ragged
+from .budget import Step
 
 RATERS_AT_ONCE = 64  # bounds the memory of scoring, however long the question is
 
@@ -26,7 +28,12 @@ class RowView(NamedTuple):
     visual: Tensor  # (visual,), indices into length: the tokens to choose among, which may also be audio tokens
     raters: Tensor  # (raters,), indices into length
     rotation: tuple[Tensor, Tensor] | None = None  # RoPE's cosines and sines, (length, head_dim)
-    cues: Tensor | None = None  # (visual, 1 + key size), from `tower_cues`; before the first layer only
+    attention_stats: Tensor | None = None  # (visual, 1 + key size), the vision encoder's; before layer 0 only
+
+    @property
+    def cues(self) -> Tensor | None:
+        """The earlier name of `attention_stats`."""
+        return self.attention_stats
 
 
 class BatchView(NamedTuple):
@@ -41,7 +48,7 @@ class BatchView(NamedTuple):
     raters: Ragged
     lengths: np.ndarray
     rotation: tuple[Tensor, Tensor] | None = None
-    cues: Tensor | None = None
+    attention_stats: Tensor | None = None
 
     @classmethod
     def of_row(cls, view: RowView) -> "BatchView":
@@ -55,7 +62,7 @@ class BatchView(NamedTuple):
             Ragged.from_rows([view.raters]),
             np.array([len(view.outputs)]),
             view.rotation and (view.rotation[0][None], view.rotation[1][None]),
-            None if view.cues is None else view.cues[None],
+            None if view.attention_stats is None else view.attention_stats[None],
         )
 
     def row(self, index: int) -> RowView:
@@ -69,7 +76,7 @@ class BatchView(NamedTuple):
             self.visual.row(index),
             self.raters.row(index),
             self.rotation and (self.rotation[0][index, :length], self.rotation[1][index, :length]),
-            None if self.cues is None else self.cues[index, : self.visual.lengths[index]],
+            None if self.attention_stats is None else self.attention_stats[index, : self.visual.lengths[index]],
         )
 
 
@@ -106,10 +113,10 @@ def rater_attention(view: RowView | BatchView) -> Tensor:
     received = keys.new_zeros(batch, total)
     for start in range(0, view.raters.lengths.max(), RATERS_AT_ONCE):
         raters = view.raters.span(start, (view.raters.lengths - start).clip(0, RATERS_AT_ONCE))
-        places = raters.values.view(batch, 1, -1, 1)
-        queries = view.queries.gather(2, places.expand(-1, heads, -1, head_dim)).float()
+        indices = raters.values.view(batch, 1, -1, 1)
+        queries = view.queries.gather(2, indices.expand(-1, heads, -1, head_dim)).float()
         logits = queries.reshape(batch * kv_heads, -1, head_dim).bmm(keys).view(batch, heads, -1, total) * view.scaling
-        unseen = slots > places  # (batch, 1, raters, total)
+        unseen = slots > indices  # (batch, 1, raters, total)
         if view.past_visible is not None:
             unseen |= pad(~view.past_visible, (0, length))[:, None, None]
         received += raters.masked(logits.masked_fill_(unseen, -torch.inf).softmax(-1), 0, dim=2).sum((1, 2))
@@ -119,3 +126,48 @@ def rater_attention(view: RowView | BatchView) -> Tensor:
 def ranking(scores: Tensor) -> Tensor:
     """Indices from the best score to the worst. Of equal scores, the earlier comes first."""
     return scores.argsort(descending=True, stable=True)
+
+
+class Choice(NamedTuple):
+    """What a stage does with one row. All but `clusters` are indices into its visual tokens."""
+
+    kept: Tensor  # (kept,)
+    dropped: Tensor  # (dropped,)
+    merged: Tensor  # (merged,)
+    clusters: Tensor  # (merged,), indices into centres
+    centres: Tensor  # (clusters,), in the order in which the new tokens stand
+
+
+class BatchStep(NamedTuple):
+    """The `Step` of each row, field by field. A row that has none keeps all of its tokens."""
+
+    steps: Sequence[Step | None]
+    kept: np.ndarray
+    merged: np.ndarray
+    clusters: np.ndarray
+
+    @classmethod
+    def of_rows(cls, steps: Sequence[Step | None], tokens: np.ndarray) -> "BatchStep":
+        return cls(steps, *np.array([step[1:] if step else (n, 0, 0) for step, n in zip(steps, tokens, strict=True)]).T)
+
+
+class BatchChoice(NamedTuple):
+    """The `Choice` of each row."""
+
+    order: Ragged  # all of a row's visual tokens: the kept ones, then the merged ones, then the dropped ones
+    clusters: Ragged
+    centres: Ragged
+
+    @classmethod
+    def without_merging(cls, order: Ragged) -> "BatchChoice":
+        nothing = order.span(0, np.zeros_like(order.lengths))
+        return cls(order, nothing, nothing)
+
+    @classmethod
+    def of_rows(cls, choices: Sequence[Choice]) -> "BatchChoice":
+        rows = [(torch.cat([one.kept, one.merged, one.dropped]), one.clusters, one.centres) for one in choices]
+        return cls(*map(Ragged.from_rows, zip(*rows, strict=True)))
+
+    def row(self, index: int, step: Step) -> Choice:
+        kept, merged, dropped = self.order.row(index).tensor_split([step.kept, step.kept + step.merged])
+        return Choice(kept, dropped, merged, self.clusters.row(index), self.centres.row(index))

@@ -2,20 +2,23 @@
 
 from dataclasses import asdict, dataclass, replace
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from .batching import Ragged
+from ..aliases import Alias, HasAliases
+from ..batching import Ragged
+from ..vision.tower_settings import EncoderSettings, TowerSettings, read_tower
 from .budget import Plan, Step
-from .choices import BatchChoice, BatchStep, Choice
-from .scoring import BatchView, RowView
-from .tower_settings import TowerSettings, read_tower
+from .scoring import BatchChoice, BatchStep, BatchView, Choice, RowView
+
+MANY_TOKENS = 1000  # enough for any budget to drop some
+Fields = dict[str, Any]  # settings as JSON holds them
 
 
 @dataclass(frozen=True, kw_only=True)
-class PruningSettings:
+class PruningSettings(HasAliases):
     """Settings that every method has.
 
     A method gives `plan`, and either `find_batch_raters` and `choose_batch`, or `find_raters` and `choose`. The last
@@ -24,13 +27,14 @@ class PruningSettings:
     Args:
         keep: The share of visual-token work left in the language model: the mean over the layers' inputs.
         renumber_positions: Close the gaps in the positions after each stage. By default tokens keep theirs.
-        tower: Savings in the tower, as `TowerSettings` or a dict of its fields. They come before the method's stages.
-        audio_keep: On a model that hears, also prune audio tokens, by the same method and to this share of their own.
+        tower: Savings in the vision encoder, as `TowerSettings` or a dict of its fields.
+        audio_keep: Also prune audio tokens, by the same method and to this share of their own.
         skip_blank: On the retrieval model, first leave out the tokens that show only the page's background.
     """
 
     method: ClassVar[str]
-    needs_cues: ClassVar[bool] = False  # whether `choose` reads the tower's attention and keys
+    needs_attention_stats: ClassVar[bool] = False  # whether `choose` reads the vision encoder's attention and keys
+    needs_cues = Alias("needs_attention_stats")
     needs_question: ClassVar[bool] = True  # whether the choice depends on the raters
     tower_is_optional: ClassVar[bool] = False  # whether input that allows no tower savings runs without them
     keep: float | None = None
@@ -53,7 +57,7 @@ class PruningSettings:
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be true or false; got {getattr(self, name)!r}.")
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Fields:
         """Every field, as JSON holds it. Defaults are written too, so that stored settings outlive a change in them."""
         values = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
         return {"method": self.method, **values}
@@ -68,7 +72,7 @@ class PruningSettings:
         """The settings whose `keep` is the audio tokens' budget. None if those are left alone."""
         if self.audio_keep in (None, 1):
             return None
-        other_budgets: dict[str, Any] = {"retained_tokens": None} if hasattr(self, "retained_tokens") else {}
+        other_budgets: Fields = {"retained_tokens": None} if hasattr(self, "retained_tokens") else {}
         return replace(self, keep=self.audio_keep, audio_keep=None, **other_budgets)
 
     @property
@@ -81,7 +85,7 @@ class PruningSettings:
         return self.tower is not None
 
     def for_model(self, tiled: bool) -> "PruningSettings":
-        """These settings for a model whose tower does or does not work on tiles."""
+        """These settings for a model that does or does not cut images into tiles."""
         if self.changes_tower and not tiled:
             raise ValueError(
                 "These settings save work in a tower that cuts images into tiles, as SmolVLM's does. This model's "
@@ -90,7 +94,7 @@ class PruningSettings:
         return self
 
     def needed_tokens(self, tokens: int, depth: int) -> Tensor | None:
-        """Marks the tokens of a row that the tower must compute, if a method knows them in advance."""
+        """A mask of the row's tokens that the vision encoder must compute, if a method knows them in advance."""
         return None
 
     def check(self, depth: int) -> None:
@@ -102,8 +106,8 @@ class PruningSettings:
 
     def find_raters(self, visual: Tensor, text: Tensor) -> Tensor:
         """From the input embeddings, mark which prompt tokens after the last image judge the visual ones: (text,)."""
-        places = torch.arange(len(visual) + len(text), device=text.device).tensor_split([len(visual)])
-        return self.find_batch_raters(torch.cat([visual, text])[None], *(Ragged.from_rows([one]) for one in places))[0]
+        indices = torch.arange(len(visual) + len(text), device=text.device).tensor_split([len(visual)])
+        return self.find_batch_raters(torch.cat([visual, text])[None], *(Ragged.from_rows([one]) for one in indices))[0]
 
     def find_batch_raters(self, embeddings: Tensor, visual: Ragged, text: Ragged) -> Tensor:
         """`find_raters` for all rows, whose `visual` and `text` index the embeddings: (batch, text)."""
@@ -117,6 +121,41 @@ class PruningSettings:
     def choose_batch(self, step: BatchStep, view: BatchView) -> BatchChoice:
         """`choose` for all rows."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ResolvedPruning:
+    """Settings that were checked against a model, in the parts that its stages follow."""
+
+    settings: PruningSettings
+    encoder: EncoderSettings
+    tokens: PruningSettings | None  # None if the language model keeps all visual tokens
+    audio: PruningSettings | None
+
+    @classmethod
+    def of(cls, settings: PruningSettings, depth: int) -> Self:
+        """For a language model of `depth` layers."""
+        settings.check(depth)
+        if (audio := settings.for_audio) is not None:
+            try:
+                audio.check(depth)
+            except ValueError as error:
+                raise ValueError(f"audio_{error}") from error
+        tower = (settings.tower or TowerSettings()) if settings.changes_tower else None
+        selector = None if tower is None or settings.needed_tokens(MANY_TOKENS, depth) is None else settings
+        is_optional = tower is not None and settings.tower_is_optional
+        encoder = EncoderSettings(tower, is_optional, settings.needs_attention_stats, selector)
+        return cls(settings, encoder, settings if settings.drops_tokens else None, audio)
+
+    def encoder_for(self, kind: str) -> EncoderSettings:
+        is_needed = self.encoder.attention_stats and self.audio is not None
+        return EncoderSettings(attention_stats=is_needed) if kind == "audio" else self.encoder
+
+    def tokens_for(self, kind: str) -> PruningSettings | None:
+        return self.audio if kind == "audio" else self.tokens
+
+    def to_dict(self) -> Fields:
+        return self.settings.to_dict()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,11 +8,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .batching import Ragged, take
-from .budget import Plan, Step, checked_layers, fit_counts, is_integer, mean_tokens, require_depth
-from .choices import BatchChoice, BatchStep
+from ...processors.checks import is_integer
+from ..batching import Ragged, take
+from .budget import Plan, Step, checked_layers, fit_counts, mean_tokens, require_depth
 from .merging import batch_density_peaks
-from .scoring import BatchView, rater_attention, without_positions
+from .scoring import BatchChoice, BatchStep, BatchView, rater_attention, without_positions
 from .settings import PruningSettings
 
 # The paper's schedule, for LLaVA-1.5. Other models get it in proportion to their depth and token count.
@@ -99,9 +99,7 @@ class SparseVLM(PruningSettings):
             counts = [max(1, round(count * tokens / PAPER_TOKENS)) for count in preset]
             return self._steps(layers, counts, tokens, always=True)
         shape = [TAPER ** (stage / max(1, len(layers) - 1)) for stage in range(len(layers))]
-        counts = fit_counts(
-            lambda counts: self._cost(layers, counts, tokens, depth), self._share * tokens, shape, tokens
-        )
+        counts = fit_counts(lambda own: self._cost(layers, own, tokens, depth), self._share * tokens, shape, tokens)
         return self._steps(layers, counts, tokens)
 
     def _preset(self, layers: Sequence[int]) -> tuple[int, ...] | None:

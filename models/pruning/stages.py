@@ -7,16 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batching import Ragged, length_mask, send, split_rows, take
-from .choices import BatchChoice, BatchStep, Choice
+from ..batching import Ragged, length_mask, own_precision, send, split_rows, take
 from .report import StageReport
-from .rows import REMOVED, Rows, Shortening, own_precision
-from .scoring import BatchView
+from .rows import REMOVED, Rows, Shortening
+from .scoring import BatchChoice, BatchStep, BatchView, Choice
 from .settings import PruningSettings
 
 
 class LayerStates(NamedTuple):
-    """What a layer saw, as in `BatchView`. Here `cues` has an entry for every token."""
+    """What a layer saw, as in `BatchView`. Here `attention_stats` has an entry for every token."""
 
     outputs: Tensor
     queries: Tensor | None = None
@@ -24,14 +23,13 @@ class LayerStates(NamedTuple):
     scaling: float = 1.0
     past_visible: Tensor | None = None
     rotation: tuple[Tensor, Tensor] | None = None
-    cues: Tensor | None = None
+    attention_stats: Tensor | None = None
 
     def view(self, visual: Ragged, raters: Ragged, lengths: np.ndarray) -> BatchView:
         queries, keys = (self.outputs[:, :0] if part is None else part for part in (self.queries, self.keys))
-        cues = None if self.cues is None else take(self.cues, visual.values)
-        return BatchView(
-            queries, keys, self.scaling, self.past_visible, self.outputs, visual, raters, lengths, self.rotation, cues
-        )
+        stats = None if self.attention_stats is None else take(self.attention_stats, visual.values)
+        layer = queries, keys, self.scaling, self.past_visible, self.outputs
+        return BatchView(*layer, visual, raters, lengths, self.rotation, stats)
 
 
 def shorten(settings: PruningSettings, layer: int, rows: Rows, seen: LayerStates) -> tuple[Tensor, Rows]:
@@ -39,9 +37,9 @@ def shorten(settings: PruningSettings, layer: int, rows: Rows, seen: LayerStates
     states, device, chosen = seen.outputs, seen.outputs.device, {}
     first_positions = rows.positions[:, :1]
     with own_precision(device):
-        for index, pool in enumerate(rows.pools):
-            if any(steps := pool.steps_at(layer)):
-                tokens, step = rows.tokens_of(index), BatchStep.of_rows(steps, pool.counts)
+        for index, group in enumerate(rows.groups):
+            if any(steps := group.steps_at(layer)):
+                tokens, step = rows.tokens_of(index), BatchStep.of_rows(steps, group.counts)
                 with torch.no_grad():
                     view = seen.view(tokens.to(device), rows.raters_of(index, device), rows.lengths)
                     choice = _choose(settings, step, view)
@@ -68,31 +66,30 @@ def _choose(settings: PruningSettings, step: BatchStep, view: BatchView) -> Batc
 
 
 def _apply(rows: Rows, index: int, tokens: Ragged, step: BatchStep, choice: BatchChoice) -> Rows:
-    """Merged tokens go after the pool's last image or clip; all others keep their order."""
-    pool, device, count = rows.pools[index], rows.device, int(step.clusters.max())
+    """Merged tokens go after the group's last image or clip; all others keep their order."""
+    group, device, count = rows.groups[index], rows.device, int(step.clusters.max())
     ordered, centres = choice.order.select(tokens.values), choice.centres.select(tokens.values)
     width = ordered.values.shape[1]
-    is_gone = length_mask(pool.counts, width) & ~length_mask(step.kept, width)
-    new_ranks = np.where(length_mask(step.clusters, count), pool.end_ranks[:, None], REMOVED)
+    is_gone = length_mask(group.counts, width) & ~length_mask(step.kept, width)
+    new_ranks = np.where(length_mask(step.clusters, count), group.end_ranks[:, None], REMOVED)
     ranks = rows.ranks.scatter_add(1, ordered.values, send(REMOVED * is_gone, device))
     counts = step.kept + step.clusters
-    lengths = rows.lengths - pool.counts + counts
-    ranks, order = (
-        part[:, : lengths.max()] for part in torch.cat([ranks, send(new_ranks, device)], dim=1).sort(stable=True)
-    )
-    own_places = torch.arange(rows.width, device=device).expand(len(lengths), -1)
-    sources = Ragged(torch.cat([own_places, centres.values], dim=1).gather(1, order), lengths)
+    lengths = rows.lengths - group.counts + counts
+    in_order = torch.cat([ranks, send(new_ranks, device)], dim=1).sort(stable=True)
+    ranks, order = (part[:, : lengths.max()] for part in in_order)
+    own_indices = torch.arange(rows.width, device=device).expand(len(lengths), -1)
+    sources = Ragged(torch.cat([own_indices, centres.values], dim=1).gather(1, order), lengths)
     reports = _reports(rows, step, choice, ordered, centres)
-    reports = [earlier + new for earlier, new in zip(pool.reports, reports, strict=True)]
+    reports = [earlier + new for earlier, new in zip(group.reports, reports, strict=True)]
     shortening = Shortening(ordered.span(step.kept, step.merged).values, choice.clusters, count, order)
     return replace(
         rows,
         columns=sources.select(rows.columns.values),
         positions=rows.positions.gather(1, sources.values),
         image_start=rows.image_start.gather(1, sources.values),
-        pool_ids=rows.pool_ids.gather(1, sources.values),
+        group_ids=rows.group_ids.gather(1, sources.values),
         ranks=ranks,
-        pools=(*rows.pools[:index], replace(pool, counts=counts, reports=reports), *rows.pools[index + 1 :]),
+        groups=(*rows.groups[:index], replace(group, counts=counts, reports=reports), *rows.groups[index + 1 :]),
         history=(*rows.history, shortening),
     )
 

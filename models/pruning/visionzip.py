@@ -1,4 +1,4 @@
-"""VisionZip: the tokens that the tower attends to stay, and the rest are merged."""
+"""VisionZip: the tokens that the vision encoder attends to stay, and the rest are merged."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -6,19 +6,18 @@ from typing import ClassVar
 import numpy as np
 from torch.nn.functional import normalize
 
-from .batching import Ragged, length_mask, send, take
+from ..batching import Ragged, length_mask, send, take
 from .budget import Step
-from .choices import BatchChoice, BatchStep
 from .merging import nearest_centre
 from .schedule import Scheduled
-from .scoring import BatchView
+from .scoring import BatchChoice, BatchStep, BatchView
 
 CONTEXTUAL = 10 / 64  # the paper's share of merged tokens among those that remain
 
 
 @dataclass(frozen=True, kw_only=True)
 class VisionZip(Scheduled):
-    """Before the first layer, keep the tokens that dominate the tower's attention, and merge the others by their keys.
+    """Before the first layer, keep the tokens that the vision encoder attends to most, and merge the rest by key.
 
     Yang et al., "VisionZip: Longer is Better but Not Necessary in Vision Language Models", CVPR 2025,
     https://arxiv.org/abs/2412.04467.
@@ -30,7 +29,7 @@ class VisionZip(Scheduled):
     method: ClassVar[str] = "visionzip"
     needs_question: ClassVar[bool] = False
     ratio: ClassVar[float] = 1 / 3
-    needs_cues: ClassVar[bool] = True
+    needs_attention_stats: ClassVar[bool] = True
 
     def step(self, layer: int, remaining: int, live: int) -> Step:
         clusters = round(CONTEXTUAL * remaining)
@@ -38,9 +37,9 @@ class VisionZip(Scheduled):
         return Step(layer, kept, live - kept if clusters else 0, clusters)
 
     def choose_batch(self, step: BatchStep, view: BatchView) -> BatchChoice:
-        if view.cues is None:
+        if view.attention_stats is None:
             raise ValueError("VisionZip needs the tower's attention. Pass pixel_values, not encoded images.")
-        best, device = view.visual.ranking(view.cues[..., 0]), view.cues.device
+        best, device = view.visual.ranking(view.attention_stats[..., 0]), view.attention_stats.device
         if not step.clusters.any():
             return BatchChoice.without_merging(best)
         is_kept = send(length_mask(step.kept, best.values.shape[1]), device)
@@ -49,6 +48,6 @@ class VisionZip(Scheduled):
         merged = order.span(step.kept, step.merged)
         spacings = step.merged // step.clusters.clip(min=1)
         centres = Ragged.from_host([np.arange(n) * gap for n, gap in zip(step.clusters, spacings, strict=True)], device)
-        keys = normalize(take(view.cues[..., 1:], merged.values), dim=2)
+        keys = normalize(take(view.attention_stats[..., 1:], merged.values), dim=2)
         clusters = nearest_centre(-keys.bmm(take(keys, centres.values).mT), centres)
         return BatchChoice(order, Ragged(clusters, step.merged), centres.select(merged.values))

@@ -1,84 +1,104 @@
-"""What the Qwen-VL backbones share: images and videos come with a grid, from which their tokens get their places."""
+"""What the Qwen-VL backbones share: images and videos come with a grid, from which their tokens get mRoPE positions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ..chunked.qwen_cues import page_cues
-from ..common.image_output import LeanImageOutput
-from ..common.modeling_pruned import PrunedBackbone
-from ..llama.position_axes import has_axes, token_places
-from ..pruning.settings import PruningSettings
+from ..common.modeling_pruned import ModelInputs, PrunedBackbone
+from ..llama.batch_layout import is_mrope, mrope_offsets_of
+from ..pruning.settings import ResolvedPruning
+from ..vision.attention_stats import qwen_attention_stats
+from ..vision.image_output import EncoderOutputs, LeanImageOutput, Masks
+from ..vision.tower_settings import EncoderSettings
+from ..vision.vision_encoder import STOCK_ENCODER, MediaInput, TokenMap
 
 
 class QwenVLBackbone(PrunedBackbone):
-    """A family adds `video_places`."""
-
+    get_vision_position_ids: Callable[..., Tensor]
     kinds = ("image", "video")
     image_options = ("image_grid_thw",)
     video_options: ClassVar[tuple[str, ...]] = ("video_grid_thw",)
     unread_inputs = ("mm_token_type_ids",)
+    encoder_class: ClassVar[type[PreTrainedModel]]
+    decoder_class: ClassVar[type[PreTrainedModel]]
 
-    def build(self, config: Any, tower_class: Any, decoder_class: Any) -> None:
-        """In place of the stock `__init__`, which would build a second language model."""
-        PreTrainedModel.__init__(self, self.config_class.from_stock(config))
-        self.config.pruning_settings()
-        self.visual = tower_class._from_config(self.config.vision_config)
-        self.language_model = decoder_class._from_config(self.config.text_config)
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self.init_config(config)
+        self.visual = self.encoder_class._from_config(self.config.vision_config)
+        self.language_model = self.decoder_class._from_config(self.config.text_config)
+        self.rope_deltas = None  # never set: the cache's metadata holds them
+        self.post_init()
 
-    def encode_images(
-        self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: Any
-    ) -> Any:
-        return self._encode("image", settings, pixel_values, options)
+    def run_encoder(self, media: MediaInput) -> BaseModelOutputWithPooling:
+        wanted = {name: value for name, value in media.options.items() if name.startswith("output_")}
+        return super().run_encoder(replace(media, options=wanted | {f"{media.kind}_grid_thw": _grids(media)}))
 
-    def encode_videos(
-        self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: Any
-    ) -> Any:
-        return self._encode("video", settings, pixel_values, options)
-
-    def _encode(self, kind: str, settings: PruningSettings, pixels: Tensor, options: dict[str, Any]) -> Any:
-        if (grids := options.get(f"{kind}_grid_thw")) is None:
-            raise ValueError(f"The {kind}s' pixels need the processor's {kind}_grid_thw. Pass both.")
-        wanted = {name: value for name, value in options.items() if name not in self.media_inputs}
-        wanted |= {"output_hidden_states": True} if settings.needs_cues else {}
-        encoded = getattr(self, f"get_{kind}_features")(pixels, grids, return_dict=True, **wanted)
-        encoded = self.complete(kind, encoded, options)
-        if settings.needs_cues:
-            frames = _frames(grids)
-            inputs = encoded.hidden_states[-2].split(frames.prod(1).tolist())
-            encoded.cues = [page_cues(self.visual, *frame) for frame in zip(inputs, frames[:, None], strict=True)]
-        return encoded
-
-    def complete(self, kind: str, encoded: Any, options: Mapping[str, Any]) -> Any:
-        """Give the tokens their places, and set Qwen3-VL's features for later layers beside the first."""
-        fields = dict(encoded)
+    def complete(self, kind: str, output: BaseModelOutputWithPooling, options: Mapping[str, Any]) -> LeanImageOutput:
+        """Add the tokens' mRoPE offsets, and concatenate Qwen3-VL's deepstack features to the first layer's."""
+        fields = dict(output)
         by_layer = fields["pooler_output"], *(fields.pop("deepstack_features", None) or ())
         if len(by_layer) > 1:
             by_image = zip(*by_layer, strict=True)
             fields["pooler_output"] = [torch.cat([one.to(own[0].device) for one in own], dim=1) for own in by_image]
-        if (grids := options.get(f"{kind}_grid_thw")) is not None and "places" not in fields:
-            fields["places"] = [*map(self.places, grids)] if kind == "image" else self.video_places(grids, options)
+        if (grids := options.get(f"{kind}_grid_thw")) is not None and "mrope_offsets" not in fields:
+            seconds = options.get("second_per_grid_ts")
+            offsets = self.video_offsets(grids, seconds) if kind == "video" else map(self.offsets, grids)
+            fields["mrope_offsets"] = [*offsets]
         return LeanImageOutput(**fields)
 
-    def places(self, grid: Tensor, time_step: Any = 1) -> Tensor:
+    def offsets(self, grid: Tensor, time_step: float | Tensor = 1) -> Tensor:
         merge = self.config.vision_config.spatial_merge_size
-        return token_places(self.get_vision_position_ids(0, grid, 1, merge, time_step, device=grid.device))
+        return mrope_offsets_of(self.get_vision_position_ids(0, grid, 1, merge, time_step, device=grid.device))
 
-    def video_places(self, grids: Tensor, options: Mapping[str, Any]) -> list[Tensor]:
+    def video_offsets(self, grids: Tensor, seconds: Iterable[float | Tensor] | None) -> list[Tensor]:
         """By default, text stands between the frames, and each is placed like an image."""
-        return [*map(self.places, _frames(grids))]
+        return [*map(self.offsets, _frames(grids))]
 
-    def run_decoder(self, *args: Any, **inputs: Any) -> Any:
-        sees = inputs["images"] is not None or inputs["videos"] is not None
-        if sees and inputs["places"] is None and not has_axes(inputs.get("position_ids")):
+    def attention_stats(self, media: MediaInput, hidden_states: Sequence[Tensor]) -> list[Tensor]:
+        frames = _frames(_grids(media))
+        inputs = hidden_states[-2].split(frames.prod(1).tolist())
+        return [qwen_attention_stats(self.visual, *frame) for frame in zip(inputs, frames[:, None], strict=True)]
+
+    def split_media(self, media: MediaInput) -> list[MediaInput]:
+        if (seconds := media.options.get("second_per_grid_ts")) is not None and not isinstance(seconds, Tensor):
+            media = replace(media, options={**media.options, "second_per_grid_ts": torch.tensor(seconds)})
+        return [media.item(*pair) for pair in enumerate(media.pixels.split(_grids(media).prod(1).tolist()))]
+
+    def token_counts(self, items: Sequence[MediaInput], output: LeanImageOutput) -> list[int]:
+        return [len(item.pixels) // self.config.vision_config.spatial_merge_size**2 for item in items]
+
+    def token_map(self, media: MediaInput, tokens: int, shown: Tensor | None = None) -> TokenMap:
+        frames, rows, _ = _grids(media)[0].tolist()
+        return TokenMap(torch.arange(tokens).view(frames, rows // self.config.vision_config.spatial_merge_size, -1))
+
+    def tile_pixels(self, media: MediaInput, settings: EncoderSettings = STOCK_ENCODER) -> Tensor:
+        """A token is a square of patches, and each patch holds the still image once for each frame."""
+        merge, edge = self.config.vision_config.spatial_merge_size, self.config.vision_config.patch_size
+        rows, columns = (_grids(media)[0, 1:] // merge).tolist()
+        patches = media.pixels.view(rows, columns, merge, merge, 3, -1, edge, edge)[..., 0, :, :]
+        return patches.permute(4, 0, 2, 5, 1, 3, 6).reshape(1, 3, rows * merge * edge, -1)
+
+    def take_media(
+        self, inputs: ModelInputs, tokens: Tensor, masks: Masks, pruning: ResolvedPruning, **wanted: object
+    ) -> EncoderOutputs:
+        media = super().take_media(inputs, tokens, masks, pruning, **wanted)
+        if not all("mrope_offsets" in own for own in media.values()) and not is_mrope(inputs.get("position_ids")):
             raise ValueError(
                 "These mm_encoder_outputs do not say where their tokens lie. "
                 "Pass image_grid_thw or video_grid_thw beside them."
             )
-        return super().run_decoder(*args, **inputs)
+        return media
+
+
+def _grids(media: MediaInput) -> Tensor:
+    if (grids := media.options.get(f"{media.kind}_grid_thw")) is None:
+        raise ValueError(f"The {media.kind}s' pixels need the processor's {media.kind}_grid_thw. Pass both.")
+    return grids
 
 
 def _frames(grids: Tensor) -> Tensor:

@@ -1,18 +1,18 @@
 """The config of SmallVLM."""
 
 from copy import copy
-from typing import Any, ClassVar
+from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin, auto_names
+from ..common.configuration_pruned import PrunedConfigMixin, auto_names
 
 TOWER_TYPE = "siglip2_vision_model"
 
 
 class SmallVLMConfig(PrunedConfigMixin, PreTrainedConfig):
-    """A SigLIP2 NaFlex tower, a projector of two layers and a Llama.
+    """A SigLIP2 NaFlex vision encoder, a projector of two layers and a Llama.
 
     Args:
         vision_config: A `Siglip2VisionConfig` or a dict of its fields. Its pooling head is left out.
@@ -24,8 +24,8 @@ class SmallVLMConfig(PrunedConfigMixin, PreTrainedConfig):
 
     model_type = stock_model_type = "smallvlm"  # transformers has no such model
     modeling_module = "modeling_smallvlm"
-    auto_models: ClassVar[dict[str, str]] = auto_names("SmallVLMModel", "SmallVLMForConditionalGeneration")
-    sub_configs_defaults: ClassVar[dict[str, SubConfigSpec]] = {
+    auto_models = auto_names("SmallVLMModel", "SmallVLMForConditionalGeneration")
+    sub_configs_defaults = {
         "vision_config": SubConfigSpec(config_class=AutoConfig, model_type=TOWER_TYPE),
         "text_config": SubConfigSpec(config_class=AutoConfig, model_type="llama"),
     }
@@ -35,8 +35,6 @@ class SmallVLMConfig(PrunedConfigMixin, PreTrainedConfig):
     image_token_id: int | None = None
     projector_hidden_act: str = "gelu"
     tie_word_embeddings: bool | None = None
-    pruning: Any = None
-    leanvlm_format: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)

@@ -1,6 +1,7 @@
 """SmallVLM. Each image owns one run of visual tokens: its patches, row by row."""
 
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -8,30 +9,29 @@ from transformers import Cache, PreTrainedModel, Siglip2VisionConfig, Siglip2Vis
 from transformers.activations import ACT2FN
 from transformers.models.siglip2.modeling_siglip2 import Siglip2VisionEmbeddings
 from transformers.utils import can_return_tuple
-from transformers.utils.deprecation import deprecate_kwarg
 
 from ..common.generation_pruned import PrunedGenerationMixin
-from ..common.image_output import LeanImageOutput
-from ..common.modeling_pruned import LeanCausalLMOutput, LeanModelOutput, PrunedBackbone, PrunedHead
-from ..common.offloading import in_memory
-from ..common.tower_cues import tower_cues
+from ..common.modeling_pruned import LeanCausalLMOutput, PrunedBackbone, PrunedHead
+from ..common.stock_likeness import forward_like, in_memory
 from ..llama.modeling_llama import LeanLlamaModel
-from ..pruning.methods import Pruning
-from ..pruning.settings import PruningSettings
+from ..vision.attention_stats import compute_attention_stats
+from ..vision.image_output import EncoderOutputs, LeanImageOutput
+from ..vision.tower_settings import EncoderSettings
+from ..vision.vision_encoder import STOCK_ENCODER, MediaInput, TokenMap
 from .configuration_smallvlm import SmallVLMConfig
 
 
 class PatchEmbeddings(Siglip2VisionEmbeddings):
     """The stock class casts the pixels to its linear layer's dtype, which is an integer once that is quantized."""
 
-    def forward(self, pixel_values: Tensor, spatial_shapes: Tensor) -> Tensor:
+    def forward(self, pixel_values: Tensor, spatial_shapes: torch.LongTensor) -> Tensor:
         table = self.position_embedding.weight.unflatten(0, (self.position_embedding_size, -1))
         patches = self.patch_embedding(pixel_values.to(table.dtype))
         return patches + self.resize_positional_embeddings(table, spatial_shapes, max_length=patches.shape[1])
 
 
 class SmallVLMTower(Siglip2VisionModel):
-    _no_split_modules: ClassVar[list[str]] = ["PatchEmbeddings", *Siglip2VisionModel._no_split_modules]
+    _no_split_modules = ["PatchEmbeddings", *Siglip2VisionModel._no_split_modules]
 
     def __init__(self, config: Siglip2VisionConfig) -> None:
         super().__init__(config)
@@ -54,11 +54,31 @@ class SmallVLMProjector(nn.Module):
 class SmallVLMPreTrainedModel(PreTrainedModel):
     config: SmallVLMConfig
     base_model_prefix = "model"
-    input_modalities = ("image", "text")
+    input_modalities = ["image", "text"]
     supports_gradient_checkpointing = True
     _supports_flash_attn = True
     _supports_sdpa = True
     _supports_attention_backend = True
+
+
+class SmallVLMSignature(Protocol):
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        pixel_attention_mask: Tensor | None = None,
+        spatial_shapes: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        logits_to_keep: int | Tensor = 0,
+        mm_encoder_outputs: EncoderOutputs | None = None,
+        *,
+        assistant_masks: Tensor | None = None,
+        **kwargs: object,
+    ) -> LeanCausalLMOutput: ...
 
 
 class SmallVLMModel(SmallVLMPreTrainedModel, PrunedBackbone):
@@ -67,8 +87,7 @@ class SmallVLMModel(SmallVLMPreTrainedModel, PrunedBackbone):
     image_options = ("pixel_attention_mask", "spatial_shapes")
 
     def __init__(self, config: SmallVLMConfig) -> None:
-        super().__init__(SmallVLMConfig.from_stock(config))
-        config.pruning_settings()
+        self.init_config(config)
         if config.image_token_id is None or not 0 <= config.image_token_id < config.text_config.vocab_size:
             raise ValueError(
                 f"image_token_id is {config.image_token_id}, and the embeddings have {config.text_config.vocab_size} "
@@ -85,9 +104,9 @@ class SmallVLMModel(SmallVLMPreTrainedModel, PrunedBackbone):
         pixel_values: Tensor,
         pixel_attention_mask: Tensor | None = None,
         spatial_shapes: Tensor | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> LeanImageOutput:
-        """The tower's output, and in `pooler_output` a tensor (tokens, text width) for each image."""
+        """The vision encoder's output, and in `pooler_output` a tensor (tokens, text width) for each image."""
         if pixel_attention_mask is None or spatial_shapes is None:
             raise ValueError(
                 "pixel_values need the processor's pixel_attention_mask and spatial_shapes. Pass all three."
@@ -100,102 +119,38 @@ class SmallVLMModel(SmallVLMPreTrainedModel, PrunedBackbone):
         features = self.multi_modal_projector(outputs.last_hidden_state[real]).split(real.sum(1).tolist())
         return LeanImageOutput(**outputs, pooler_output=[*features])
 
-    def encode_images(
-        self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: Any
-    ) -> Any:
-        if not settings.needs_cues:
-            return self.get_image_features(pixel_values, return_dict=True, **options)
-        images = self.get_image_features(pixel_values, return_dict=True, **options | {"output_hidden_states": True})
-        layer, inputs = self.vision_tower.encoder.layers[-1], images.hidden_states[-2]
-        real = options["pixel_attention_mask"].to(inputs.device, torch.bool)
-        cues = tower_cues(layer, inputs, has_class_token=False, real=real)
-        return LeanImageOutput(**images, cues=[cues[real.to(cues.device)]])
+    def attention_stats(self, media: MediaInput, hidden_states: Sequence[Tensor]) -> list[Tensor]:
+        layer, inputs = self.vision_tower.encoder.layers[-1], hidden_states[-2]
+        real = media.options["pixel_attention_mask"].to(inputs.device, torch.bool)
+        stats = compute_attention_stats(layer, inputs, has_class_token=False, real=real)
+        return [stats[real.to(stats.device)]]
 
-    @can_return_tuple
-    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        pixel_values: Tensor | None = None,
-        pixel_attention_mask: Tensor | None = None,
-        spatial_shapes: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        cache: Cache | None = None,
-        inputs_embeds: Tensor | None = None,
-        *,
-        mm_encoder_outputs: dict[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> LeanModelOutput:
-        return self.pruned_forward(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            pixel_values=pixel_values,
-            pixel_attention_mask=pixel_attention_mask,
-            spatial_shapes=spatial_shapes,
-            position_ids=position_ids,
-            cache=cache,
-            inputs_embeds=inputs_embeds,
-            mm_encoder_outputs=mm_encoder_outputs,
-            **kwargs,
-        )
+    def token_map(self, media: MediaInput, tokens: int, shown: Tensor | None = None) -> TokenMap:
+        return TokenMap(torch.arange(tokens).view(1, *media.options["spatial_shapes"][0].tolist()))
+
+    def tile_pixels(self, media: MediaInput, settings: EncoderSettings = STOCK_ENCODER) -> Tensor:
+        (rows, columns), edge = media.options["spatial_shapes"][0].tolist(), self.config.vision_config.patch_size
+        patches = media.pixels[0, : rows * columns].view(rows, columns, edge, edge, 3)
+        return patches.permute(4, 0, 2, 1, 3).reshape(1, 3, rows * edge, -1)
+
+    forward = forward_like(SmallVLMSignature, without=("labels", "logits_to_keep", "assistant_masks"))
 
 
 class SmallVLMForConditionalGeneration(PrunedGenerationMixin, SmallVLMPreTrainedModel, PrunedHead):
     """SmallVLM, which prunes visual tokens by `config.pruning`. It takes the outputs of `SmallVLMProcessor`."""
 
-    _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.language_model.embed_tokens.weight"}
-    _tp_plan: ClassVar[dict[str, str]] = {"lm_head": "colwise_gather_output"}  # a tied table is sharded
+    model: SmallVLMModel
+    _tied_weights_keys = {"lm_head.weight": "model.language_model.embed_tokens.weight"}
+    _tp_plan = {"lm_head": "colwise_gather_output"}  # a tied table is sharded
 
     def __init__(self, config: SmallVLMConfig) -> None:
-        super().__init__(SmallVLMConfig.from_stock(config))
-        self.model = SmallVLMModel(config)
-        self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
-        self.post_init()
+        self.build(config, SmallVLMModel)
 
-    def get_image_features(self, *args: Any, **kwargs: Any) -> LeanImageOutput:
+    def get_image_features(self, *args: Tensor, **kwargs: Any) -> LeanImageOutput:
         return self.model.get_image_features(*args, **kwargs)
 
-    @can_return_tuple
-    @deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        pixel_values: Tensor | None = None,
-        pixel_attention_mask: Tensor | None = None,
-        spatial_shapes: Tensor | None = None,
-        position_ids: Tensor | None = None,
-        cache: Cache | None = None,
-        inputs_embeds: Tensor | None = None,
-        labels: Tensor | None = None,
-        logits_to_keep: int | Tensor = 0,
-        mm_encoder_outputs: dict[str, Any] | None = None,
-        *,
-        pruning: Pruning | None = None,
-        prompt_mask: Tensor | None = None,
-        assistant_masks: Tensor | None = None,
-        output_pruning: bool = False,
-        **kwargs: Any,
-    ) -> LeanCausalLMOutput:
-        """Also takes this call's `pruning`, a `prompt_mask` that is false on answers, and `output_pruning`.
+    forward = forward_like(SmallVLMSignature)
 
-        `assistant_masks` is not read. It is accepted since `apply_chat_template` returns it beside `prompt_mask`.
-        """
-        return self.pruned_forward(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            pixel_values=pixel_values,
-            pixel_attention_mask=pixel_attention_mask,
-            spatial_shapes=spatial_shapes,
-            position_ids=position_ids,
-            cache=cache,
-            inputs_embeds=inputs_embeds,
-            labels=labels,
-            logits_to_keep=logits_to_keep,
-            mm_encoder_outputs=mm_encoder_outputs,
-            pruning=pruning,
-            prompt_mask=prompt_mask,
-            output_pruning=output_pruning,
-            **kwargs,
-        )
+    def pruned_forward(self, *, assistant_masks: Tensor | None = None, **inputs: Any) -> LeanCausalLMOutput:
+        """`assistant_masks` is not read. It is accepted since `apply_chat_template` returns it beside `prompt_mask`."""
+        return super().pruned_forward(**inputs)

@@ -1,10 +1,8 @@
 """The config of a pruned SmolVLM2."""
 
-from typing import Any, ClassVar
-
 from transformers import SmolVLMConfig
 
-from ..common.configuration_pruned import FORMAT_VERSION, PrunedConfigMixin, auto_names
+from ..common.configuration_pruned import PrunedConfigMixin, auto_names
 
 
 class LeanSmolVLMConfig(PrunedConfigMixin, SmolVLMConfig):
@@ -14,8 +12,5 @@ class LeanSmolVLMConfig(PrunedConfigMixin, SmolVLMConfig):
     stock_model_type = "smolvlm"
     modeling_module = "modeling_smolvlm"
     tiled = True
-    watches = True
-    auto_models: ClassVar[dict[str, str]] = auto_names("LeanSmolVLMModel", "LeanSmolVLMForConditionalGeneration")
-
-    pruning: Any = None
-    leanvlm_format: int = FORMAT_VERSION
+    supports_video = True
+    auto_models = auto_names("LeanSmolVLMModel", "LeanSmolVLMForConditionalGeneration")

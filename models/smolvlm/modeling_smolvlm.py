@@ -1,6 +1,6 @@
 """SmolVLM2, which is Idefics3 under other names. A video's frames come as images of one tile each."""
 
-from transformers import SmolVLMForConditionalGeneration, SmolVLMModel
+from transformers import GenerationConfig, SmolVLMForConditionalGeneration, SmolVLMModel
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector
 
 from ..common.generation_pruned import PrunedGenerationMixin
@@ -15,10 +15,7 @@ class LeanSmolVLMModel(TiledBackbone, SmolVLMModel):
 
     config: LeanSmolVLMConfig
     forward = forward_like(SmolVLMModel)
-
-    def __init__(self, config: LeanSmolVLMConfig) -> None:
-        self.build(config, SmolVLMConnector)
-        self.post_init()
+    connector_class = SmolVLMConnector
 
 
 class LeanSmolVLMForConditionalGeneration(PrunedGenerationMixin, SmolVLMForConditionalGeneration, PrunedHead):
@@ -30,4 +27,5 @@ class LeanSmolVLMForConditionalGeneration(PrunedGenerationMixin, SmolVLMForCondi
 
     def __init__(self, config: LeanSmolVLMConfig) -> None:
         self.build(config, LeanSmolVLMModel)
-        self.image_token_id, self.vocab_size = config.image_token_id, config.text_config.vocab_size
+        self.image_token_id, self.vocab_size = config.image_token_id, config.get_text_config().vocab_size
+        self.model.get_decoder().generation_config = GenerationConfig.from_model_config(config)

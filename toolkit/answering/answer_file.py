@@ -9,14 +9,57 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from ..conversions.disk_space import needing_space
-from ..files import only_writer, require_writable, write_durably
-from ..json_lines import numbered_lines
-from .answer_matching import Stored, matched
+from leanvlm.conversions.staging import needing_space, write_text
+from leanvlm.processors.checks import require_format
+
+from ..files import Json, numbered_lines, only_writer, require_writable
 from .request_file import Request
+
+Record = dict[str, object]  # a line of the answers
+
+
+class Stored(NamedTuple):
+    """An answer. `digest` is `Request.digest`, which older lines lack; `digest_with_id` is in all."""
+
+    record: Record
+    digest: str | None
+    digest_with_id: str
+
+    @property
+    def id_as_json(self) -> str:
+        return json.dumps(self.record.get("id"), sort_keys=True)
+
+
+def matched(requests: Sequence[Request], stored: Sequence[Stored]) -> tuple[dict[int, Stored], list[Stored]]:
+    """The answer for each request's number, and those that no request has. Equal requests may share one."""
+    valid = [request for request in requests if not request.error]
+    known = [*_with_digests(stored, valid)]
+    own, equal = {one.digest_with_id: one for one in known}, {one.digest: one for one in known}
+    found = {
+        request.number: answer
+        for request in valid
+        if (answer := own.get(request.digest_with(json.dumps(request.id, sort_keys=True))) or equal.get(request.digest))
+    }
+    in_use = {(one.digest, one.record["answer"]) for one in found.values()}
+    return found, [one for one in known if (one.digest, one.record["answer"]) not in in_use]
+
+
+def _with_digests(stored: Sequence[Stored], requests: Sequence[Request]) -> Iterator[Stored]:
+    """An older line's only digest covers its id, which by default was its place. So each request is tried with that
+    id, from the last match on: a line that has kept its neighbour is found at once."""
+    start = 0
+    for one in stored:
+        if one.digest is None:
+            name, indices = one.id_as_json, chain(range(start, len(requests)), range(start))
+            place = next((place for place in indices if requests[place].digest_with(name) == one.digest_with_id), None)
+            if place is not None:
+                one, start = one._replace(digest=requests[place].digest), place
+        yield one
+
 
 FORMAT_VERSION = 1
 LINE_START = f'{{"format": {FORMAT_VERSION}, "number": '
@@ -30,16 +73,16 @@ class AnswerFile:
         setup: All that the answers depend on beside their requests.
     """
 
-    def __init__(self, path: Path, requests: Sequence[Request], setup: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, requests: Sequence[Request], setup: Mapping[str, object]) -> None:
         self.path, self.requests, self.setup = path, requests, setup
         self.unused_path = path.with_name(f"{path.name}.unused")
         self.answered, self.set_aside = self._resume()
 
-    def append(self, outcomes: Mapping[int, Mapping[str, Any]]) -> None:
+    def append(self, outcomes: Mapping[int, Mapping[str, object]]) -> None:
         """For each request's number, the fields of its reply, or an `error`."""
         text = _lines(self._record(number, outcome) for number, outcome in outcomes.items())
         with needing_space(self.path), self.path.open("ab") as file:
-            file.write(text)
+            file.write(text.encode())
             file.flush()
             os.fsync(file.fileno())
 
@@ -75,7 +118,7 @@ class AnswerFile:
             self.unused_path.unlink()
         return set(found), len(aside)
 
-    def _current_answers(self) -> list[dict[str, Any]]:
+    def _current_answers(self) -> list[Json]:
         answers = [(line, record) for line, record in _read(self.path) if "answer" in record]
         for line, record in answers:
             if changed := self._other_settings(record):
@@ -85,23 +128,23 @@ class AnswerFile:
                 )
         return [record for _, record in answers]
 
-    def _other_settings(self, record: dict[str, Any]) -> list[str]:
+    def _other_settings(self, record: Json) -> list[str]:
         return [name for name, value in self.setup.items() if record["made_from"].get(name) != value]
 
 
-def _stored(record: dict[str, Any]) -> Stored:
+def _stored(record: Json) -> Stored:
     return Stored(record, record["made_from"].get("content"), record["made_from"]["request"])
 
 
-def _lines(records: Iterable[Mapping[str, object]]) -> bytes:
-    return "".join(f"{json.dumps(record)}\n" for record in records).encode()
+def _lines(records: Iterable[Mapping[str, object]]) -> str:
+    return "".join(f"{json.dumps(record)}\n" for record in records)
 
 
 def _write(path: Path, records: Iterable[Mapping[str, object]]) -> None:
-    write_durably(path, lambda partial: partial.write_bytes(_lines(records)))
+    write_text(path, _lines(records))
 
 
-def _read(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def _read(path: Path) -> Iterator[tuple[int, Json]]:
     lines = numbered_lines(path) if path.exists() else []
     for place, line in lines:
         try:
@@ -110,26 +153,23 @@ def _read(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             if place == lines[-1][0] and LINE_START.startswith(line.rstrip("\0")[: len(LINE_START)]):
                 return
             record = None
-        if fault := _fault(record):
-            raise ValueError(f"{path}, line {place}: {fault}")
+        if isinstance(record, dict) and isinstance(record.get("format"), int):
+            require_format(record["format"], FORMAT_VERSION, f"{path}, line {place}: this")
+        if not _is_record(record):
+            raise ValueError(f"{path}, line {place}: this is not an answer that leanvlm wrote. Give another --out.")
         yield place, record
 
 
-def _fault(record: object) -> str | None:
-    fields = record if isinstance(record, dict) else {}
-    if isinstance(fields.get("format"), int) and fields["format"] > FORMAT_VERSION:
-        return f"this is format {fields['format']}, and this code reads {FORMAT_VERSION}. Upgrade leanvlm."
+def _is_record(record: object) -> bool:
     kinds = {"format": int, "number": int, "made_from": dict}
-    if all(isinstance(fields.get(name), kind) for name, kind in kinds.items()):
-        made_from = fields["made_from"]
-        texts = fields.get("answer", ""), made_from.get("request"), made_from.get("content", "")
-        if all(isinstance(text, str) for text in texts):
-            return None
-    return "this is not an answer that leanvlm wrote. Give another --out."
+    if not isinstance(record, dict) or not all(isinstance(record.get(name), kind) for name, kind in kinds.items()):
+        return False
+    texts = record.get("answer", ""), record["made_from"].get("request"), record["made_from"].get("content", "")
+    return all(isinstance(text, str) for text in texts)
 
 
 @contextmanager
-def opened_answers(path: Path, requests: Sequence[Request], setup: Mapping[str, Any]) -> Iterator[AnswerFile]:
+def opened_answers(path: Path, requests: Sequence[Request], setup: Mapping[str, object]) -> Iterator[AnswerFile]:
     require_writable(path)
     target = path.resolve() if path.is_symlink() else path
     require_writable(target)

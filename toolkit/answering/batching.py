@@ -1,24 +1,27 @@
 """Grouping requests of like size, and answering a group so that no fault costs more than its own request."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import groupby
 from math import log2
 from pathlib import Path
-from typing import Any
 
 from accelerate.utils.memory import clear_device_cache
 
-from ..faults import cause_of, is_device_fault, is_out_of_memory
-from ..hardware import to_model
-from ..processors.chat_inputs import Dialogue
-from ..processors.image_reading import header_size
-from .answerer import Answerer
-from .request_file import Request
+from leanvlm.processors.chat_inputs import Dialogue
+from leanvlm.processors.media.image_reading import header_size
 
-Outcomes = dict[int, dict[str, Any]]  # for a request's number, the fields of its reply, or an `error`
+from ..checkpoints import identity
+from ..engine import Engine
+from ..hardware import cause_of, dtype_name, is_device_fault, is_out_of_memory
+from ..streaming import Reporter
+from .answer_file import opened_answers
+from .request_file import Request, short_digest
+
+Outcomes = dict[int, Mapping[str, object]]  # for a request's number, the fields of its reply, or an `error`
 
 
 def like_sized(requests: Sequence[Request], size: int) -> list[list[Request]]:
@@ -32,8 +35,9 @@ def like_sized(requests: Sequence[Request], size: int) -> list[list[Request]]:
     def counts(request: Request) -> tuple[int, ...]:
         return tuple(map(len, reversed(request.sources)))
 
-    def bulk(request: Request) -> Any:
-        return counts(request), sorted(map(measure, request.sources.images)), len(request.question)
+    def bulk(request: Request) -> tuple[tuple[int, ...], list[tuple[int, int]], int]:
+        sizes = sorted(measure(image) for image in request.sources.images if isinstance(image, str | Path))
+        return counts(request), sizes, len(request.question)
 
     groups = ([*group] for _, group in groupby(sorted(requests, key=bulk), counts))
     return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
@@ -48,11 +52,44 @@ def _image_size(source: str | Path) -> tuple[int, int]:
     return 0, 0
 
 
-class BatchRunner:
-    """`load_model` is called at the first request that needs it. `size` is halved whenever memory runs out."""
+def answer_file(
+    engine: Engine, requests: Sequence[Request], out: Path, batch_size: int, reporter: Reporter
+) -> Counter[str]:
+    """Answer those that `out` lacks, and count the outcomes. The leader alone has the requests, writes and counts."""
+    processes, runner, counts = engine.loader.processes, BatchRunner(engine, batch_size), Counter[str]()
+    setup = {  # all that an answer depends on beside its request
+        "model": identity(engine.source)[:16],
+        "pruning": short_digest(engine.pruning.to_dict()),
+        "dtype": dtype_name(engine.dtype),
+        "max_new_tokens": engine.max_new_tokens,
+        **({"frames": engine.frames} if engine.config.supports_video else {}),
+    }
+    processes.require_alike(setup)
+    if not processes.leads:
+        processes.help_with(runner.answer)
+        return counts
+    with opened_answers(out, requests, setup) as answers:
+        if answers.set_aside:
+            reporter.say(f"{answers.set_aside} answers fit no request now, and are kept in {answers.unused_path}")
+        counts.update(answered=0, earlier=len(answers.answered), failed=0)
+        rest = [request for request in requests if request.number not in answers.answered]
+        with reporter.progress_bar("answering", "request", total=len(requests), initial=counts["earlier"]) as bar:
+            for outcomes in processes.stream(like_sized(rest, batch_size), runner.answer):
+                answers.append(outcomes)
+                for outcome in outcomes.values():
+                    counts["failed" if "error" in outcome else "answered"] += 1
+                    if "error" in outcome:
+                        reporter.say(f"failed: {outcome['error']}")
+                bar.update(len(outcomes))
+        answers.finish()
+    return counts
 
-    def __init__(self, answerer: Answerer, load_model: Callable[[], Any], size: int) -> None:
-        self.answerer, self.load_model, self.size = answerer, cache(load_model), size
+
+class BatchRunner:
+    """`size` is halved whenever memory runs out."""
+
+    def __init__(self, engine: Engine, size: int) -> None:
+        self.engine, self.size = engine, size
 
     def answer(self, requests: Sequence[Request]) -> Iterator[Outcomes]:
         """Yields each part as it is finished. A part that fails as a whole is tried again in halves."""
@@ -69,14 +106,14 @@ class BatchRunner:
         errors: Outcomes = {}
         try:
             dialogues = dict(self._readable(requests, errors))
-            inputs = self.answerer.inputs([*dialogues.values()]) if dialogues else None
+            inputs = self.engine.inputs([*dialogues.values()]) if dialogues else None
         except Exception as error:  # stock processors raise all kinds of errors for odd media
             return self._failed(requests, error)
         if inputs is None:
             return errors
-        model = self.load_model()
+        self.engine.load()  # its faults end the run
         try:
-            replies = self.answerer.replies(model, to_model(inputs, model))
+            replies = self.engine.generate(inputs)
         except Exception as error:
             if is_device_fault(error):
                 raise
@@ -90,8 +127,8 @@ class BatchRunner:
                 if request.error:
                     raise ValueError(request.error)
                 if request.question or not request.sources.clips:
-                    self.answerer.check_question(request.question)
-                yield request.number, Dialogue(self.answerer.read(request.sources), [request.question])
+                    self.engine.check_question(request.question)
+                yield request.number, Dialogue(self.engine.read(request.sources), [request.question])
             except ValueError as error:
                 errors[request.number] = _error(request, cause_of(error))
 

@@ -7,14 +7,14 @@ from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..conversions.model_paths import NOT_UTF8
-from ..faults import cause_of
-from ..files import digest_of
-from ..json_lines import file_named, numbered_lines, parse_object, refuse_slips
-from ..processors.media_sources import is_base64
-from .answerer import Sources
+from leanvlm.conversions.staging import NOT_UTF8
+from leanvlm.processors.media.media_sources import is_base64
+
+from ..files import Json, digest_of, file_named, numbered_lines, parse_object, refuse_slips
+from ..hardware import cause_of
+from ..preprocessing import Sources
 
 MEDIA_FIELDS = (("image", "images"), ("audio", "audios"), ("video", "videos"))  # in the order of `Sources`
 FIELDS = ("id", "question", "prompt", *(name for names in MEDIA_FIELDS for name in names))
@@ -25,7 +25,7 @@ EXAMPLE = '{"image": "a.png", "question": "..."}'
 class Request(NamedTuple):
     number: int  # from 1. Blank lines do not count
     line: int
-    id: Any
+    id: object
     question: str = ""
     sources: Sources = Sources()
     contents: str = ""  # the question and the digests of the media, as JSON without its opening bracket
@@ -56,7 +56,7 @@ def read_requests(path: Path) -> list[Request]:
     return requests
 
 
-def short_digest(value: Any) -> str:
+def short_digest(value: object) -> str:
     return _digest(json.dumps(value, sort_keys=True))
 
 
@@ -64,7 +64,7 @@ def _digest(text: str) -> str:
     return sha256(text.encode()).hexdigest()[:16]
 
 
-def _request(path: Path, number: int, line: int, text: str, digest: Callable[[Any], str]) -> Request:
+def _request(path: Path, number: int, line: int, text: str, digest: Callable[..., str]) -> Request:
     request = Request(number, line, number)
     try:
         if NOT_UTF8.search(text):
@@ -92,13 +92,13 @@ def _checked_id(value: object, depth: int = 0) -> object:
     return value
 
 
-def _sources(fields: dict[str, Any], path: Path) -> Sources:
+def _sources(fields: Json, path: Path) -> Sources:
     if not any(name in fields for names in MEDIA_FIELDS for name in names):
         raise ValueError(f"""it names no image, audio or video. Write {EXAMPLE}, or "images": [] for text alone.""")
     return Sources(*([source for name in names for source in _listed(fields, name, path)] for names in MEDIA_FIELDS))
 
 
-def _listed(fields: dict[str, Any], field: str, path: Path) -> list[str | Path]:
+def _listed(fields: Json, field: str, path: Path) -> list[str | Path]:
     given = fields.get(field, [])
     names = given if isinstance(given, list) else [given]
     if not all(isinstance(name, str) and name.strip() for name in names):

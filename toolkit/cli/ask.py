@@ -9,21 +9,25 @@ from io import TextIOWrapper
 from itertools import chain
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 from PIL import Image
 
-from ..answering.answerer import Sources
-from ..answering.chat import Chat
-from ..faults import cause_of, is_device_fault
-from ..processes import joined_team
-from ..processors.chat_inputs import Dialogue
-from ..processors.video_reading import FRAMES
-from .ask_batch import BATCH_SIZE, answer_batch
-from .asking import Asking, add_asking_flags, answer
-from .limit_flags import add_limit_flags, pixel_limit
-from .options import SOME_FAILED, positive_integer
-from .terminal import emit, say
+from leanvlm.processors.chat_inputs import Dialogue
+from leanvlm.processors.media.video_reading import FRAMES
+
+from ..answering.answerer import Chat
+from ..answering.batching import answer_file
+from ..answering.request_file import read_requests
+from ..engine import BATCH_SIZE
+from ..files import Json, require_apart
+from ..hardware import cause_of, is_device_fault
+from ..preprocessing import Sources
+from ..processes import ProcessGroup, process_group
+from . import terminal
+from .asking import add_asking_flags, answer, printing_clock, result_of
+from .loading_flags import chosen_engine
+from .options import SOME_FAILED, add_count, add_limit_flags, pruning_choice
+from .terminal import emit, one_line, say
 
 USAGE = """%(prog)s [options] IMAGE... QUESTION
        %(prog)s [options] --video FILE [IMAGE...] QUESTION
@@ -38,14 +42,12 @@ def add_flags(parser: ArgumentParser) -> None:
     add_asking_flags(parser, needs_question=False)
     parser.add_argument("--audio", action="append", default=[], metavar="CLIP", help="an audio file; may be repeated")
     parser.add_argument("--video", action="append", default=[], metavar="FILE", help="a video file; may be repeated")
-    parser.add_argument(
-        "--frames", type=positive_integer, default=FRAMES, metavar="N", help="of each video (default: %(default)s)"
-    )
+    add_count(parser, "--frames", FRAMES, "of each video")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--chat", action="store_true", help="read further questions from stdin, one per line")
     mode.add_argument("--batch", type=Path, metavar="REQUESTS.jsonl", help="answer a file of requests")
     parser.add_argument("--out", type=Path, metavar="ANSWERS.jsonl", help="for --batch; the same command resumes it")
-    parser.add_argument("--batch-size", type=positive_integer, metavar="N", help=f"default: {BATCH_SIZE}")
+    add_count(parser, "--batch-size", meaning=f"default: {BATCH_SIZE}")
     add_limit_flags(parser)
     parser.usage = USAGE
 
@@ -58,20 +60,33 @@ def run(arguments: Namespace) -> int:
         raise ValueError("--batch needs a file for the answers. Add --out answers.jsonl.")
     if not arguments.batch and (arguments.out or arguments.batch_size):
         raise ValueError("--out and --batch-size are for --batch. Add that, or leave them out.")
-    with pixel_limit(arguments), joined_team() as team:
+    with process_group() as processes:
         if arguments.batch:
-            return answer_batch(arguments, team)
+            return _answer_batch(arguments, processes)
         images = _settle_question(words, arguments)
-        if arguments.chat and team.size > 1:
+        if arguments.chat and processes.size > 1:
             raise ValueError("A chat cannot be shared among processes. Run it without the launcher.")
         if arguments.chat:
             return _chat(images, arguments)
-        if team.leads:
+        if processes.leads:
             _report(answer(images, arguments, arguments.audio, arguments.video).result, arguments)
     return 0
 
 
-def _report(result: dict[str, Any], arguments: Namespace) -> None:
+def _answer_batch(arguments: Namespace, processes: ProcessGroup) -> int:
+    requests = read_requests(arguments.batch) if processes.leads else []
+    named = (file for request in requests for file in request.files)
+    require_apart(arguments.out, "--out", chain([arguments.batch], pruning_choice(arguments).files, named))
+    engine = chosen_engine(arguments, processes)
+    counts = answer_file(engine, requests, arguments.out, arguments.batch_size or BATCH_SIZE, terminal)
+    if processes.leads:
+        result = {"out": str(arguments.out), "requests": len(requests), **counts}
+        summary = "{out}: {answered} answered, {earlier} answered earlier, {failed} failed".format(**result)
+        emit(json.dumps(result) if arguments.json else one_line(summary))
+    return SOME_FAILED if counts["failed"] else 0
+
+
+def _report(result: Json, arguments: Namespace) -> None:
     if arguments.json:
         emit(json.dumps(result))
     say(
@@ -85,15 +100,15 @@ def _report(result: dict[str, Any], arguments: Namespace) -> None:
 
 def _chat(images: list[str], arguments: Namespace) -> int:
     """A question that is refused does not end the chat."""
-    asking, status = Asking.from_flags(arguments), 0
-    media = asking.answerer.read(Sources(images, arguments.audio, arguments.video))
-    asking.answerer.inputs([Dialogue(media, [arguments.question or "?"])])  # media that no question could fit with
-    chat = Chat(asking.load_model(), asking.answerer, media)
+    engine, status = chosen_engine(arguments), 0
+    media = engine.read(Sources(images, arguments.audio, arguments.video))
+    engine.inputs([Dialogue(media, [arguments.question or "?"])])  # media that no question could fit with
+    chat = Chat(engine.model, engine, media)
     for question in filter(None, chain([arguments.question], _typed_lines())):
         if question == FORGET:
             chat.forget()
             continue
-        start, clock = perf_counter(), asking.clock()
+        start, clock = perf_counter(), printing_clock(engine, arguments)
         try:
             reply = chat.ask(question, streamer=clock)
         except Exception as error:
@@ -105,7 +120,7 @@ def _chat(images: list[str], arguments: Namespace) -> int:
             say(f"refused: {cause}" + f" {FORGET} forgets the earlier questions." * ("--max-prompt" in cause))
             status = SOME_FAILED
         else:
-            _report(asking.result(chat.model, reply, clock.times[0] - start), arguments)
+            _report(result_of(engine, arguments, reply, clock.times[0] - start), arguments)
     return status
 
 

@@ -3,22 +3,21 @@
 import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
-from typing import Any
 
-from ..conversions.assembly import assemble, assembled_config
-from ..conversions.chunked_conversion import retrieval_config
-from ..conversions.model_card import NEEDS_TRAINING, NOT_FOR_RETRIEVAL, read_card
-from ..conversions.publishing import push, require_pushable
-from ..conversions.repository import convert, is_for_retrieval, source_config
-from ..conversions.sources import require_outside
-from .loading_flags import at_revision
-from .options import add_pruning_flags, chosen_settings, pruning_files
+from leanvlm.conversions.assembly import assemble, assembled_config
+from leanvlm.conversions.model_card import NEEDS_TRAINING, NOT_FOR_RETRIEVAL, read_card
+from leanvlm.conversions.publishing import push, require_pushable
+from leanvlm.conversions.repository import convert, target_config
+from leanvlm.conversions.sources import require_outside
+
+from ..loader import at_revision
+from .options import add_pruning_flags, pruning_choice
 from .terminal import emit, one_line, say
 
 CONVERTING, ASSEMBLING = "SOURCE OUT", "--family smallvlm --vision TOWER --text LM OUT"
 
 
-def _markers(text: str) -> Any:
+def _markers(text: str) -> object:
     try:
         return json.loads(text)
     except ValueError:
@@ -39,16 +38,10 @@ def add_flags(parser: ArgumentParser) -> None:
         "--markers", type=_markers, metavar="JSON", help="for Megrez-O: its marker tokens, if not found"
     )
     parts = parser.add_argument_group("assembling", "Join two models by a new projector, which then needs training.")
-    parts.add_argument(
-        "--family",
-        choices=["smallvlm", "chunked"],
-        help="smallvlm: assemble one; chunked: make SOURCE a retrieval model",
-    )
-    parts.add_argument(
-        "--vision",
-        metavar="TOWER",
-        help="a SigLIP2 NaFlex model's Hub id or folder; for the original LLaVA-1.5, its CLIP",
-    )
+    meaning = "smallvlm: assemble one; chunked: make SOURCE a retrieval model"
+    parts.add_argument("--family", choices=["smallvlm", "chunked"], help=meaning)
+    meaning = "a SigLIP2 NaFlex model's Hub id or folder; for the original LLaVA-1.5, its CLIP"
+    parts.add_argument("--vision", metavar="TOWER", help=meaning)
     parts.add_argument("--vision-revision", metavar="REVISION", help="of TOWER on the Hub")
     parts.add_argument("--text", metavar="LM", help="a Llama's Hub id or folder")
     add_pruning_flags(parser)
@@ -57,23 +50,22 @@ def add_flags(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     _require_one_form(arguments)
     if arguments.force:
-        require_outside(Path(arguments.out or arguments.source), pruning_files(arguments))
+        require_outside(Path(arguments.out or arguments.source), pruning_choice(arguments).files)
     if arguments.push is not None:
         require_pushable(arguments.push, arguments.force)  # before the long work
     source = at_revision(arguments.text or arguments.source, arguments.revision)
     vision = arguments.vision and at_revision(arguments.vision, arguments.vision_revision)
-    if arguments.family == "smallvlm":
-        settings = chosen_settings(assembled_config(vision, source), arguments)
+    choice, family = pruning_choice(arguments), arguments.family
+    if family == "smallvlm":
+        settings = choice.one(assembled_config(vision, source))
         out = assemble(vision, source, arguments.source, settings, force=arguments.force)
         say(NEEDS_TRAINING)
-    elif arguments.markers is None and not vision and is_for_retrieval(source, arguments.family):
-        settings = chosen_settings(retrieval_config(source), arguments)
-        out = convert(source, arguments.out, settings, force=arguments.force, family="chunked")
+    else:
+        options = {"family": family, "markers": arguments.markers, "vision": vision}
+        settings = choice.one(target_config(source, **options))
+        out = convert(source, arguments.out, settings, force=arguments.force, **options)
         if NOT_FOR_RETRIEVAL in read_card(out).text:
             say(NOT_FOR_RETRIEVAL)
-    else:
-        settings = chosen_settings(source_config(source, vision), arguments)
-        out = convert(source, arguments.out, settings, force=arguments.force, markers=arguments.markers, vision=vision)
     result = {"out": str(out), "pruning": settings.to_dict()}
     if arguments.push is not None:
         result["pushed"] = push(out, arguments.push, public=arguments.public, force=arguments.force)

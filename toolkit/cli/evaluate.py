@@ -2,75 +2,90 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from ..conversions.loading import load_config, own_or_auto
-from ..evaluation.naming import named_settings
-from ..evaluation.questions import spread_sample
-from ..evaluation.score_plot import plot_scores, require_plottable
-from ..evaluation.scoreboard import scoreboard
-from ..hardware import describe, device_of
-from ..processes import Team, joined_team
-from .examining import add_examining_flags, chosen_questions, make_examiner
-from .limit_flags import pixel_limit
-from .loading_flags import chosen_source
-from .options import listed_settings, whole_number
-from .tables import markdown_table, share_cell, speedup_cell
-from .terminal import emit, one_line
+from leanvlm.conversions.loading import load_config
+from leanvlm.models.pruning.settings import NoPruning
 
-BASELINES = ({"method": "downscale", "tiles": 2}, {"method": "downscale", "tiles": 1})
+from ..evaluation.evaluator import Evaluator
+from ..evaluation.questions import Question, read_questions, spread_sample
+from ..evaluation.scoreboard import plot_scores, require_plottable, scoreboard
+from ..evaluation.tuning import baselines
+from ..files import Json, require_apart
+from ..processes import ProcessGroup, process_group
+from ..pruning_files import named_settings
+from . import terminal
+from .loading_flags import add_loading_flags, add_model_flag, chosen_engine, chosen_source
+from .options import add_count, add_limit_flags, add_pruning_flags, pruning_choice, whole_number
+from .terminal import emit, markdown_table, one_line, share_cell, speedup_cell
+
+
+def add_question_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("questions", nargs="+", type=Path, metavar="QUESTIONS.jsonl", help="one file for each set")
+    add_model_flag(parser)
+    add_count(parser, "--sample", meaning="use only N questions of each file")
+    add_count(parser, "--max-new-tokens", meaning="default: 16, or 1500 for the metric words")
+    meaning = "keeps finished work, to resume from and to share between runs (default: %(default)s)"
+    parser.add_argument("--work", type=Path, default=Path("leanvlm-work"), metavar="FOLDER", help=meaning)
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of the table")
+    add_loading_flags(parser)
+    add_pruning_flags(parser, several=True, methods=True)
+    add_limit_flags(parser, "image_pixels", "prompt_tokens")
+
+
+def chosen_questions(arguments: Namespace, output: Path | None, flag: str) -> list[Question]:
+    """`output` is the file that `flag` names, which must be none of the inputs."""
+    questions = read_questions(arguments.questions)
+    if output:
+        images = (question.image for question in questions)
+        require_apart(output, flag, [*arguments.questions, *pruning_choice(arguments).files, *images])
+    if arguments.sample:
+        sample = set(spread_sample(questions, arguments.sample))
+        questions = [question for question in questions if question in sample]
+    return questions
+
+
+def chosen_evaluator(arguments: Namespace, questions: Sequence[Question], processes: ProcessGroup) -> Evaluator:
+    engine = chosen_engine(arguments, processes, NoPruning())
+    return Evaluator.for_questions(engine, questions, arguments.work, arguments.max_new_tokens, terminal)
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    add_examining_flags(parser)
-    parser.add_argument(
-        "--timed",
-        type=whole_number,
-        default=5,
-        metavar="N",
-        help="questions of each file to time (default: %(default)s)",
-    )
+    add_question_flags(parser)
+    timed = "questions of each file to time (default: %(default)s)"
+    parser.add_argument("--timed", type=whole_number, default=5, metavar="N", help=timed)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw score against time, as .png, .svg or .pdf")
 
 
 def run(arguments: Namespace) -> None:
-    with pixel_limit(arguments), joined_team() as team:
-        _evaluate(arguments, team)
+    with process_group() as processes:
+        _evaluate(arguments, processes)
 
 
-def _evaluate(arguments: Namespace, team: Team) -> None:
-    questions = team.from_leader(lambda: chosen_questions(arguments, arguments.plot, "--plot"))
+def _evaluate(arguments: Namespace, processes: ProcessGroup) -> None:
+    questions = processes.from_leader(lambda: chosen_questions(arguments, arguments.plot, "--plot"))
     if arguments.plot and not arguments.timed:
         raise ValueError("The plot shows time, and --timed 0 measures none. Raise it, or leave out --plot.")
     if arguments.plot:
         require_plottable(arguments.plot)
     config = load_config(chosen_source(arguments))
-    settings = listed_settings(config, arguments) or [
-        config.pruning_settings(values) for values in (own_or_auto(config), *(BASELINES if config.tiled else ()))
-    ]
-    named = named_settings(config, settings)
-    examiner = make_examiner(arguments, config, questions, team)
-    contenders = [examiner.stock, *(examiner.contender(name, one) for name, one in named.items())]
-    replies = examiner.replies(contenders, questions)
+    named = named_settings(config, pruning_choice(arguments).several(config) or baselines(config))
+    evaluator = chosen_evaluator(arguments, questions, processes)
+    candidates = [evaluator.stock, *(evaluator.candidate(name, one) for name, one in named.items())]
+    replies = evaluator.replies(candidates, questions)
     timed = spread_sample(questions, arguments.timed)
-    results = scoreboard(questions, replies, timed, examiner.times(contenders, timed))
-    if not team.leads:
+    results = scoreboard(questions, replies, timed, evaluator.times(candidates, timed))
+    if not processes.leads:
         return
     report = {
-        **examiner.setup,
-        "hardware": describe(device_of(examiner.model)),
-        "max_new_tokens": max(examiner.decoding(question)["max_new_tokens"] or 0 for question in questions),
-        "without_answers": sum(not question.answers for question in questions),
+        **evaluator.summary(questions),
+        "max_new_tokens": max(evaluator.decoding(question)["max_new_tokens"] for question in questions),
         "pruning": {name: one.to_dict() for name, one in named.items()},
         "results": results,
         "replies": [
-            {
-                "id": question.id,
-                "set": question.group,
-                "replies": {name: own[index]["text"] for name, own in replies.items()},
-            }
-            for index, question in enumerate(questions)
+            {"id": one.id, "set": one.group, "replies": {name: own[index]["text"] for name, own in replies.items()}}
+            for index, one in enumerate(questions)
         ],
     }
     try:
@@ -80,7 +95,7 @@ def _evaluate(arguments: Namespace, team: Team) -> None:
             plot_scores(results, f"{one_line(Path(arguments.model).name)}, {len(questions)} questions", arguments.plot)
 
 
-def format_report(report: dict[str, Any]) -> str:
+def format_report(report: Json) -> str:
     results = report["results"]
     lines = [
         one_line("{model}; {hardware}; {dtype}".format(**report)),
@@ -91,16 +106,12 @@ def format_report(report: dict[str, Any]) -> str:
         lines.append(f"{report['without_answers']} have no answers, and count as right if they agree with stock.")
     lines += ["", _table(results)]
     for group in results[0]["sets"] if len(results[0]["sets"]) > 1 else ():
-        lines += [
-            "",
-            f"{one_line(group)}:",
-            "",
-            _table([{"name": one["name"], **one["sets"][group]} for one in results]),
-        ]
+        own = [{"name": one["name"], **one["sets"][group]} for one in results]
+        lines += ["", f"{one_line(group)}:", "", _table(own)]
     return "\n".join(lines)
 
 
-def _table(results: list[dict[str, Any]]) -> str:
+def _table(results: list[Json]) -> str:
     header = ["Settings", "Right", "Score", "Share of stock", "Agreement", "Seconds", "Speed-up", "Cache, MB"]
     body = [
         [

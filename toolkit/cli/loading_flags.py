@@ -1,29 +1,34 @@
-"""The flags that say which revision of a model is loaded, where to and how. All commands load through `Loader`."""
+"""The flags that say which revision of a model is loaded, where to and how."""
 
-from argparse import ArgumentParser, Namespace
+import json
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
-from accelerate.utils import check_device_map
-from transformers import PreTrainedConfig, PreTrainedModel
+from accelerate.utils import convert_file_size_to_int
 
-from ..conversions.hub_source import Source, with_options
-from ..conversions.loading import load
-from ..conversions.model_paths import utf8_path
-from ..conversions.quantized import fixed_dtype
-from ..hardware import pick_device, pick_dtype
-from ..models.pruning.methods import Pruning
-from ..processes import ALONE, Team
-from .device_maps import STRATEGIES, device_map, main_device, max_memory
-from .options import add_hardware_flags
+from leanvlm.conversions.hub_source import Source
+from leanvlm.conversions.loading import load_config
+from leanvlm.models.pruning.methods import Pruning
 
-SPEED_FLAGS = ("device_map", "max_memory", "attn_implementation")
+from ..engine import Engine
+from ..files import read_text
+from ..hardware import DTYPES
+from ..loader import SPEED_OPTIONS, STRATEGIES, Loader, at_revision
+from ..processes import ALONE, ProcessGroup
+from .options import DEFAULT_MODEL, chosen_limits, pruning_choice
+
+EXAMPLE_MAP = '{"model": 0, "lm_head": "cpu"}'
+Place = int | str  # an accelerator's number, a device's name, or "disk"
+
+
+def add_model_flag(parser: _ActionsContainer, meaning: str = "a Hub id or a folder") -> None:
+    parser.add_argument("--model", default=DEFAULT_MODEL, help=f"{meaning} (default: %(default)s)")
 
 
 def add_loading_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--revision", help="of a model on the Hub: a branch, a tag or a commit")
-    add_hardware_flags(parser)
+    parser.add_argument("--device", default="auto", help="such as cpu or cuda:0 (default: the accelerator, if any)")
+    parser.add_argument("--dtype", default="auto", choices=["auto", *DTYPES], help="default: the fastest sound one")
     group = parser.add_argument_group("loading", "These go to from_pretrained.")
     group.add_argument(
         "--device-map", type=device_map, metavar="MAP", help=f"{', '.join(STRATEGIES)}; or JSON, in place or in a file"
@@ -33,80 +38,64 @@ def add_loading_flags(parser: ArgumentParser) -> None:
     group.add_argument("--attn-implementation", metavar="NAME", help="such as sdpa, eager or flash_attention_2")
 
 
-def at_revision(name: str, revision: str | None) -> Source:
-    name = utf8_path(name)
-    if revision is not None and Path(name).is_dir():
-        raise ValueError(f"{name} is a folder, and only a model on the Hub has revisions. Leave out {revision!r}.")
-    return name if revision is None else with_options(name, revision=revision)
-
-
 def chosen_source(arguments: Namespace) -> Source:
     return at_revision(arguments.model, arguments.revision)
 
 
-def chosen_device(arguments: Namespace, team: Team = ALONE) -> torch.device:
-    """The device, or the main one of a map. Flags that cannot work are refused."""
-    places, limits = arguments.device_map, arguments.max_memory
-    if limits and places not in STRATEGIES:
+def chosen_loader(arguments: Namespace, processes: ProcessGroup = ALONE) -> Loader:
+    """Flags that do not go together are refused."""
+    placement = arguments.device_map
+    if arguments.max_memory and placement not in STRATEGIES:
         raise ValueError("--max-memory is for a map that is worked out. Add --device-map auto, or leave it out.")
-    if places is None:
-        if arguments.offload_folder:
-            raise ValueError("--offload-folder is for a map that names the disk. Add --device-map, or leave it out.")
-        return team.device(arguments.device)
-    if arguments.device != "auto":
+    if placement is None and arguments.offload_folder:
+        raise ValueError("--offload-folder is for a map that names the disk. Add --device-map, or leave it out.")
+    if placement is not None and arguments.device != "auto":
         raise ValueError("--device and --device-map both say where the model goes. Give one of them.")
-    if team.size > 1:
+    if placement is not None and processes.size > 1:
         raise ValueError(
             "--device-map spreads one model over the devices, and the launcher starts a model on each. "
             "Leave out the flag, or run the command without the launcher."
         )
-    named = places.values() if isinstance(places, dict) else limits
-    return main_device(named) if named else pick_device()
+    options = {name: getattr(arguments, name) or None for name in (*SPEED_OPTIONS, "offload_folder")}
+    return Loader(arguments.device, arguments.dtype, processes, **options)
 
 
-def _check_attention(name: str, device: torch.device, dtype: torch.dtype) -> None:
-    """For what transformers would load, and then run wrongly or not at all."""
-    if name.startswith("paged"):
-        raise ValueError(f"{name} is for continuous batching, and gives wrong answers without it. Use sdpa or eager.")
-    if name.startswith("flash_attention") and device.type == "cpu":
-        raise ValueError(f"{name} needs a GPU, and the model goes to the CPU. Use sdpa there.")
-    if name.startswith("flash_attention") and dtype == torch.float32:
-        raise ValueError(f"{name} does not take float32. Give --dtype bfloat16, or use sdpa.")
+def chosen_engine(arguments: Namespace, processes: ProcessGroup = ALONE, pruning: Pruning | None = None) -> Engine:
+    """Its weights are read when they are first needed."""
+    named = {key: value for key in ("max_new_tokens", "frames", "allow_urls") if (value := vars(arguments).get(key))}
+    source, loader = chosen_source(arguments), chosen_loader(arguments, processes)
+    pruning = pruning or pruning_choice(arguments).one(load_config(source))
+    return Engine(source, pruning, limits=chosen_limits(arguments), lazy=True, loader=loader, **named)
 
 
-class Loader(NamedTuple):
-    """What the flags ask for, checked. No weights are read until `load`."""
+def device_map(text: str) -> str | dict[str, Place]:
+    """A strategy, a device, or a map as JSON: in place or in a file."""
+    if text in STRATEGIES:
+        return text
+    if not text.lstrip().startswith("{") and Path(text).suffix != ".json":
+        return {"": _place(text)}
+    try:
+        placement = json.loads(text if text.lstrip().startswith("{") else read_text(Path(text)))
+    except json.JSONDecodeError as error:
+        raise ArgumentTypeError(f"is not valid JSON ({error}). Write '{EXAMPLE_MAP}'") from None
+    except ValueError as error:
+        raise ArgumentTypeError(str(error).removesuffix(".")) from None
+    if (
+        not isinstance(placement, dict)
+        or not placement
+        or not all(type(one) in (int, str) for one in placement.values())
+    ):
+        raise ArgumentTypeError(f"must name a device for each module, such as '{EXAMPLE_MAP}'")
+    return {module: _place(str(place)) for module, place in placement.items()}
 
-    source: Source
-    arguments: Namespace
-    device: torch.device
-    dtype: torch.dtype
 
-    @classmethod
-    def from_flags(cls, source: Source, config: PreTrainedConfig, arguments: Namespace, team: Team = ALONE) -> "Loader":
-        device = chosen_device(arguments, team)
-        dtype = fixed_dtype(config, arguments.dtype) or pick_dtype(device, config.dtype, arguments.dtype)
-        _check_attention(arguments.attn_implementation or "", device, dtype)
-        return cls(source, arguments, device, dtype)
+def max_memory(text: str) -> dict[Place, int]:
+    try:
+        pairs = (pair.split("=") for pair in text.split(","))
+        return {_place(name.strip()): convert_file_size_to_int(size.strip()) for name, size in pairs}
+    except ValueError:
+        raise ArgumentTypeError(f"must be sizes with commas, such as 0=20GiB,cpu=60GiB; got {text!r}") from None
 
-    @property
-    def speed_flags(self) -> dict[str, object]:
-        """What a stored timing depends on beside the hardware and the dtype. None where a flag is not given."""
-        values = {name: getattr(self.arguments, name) for name in SPEED_FLAGS}
-        limits = values["max_memory"]
-        return values | {"max_memory": limits and {str(place): size for place, size in limits.items()}}
 
-    @property
-    def options(self) -> dict[str, object]:
-        """For `from_pretrained`."""
-        given = {name: value for name in (*SPEED_FLAGS, "offload_folder") if (value := getattr(self.arguments, name))}
-        return {"dtype": self.dtype, "device_map": self.device, **given}
-
-    def load(self, pruning: Pruning | None = None) -> PreTrainedModel:
-        return self.checked(load(self.source, pruning, **self.options))
-
-    def checked(self, model: PreTrainedModel) -> PreTrainedModel:
-        """If a map names only one device, transformers leaves on the CPU whatever it misses."""
-        if isinstance(self.arguments.device_map, dict):
-            check_device_map(model, self.arguments.device_map)
-        return model
+def _place(name: str) -> Place:
+    return int(name) if name.isdecimal() else name

@@ -11,24 +11,16 @@ from typing import NoReturn
 
 from transformers.utils import logging
 
-from ..conversions.disk_space import needing_space
-from ..faults import cause_of, is_out_of_memory
+from leanvlm.conversions.staging import needing_space
+
+from ..hardware import cause_of, is_out_of_memory
 from ..interrupts import INTERRUPTED, cleaning_up_on_signals
 from . import ask, bench, convert, evaluate, index, mix, search, show, tune
-from .options import MISTAKE
+from .options import MISTAKE, pixel_limit
 from .terminal import drop_unwritable_output, one_line, say
 
-COMMANDS = {
-    "ask": ask,
-    "convert": convert,
-    "bench": bench,
-    "eval": evaluate,
-    "tune": tune,
-    "show": show,
-    "mix": mix,
-    "index": index,
-    "search": search,
-}
+MODULES = ask, convert, bench, evaluate, tune, show, mix, index, search
+COMMANDS = {"eval" if one is evaluate else one.__name__.rpartition(".")[2]: one for one in MODULES}
 CLOSED_PIPE = 141  # as a shell reports a program that SIGPIPE ended
 
 
@@ -79,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(arguments: Namespace) -> int:
     try:
-        with _command_line_manners(), needing_space("a file"):
+        with _command_line_manners(), needing_space("a file"), pixel_limit(arguments):
             return COMMANDS[arguments.command].run(arguments) or 0
     except BrokenPipeError:
         raise

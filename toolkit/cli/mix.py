@@ -1,23 +1,24 @@
 """Continue a prompt with Boolean operators over texts and images, such as "a {red|grey} fox{~ at night}"."""
 
 import json
-from argparse import ArgumentParser, Namespace
-from typing import Any
+from argparse import ArgumentParser, Namespace, _ArgumentGroup
+from collections.abc import Sequence
 
 import torch
-from transformers import TextStreamer
+from transformers import PreTrainedTokenizerBase, TextStreamer
 
-from ..generation.distributions import OVERLAP_FACTOR, Merger
-from ..generation.expansion import MAX_DEPTH, MAX_VARIANTS, PromptArray, expand
-from ..generation.generator import PromptArrayGenerator
-from ..generation.image_operands import check_names
-from ..generation.model_facts import DEFAULT_NEW_TOKENS
-from ..generation.prompt_error import PromptError
-from ..generation.sampling import logits_processors
-from .limit_flags import add_limit_flags, pixel_limit
-from .loading_flags import add_loading_flags
-from .mix_loading import bindings, load_for_mixing
-from .options import DEFAULT_MODEL, MISTAKE, add_pruning_flags, positive_integer, whole_number
+from leanvlm.generation.distributions import OVERLAP_FACTOR, Merger
+from leanvlm.generation.expansion import MAX_DEPTH, MAX_VARIANTS, PromptArray, expand
+from leanvlm.generation.generator import PromptArrayGenerator
+from leanvlm.generation.image_operands import check_names
+from leanvlm.generation.lexing import PromptError
+from leanvlm.generation.model_facts import DEFAULT_NEW_TOKENS
+from leanvlm.generation.sampling import logits_processors
+
+from ..files import Json
+from ..mixing import load_for_mixing
+from .loading_flags import add_loading_flags, add_model_flag, chosen_loader, chosen_source
+from .options import MISTAKE, add_count, add_limit_flags, add_pruning_flags, pruning_choice, whole_number
 from .terminal import emit, say
 
 SAMPLING = ("temperature", "top_k", "top_p")
@@ -25,9 +26,7 @@ SAMPLING = ("temperature", "top_k", "top_p")
 
 def add_flags(parser: ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="in single quotes; the operators are | ^ & / ~, and {} groups")
-    parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help="any causal model, or one of ours (default: %(default)s)"
-    )
+    add_model_flag(parser, "any causal model, or one of ours")
     parser.add_argument("--image", action="append", metavar="NAME=FILE", help="binds <image:NAME>; may be repeated")
     parser.add_argument("--image-pruning", action="append", metavar="NAME=FILE", help="as --pruning, for one image")
     parser.add_argument("--allow-urls", action="store_true", help="fetch images that are http or https addresses")
@@ -44,15 +43,15 @@ def add_flags(parser: ArgumentParser) -> None:
     add_limit_flags(parser, "image_pixels")
 
 
-def _add_merging_flags(group: Any) -> None:
+def _add_merging_flags(group: _ArgumentGroup) -> None:
     default = "default: %(default)s"
     group.add_argument("--overlap-factor", type=float, default=OVERLAP_FACTOR, metavar="F", help=f"of |; {default}")
     group.add_argument("--plausibility", type=float, metavar="SHARE", help="the cut-off of ~ and /, such as 0.1")
-    group.add_argument("--max-variants", type=positive_integer, default=MAX_VARIANTS, metavar="N", help=default)
+    add_count(group, "--max-variants", MAX_VARIANTS)
     group.add_argument("--max-depth", type=whole_number, default=MAX_DEPTH, metavar="N", help=f"of groups; {default}")
 
 
-def _add_sampling_flags(group: Any) -> None:
+def _add_sampling_flags(group: _ArgumentGroup) -> None:
     group.add_argument("--sample", action="store_true", help="draw each token from the merged distribution")
     group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
     group.add_argument("--top-k", type=whole_number, metavar="K")
@@ -60,10 +59,8 @@ def _add_sampling_flags(group: Any) -> None:
     group.add_argument("--seed", type=whole_number, metavar="N", help="makes sampling repeatable")
     group.add_argument("--repetition-penalty", type=float, metavar="R")
     group.add_argument("--bad-word", action="append", metavar="WORD", help="never write this; may be repeated")
-    group.add_argument("--sequences", type=positive_integer, default=1, metavar="N", help="continuations (default: 1)")
-    group.add_argument(
-        "--max-new-tokens", type=positive_integer, metavar="N", help=f"default: the model's, or {DEFAULT_NEW_TOKENS}"
-    )
+    add_count(group, "--sequences", 1, "continuations")
+    add_count(group, "--max-new-tokens", meaning=f"default: the model's, or {DEFAULT_NEW_TOKENS}")
 
 
 def run(arguments: Namespace) -> int:
@@ -78,9 +75,20 @@ def run(arguments: Namespace) -> int:
     if arguments.explain:
         emit(json.dumps(_explained(array)) if arguments.json else array)
     else:
-        with pixel_limit(arguments):
-            _continue(array, files, arguments)
+        _continue(array, files, arguments)
     return 0
+
+
+def bindings(flag: str, pairs: Sequence[str] | None) -> dict[str, str]:
+    bound: dict[str, str] = {}
+    for pair in pairs or ():
+        name, _, value = pair.partition("=")
+        if not name or not value:
+            raise ValueError(f"{flag} takes NAME=FILE, where the prompt has <image:NAME>; got {pair!r}.")
+        if name in bound:
+            raise ValueError(f"{flag} names {name!r} twice. Give each name once.")
+        bound[name] = value
+    return bound
 
 
 def _in_flags(error: PromptError) -> str:
@@ -88,13 +96,17 @@ def _in_flags(error: PromptError) -> str:
     return str(error).removesuffix(error.remedy) + remedy.replace("Bind it", "Bind it with --image NAME=FILE")
 
 
-def _explained(array: PromptArray) -> dict[str, Any]:
+def _explained(array: PromptArray) -> Json:
     return {"variants": array.texts, "formula": array.formula}
 
 
 def _continue(array: PromptArray, files: dict[str, str], arguments: Namespace) -> None:
     options = _checked_options(arguments)
-    model, processor, images = load_for_mixing(array, files, arguments)
+    budgets = bindings("--image-pruning", arguments.image_pruning)
+    if unbound := budgets.keys() - files.keys():
+        raise ValueError(f"--image-pruning names {min(unbound)!r}, which is no image. Bind it with --image.")
+    source, loader, choice = chosen_source(arguments), chosen_loader(arguments), pruning_choice(arguments)
+    model, processor, images = load_for_mixing(source, loader, choice, array, files, budgets, arguments.allow_urls)
     generator = PromptArrayGenerator(model, processor)
     streams = not arguments.json and arguments.sequences == 1
     if arguments.seed is not None:
@@ -107,7 +119,7 @@ def _continue(array: PromptArray, files: dict[str, str], arguments: Namespace) -
         emit("\n".join(f"{number}: {text!r}" for number, text in enumerate(texts)))
 
 
-def _checked_options(arguments: Namespace) -> dict[str, Any]:
+def _checked_options(arguments: Namespace) -> Json:
     """The generator's arguments. What can be checked without a model is checked before one is loaded."""
     if arguments.think and not arguments.chat:
         raise ValueError("--think needs --chat. Give both, or neither.")
@@ -137,7 +149,7 @@ def _checked_options(arguments: Namespace) -> dict[str, Any]:
 class ContinuationPrinter(TextStreamer):
     """Prints what the generator returns: no EOS, even if that is an ordinary token, and nothing for a refused call."""
 
-    def __init__(self, tokenizer: Any, ends: tuple[int, ...]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, ends: tuple[int, ...]) -> None:
         super().__init__(tokenizer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         self.ends, self.started = ends, False
 

@@ -1,24 +1,29 @@
 """Flags that several commands share, and what they mean."""
 
-import json
-import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from dataclasses import replace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
-from tqdm import tqdm
+from PIL import Image
 
-from ..conversions.loading import own_or_auto
-from ..hardware import DTYPES
-from ..models.pruning.methods import METHODS, read_settings
-from ..models.pruning.settings import PruningSettings
-from ..pruning_files import read_pruning
+from leanvlm.models.pruning.methods import METHODS
+from leanvlm.processors.media.input_limits import DEFAULT_LIMITS, Limits
+
+from ..files import Json
+from ..pruning_files import BUDGETS, PruningChoice
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-BUDGETS = ("keep", "retained_tokens")
-WITHOUT_BUDGET = ("none", "downscale")
 MISTAKE = 2  # the exit status after bad input
 SOME_FAILED = 1  # the exit status when some of many inputs were left out, and the rest is done
+MEANINGS = {
+    "image_pixels": "of an image or a frame",
+    "prompt_tokens": "with the media's",
+    "images": "in one request, with its clips and videos",
+    "audio_seconds": "of a clip",
+    "video_seconds": "of a video",
+}
 
 
 def positive_integer(text: str) -> int:
@@ -33,6 +38,11 @@ def whole_number(text: str) -> int:
     return int(text)
 
 
+def add_count(parser: _ActionsContainer, flag: str, default: int | None = None, meaning: str = "") -> None:
+    shown = "" if default is None else f"(default: {default})"
+    parser.add_argument(flag, type=positive_integer, default=default, metavar="N", help=f"{meaning} {shown}".strip())
+
+
 def _layers(text: str) -> list[int]:
     try:
         return [int(layer) for layer in text.split(",")]
@@ -45,7 +55,7 @@ def add_pruning_flags(parser: ArgumentParser, several: bool = False, methods: bo
     group = parser.add_argument_group(
         "pruning", "A budget without a method changes a converted model's, or SparseVLM's."
     )
-    count: dict[str, Any] = {"nargs": "+", "default": []} if several else {}
+    count: Json = {"nargs": "+", "default": []} if several else {}
     group.add_argument("--method", help=f"one of: {', '.join(METHODS)}", **(count if methods else {}))
     group.add_argument("--pruning", metavar="FILE", help="settings from `leanvlm tune`, or a JSON object", **count)
     budget = group if several else group.add_mutually_exclusive_group()
@@ -57,74 +67,36 @@ def add_pruning_flags(parser: ArgumentParser, several: bool = False, methods: bo
         group.add_argument("--skip-blank", action="store_const", const=True, help="for pages: leave out blank regions")
 
 
-def add_hardware_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="such as cpu or cuda:0 (default: the accelerator, if any)")
-    parser.add_argument("--dtype", default="auto", choices=["auto", *DTYPES], help="default: the fastest sound one")
+def pruning_choice(arguments: Namespace) -> PruningChoice:
+    def listed(name: str) -> list[Any]:
+        value = getattr(arguments, name, None)
+        return [] if value is None else value if isinstance(value, list) else [value]
+
+    budgets = [{name: value} for name in BUDGETS for value in listed(name)]
+    extras = {name: value for name in ("audio_keep", "skip_blank") for value in listed(name)}
+    return PruningChoice(listed("method"), listed("pruning"), budgets, arguments.pruning_loc, extras)
 
 
-def chosen_settings(config: Any, arguments: Namespace) -> PruningSettings:
-    """One setting: that of `--pruning` or of the config, changed by the other flags. For a stock model, `auto`."""
-    budget = {name: getattr(arguments, name) for name in BUDGETS if getattr(arguments, name) is not None}
-    if arguments.pruning is not None:
-        stored = _given(arguments.pruning)
-    else:
-        stored = config.pruning if budget or arguments.pruning_loc else own_or_auto(config)
-    settings = _changed(config, stored, arguments.method, budget, arguments.pruning_loc)
-    extras = {
-        name: value for name in ("audio_keep", "skip_blank") if (value := getattr(arguments, name, None)) is not None
-    }
-    return config.pruning_settings(replace(settings, **extras))
+def add_limit_flags(parser: ArgumentParser, *names: str) -> None:
+    """Those that are named, or all."""
+    group = parser.add_argument_group("limits", "Larger input is refused.")
+    defaults = asdict(DEFAULT_LIMITS) | {"image_pixels": Image.MAX_IMAGE_PIXELS, "prompt_tokens": "the model's"}
+    for name in names or MEANINGS:
+        meaning = f"{MEANINGS[name]} (default: {defaults[name]})"
+        add_count(group, f"--max-{name.replace('_', '-')}", meaning=meaning)
 
 
-def listed_settings(config: Any, arguments: Namespace) -> list[PruningSettings]:
-    """Each `--pruning` as it is, then each method at each budget. Empty if no flag is given."""
-    methods = [arguments.method] if isinstance(arguments.method, str) else arguments.method
-    budgets = [{name: value} for name in BUDGETS for value in getattr(arguments, name)]
-    settings = [config.pruning_settings(_given(source)) for source in arguments.pruning]
-    for method in methods or ([None] if budgets or arguments.pruning_loc else []):
-        if method in ("auto", *WITHOUT_BUDGET) and len(methods) > 1:
-            settings.append(config.pruning_settings({"method": method}))
-        else:
-            settings += [
-                _changed(config, config.pruning, method, one, arguments.pruning_loc) for one in budgets or [{}]
-            ]
-    return settings
+def chosen_limits(arguments: Namespace) -> Limits:
+    given = {name: getattr(arguments, f"max_{name}", None) for name in asdict(DEFAULT_LIMITS)}
+    return Limits(**{name: value for name, value in given.items() if value is not None})
 
 
-def pruning_files(arguments: Namespace) -> list[str]:
-    """Those that `--pruning` reads."""
-    given = [arguments.pruning] if isinstance(arguments.pruning, str) else arguments.pruning or []
-    return [*filter(_is_file_name, given)]
-
-
-def _is_file_name(source: str) -> bool:
-    return not source.lstrip().startswith("{")
-
-
-def _given(source: str) -> dict[str, Any]:
-    if _is_file_name(source):
-        return read_pruning(source).to_dict()
+@contextmanager
+def pixel_limit(arguments: Namespace) -> Iterator[None]:
+    """Pillow takes this limit only as a setting of its own, which also holds within the processors."""
+    before = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = getattr(arguments, "max_image_pixels", None) or before
     try:
-        return read_settings(json.loads(source)).to_dict()
-    except json.JSONDecodeError as error:
-        raise ValueError(f"""--pruning is not valid JSON ({error}). Write '{{"method": "auto"}}'.""") from error
-
-
-def _changed(
-    config: Any, stored: dict[str, Any], method: str | None, budget: dict[str, Any], layers: list[int] | None
-) -> PruningSettings:
-    changes = budget | ({} if layers is None else {"pruning_loc": layers})
-    if method not in (None, stored["method"]):
-        stored = {"method": method}
-    elif stored["method"] in WITHOUT_BUDGET and changes and method is None:
-        stored = {"tower": stored.get("tower"), "skip_blank": stored.get("skip_blank", False)}
-    elif method == "none" and not changes:
-        stored = {"method": method}
-    return config.pruning_settings(
-        {name: value for name, value in stored.items() if not (budget and name in BUDGETS)} | changes
-    )
-
-
-def progress_bar(title: str, unit: str, **options: Any) -> Any:
-    """Into a log file, it writes seldom."""
-    return tqdm(desc=title, unit=unit, miniters=0, mininterval=0.1 if sys.stderr.isatty() else 30, **options)
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = before

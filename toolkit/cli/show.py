@@ -2,18 +2,18 @@
 
 import json
 from argparse import ArgumentParser, Namespace
+from operator import truediv
 from pathlib import Path
 
-from ..conversions.loading import load_config
-from ..evaluation.drawing import draw, panels
-from ..files import require_apart, require_writable, staged_file
-from .asking import add_asking_flags, answer
-from .limit_flags import add_limit_flags, pixel_limit
-from .loading_flags import chosen_source
-from .options import pruning_files
-from .terminal import emit, say
+from leanvlm.conversions.loading import load_config
+from leanvlm.conversions.staging import staged
 
-FORMATS = (".png", ".jpg", ".jpeg", ".webp")
+from ..evaluation.drawing import draw, panels
+from ..files import PICTURE_FORMATS, require_apart, require_writable
+from .asking import add_asking_flags, answer
+from .loading_flags import chosen_source
+from .options import add_limit_flags, pruning_choice
+from .terminal import emit, say
 
 
 def add_flags(parser: ArgumentParser) -> None:
@@ -25,23 +25,23 @@ def add_flags(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     out = arguments.out or Path(f"{Path(arguments.image).stem}-pruning.png")
-    if out.suffix.lower() not in FORMATS:
-        raise ValueError(f"Cannot draw to {out}. End its name in one of: {', '.join(FORMATS)}.")
+    if out.suffix.lower() not in PICTURE_FORMATS:
+        raise ValueError(f"Cannot draw to {out}. End its name in one of: {', '.join(PICTURE_FORMATS)}.")
     require_apart(out, "--out", [arguments.image], "image")
-    require_apart(out, "--out", pruning_files(arguments))
+    require_apart(out, "--out", pruning_choice(arguments).files)
     require_writable(out)
-    if hasattr(load_config(chosen_source(arguments)), "query_num"):
+    if not load_config(chosen_source(arguments)).supports_token_maps:
         raise ValueError(
             "Each of this model's tokens sums up a whole slice, so it has no place in the picture. "
             "For the numbers, use ask --json."
         )
-    with pixel_limit(arguments):
-        done = answer([arguments.image], arguments)
-    stages = panels(done.model, done.inputs, done.settings, done.report)
+    done = answer([arguments.image], arguments)
+    engine, title = done.engine, f"{arguments.question}  ->  {done.reply.text}"
+    stages = panels(engine.model, done.inputs, engine.pruning, done.reply.report)
     height, width = stages[0].view.size
-    aspect = done.images[0].width / done.images[0].height if done.model.config.tiled else width / height
-    sheet = draw(stages, done.processor.image_processor, aspect, f"{arguments.question}  ->  {done.result['answer']}")
-    with staged_file(out) as partial:
+    aspect = truediv(*done.media.images[0].size) if engine.config.tiled else width / height
+    sheet = draw(stages, engine.processor.image_processor, aspect, title)
+    with staged(out) as partial:
         sheet.save(partial)
     if arguments.json:
         emit(json.dumps({**done.result, "out": str(out), "stages": [panel.caption for panel in stages]}))

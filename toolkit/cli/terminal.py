@@ -3,7 +3,8 @@
 import os
 import re
 import sys
-from typing import TextIO
+from collections.abc import Sequence
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -39,6 +40,11 @@ def say(*lines: str) -> None:
     tqdm.write("\n".join(map(one_line, lines)), sys.stderr)
 
 
+def progress_bar(title: str, unit: str, **options: Any) -> tqdm:
+    """Into a log file, it writes seldom."""
+    return tqdm(desc=title, unit=unit, miniters=0, mininterval=0.1 if sys.stderr.isatty() else 30, **options)
+
+
 def drop_unwritable_output() -> None:
     """Or Python would try it again as it exits, and complain."""
     streams: list[TextIO] = [*filter(None, (sys.stdout, sys.stderr))]
@@ -47,3 +53,18 @@ def drop_unwritable_output() -> None:
             stream.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def markdown_table(header: Sequence[str], body: Sequence[Sequence[str]]) -> str:
+    rows = [[one_line(cell).replace("|", "\\|") for cell in row] for row in (header, *body)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+
+
+def share_cell(share: dict[str, float] | None) -> str:
+    return "-" if share is None else f"{share['value']:.1%} ({100 * share['low']:.0f}-{100 * share['high']:.0f})"
+
+
+def speedup_cell(speedup: dict[str, float] | None) -> str:
+    return "-" if speedup is None else "{value:.2f}x ({min:.1f}-{max:.1f})".format(**speedup)

@@ -3,21 +3,17 @@
 import json
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
 
-from ..conversions.loading import load_config
+from leanvlm.conversions.loading import load_config
+
 from ..evaluation import tuning
-from ..evaluation.naming import named_settings
-from ..files import require_writable
-from ..hardware import describe, device_of
-from ..processes import Team, joined_team
-from ..pruning_files import read_pruning, write_pruning
-from .examining import add_examining_flags, chosen_questions, make_examiner
-from .limit_flags import pixel_limit
+from ..files import Json, require_writable
+from ..processes import ProcessGroup, process_group
+from ..pruning_files import named_settings, read_pruning, write_pruning
+from .evaluate import add_question_flags, chosen_evaluator, chosen_questions
 from .loading_flags import chosen_source
-from .options import listed_settings, positive_integer
-from .tables import markdown_table, share_cell, speedup_cell
-from .terminal import emit, one_line
+from .options import add_count, pruning_choice
+from .terminal import emit, markdown_table, one_line, share_cell, speedup_cell
 
 VERDICTS = {
     tuning.CONFIRMED: "{questions} questions that were not searched on confirm that it keeps {quality:.1%}.",
@@ -29,45 +25,32 @@ VERDICTS = {
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    add_examining_flags(parser)
+    add_question_flags(parser)
     parser.add_argument("--quality", type=float, default=0.98, metavar="SHARE", help="default: %(default)s")
     parser.add_argument("--out", type=Path, default=Path("pruning.json"), metavar="FILE", help="default: %(default)s")
-    parser.add_argument(
-        "--timed",
-        type=positive_integer,
-        default=3,
-        metavar="N",
-        help="questions of each file to time (default: %(default)s)",
-    )
+    add_count(parser, "--timed", 3, "questions of each file to time")
 
 
 def run(arguments: Namespace) -> None:
-    with pixel_limit(arguments), joined_team() as team:
-        _tune(arguments, team)
+    with process_group() as processes:
+        _tune(arguments, processes)
 
 
-def _tune(arguments: Namespace, team: Team) -> None:
+def _tune(arguments: Namespace, processes: ProcessGroup) -> None:
     if not 0 < arguments.quality <= 1:
         raise ValueError(f"--quality must be a share above 0 and at most 1, such as 0.98; got {arguments.quality}.")
-    questions = team.from_leader(lambda: chosen_questions(arguments, arguments.out, "--out"))
+    questions = processes.from_leader(lambda: chosen_questions(arguments, arguments.out, "--out"))
     tuning.split_questions(questions)
     _require_replaceable(arguments.out)
     config = load_config(chosen_source(arguments))
-    named = named_settings(config, listed_settings(config, arguments) or tuning.usual_candidates(config))
-    examiner = make_examiner(arguments, config, questions, team)
-    candidates = [examiner.contender(name, one) for name, one in named.items()]
-    tuned = tuning.tune(examiner, candidates, questions, arguments.quality, arguments.timed)
-    if not team.leads:
+    named = named_settings(config, pruning_choice(arguments).several(config) or tuning.usual_candidates(config))
+    evaluator = chosen_evaluator(arguments, questions, processes)
+    candidates = [evaluator.candidate(name, one) for name, one in named.items()]
+    tuned = tuning.tune(evaluator, candidates, questions, arguments.quality, arguments.timed)
+    if not processes.leads:
         return
-    found = {
-        **examiner.setup,
-        "hardware": describe(device_of(examiner.model)),
-        "quality": arguments.quality,
-        "without_answers": sum(not question.answers for question in questions),
-        "name": tuned.name,
-        "verdict": tuned.verdict,
-        "tried": tuned.tried,
-    }
+    found = evaluator.summary(questions) | {"quality": arguments.quality}
+    found |= {"name": tuned.name, "verdict": tuned.verdict, "tried": tuned.tried}
     write_pruning(arguments.out, tuned.settings, found)
     result = {"out": str(arguments.out), "pruning": tuned.settings.to_dict(), **found}
     emit(json.dumps(result) if arguments.json else _format(result | {"out": one_line(arguments.out)}))
@@ -82,19 +65,13 @@ def _require_replaceable(path: Path) -> None:
             raise ValueError(f"{path} exists, and holds something other than settings. Give another --out.") from error
 
 
-def _format(result: dict[str, Any]) -> str:
-    body = [
-        [
-            trial["name"],
-            speedup_cell(trial["speedup"]),
-            *(share_cell(trial[half]["share"] if half in trial else None) for half in ("search", "check")),
-        ]
-        for trial in result["tried"]
-    ]
-    lines = [
-        markdown_table(["Settings", "Speed-up", "Share of stock, searched", "Share of stock, kept aside"], body),
-        "",
-    ]
+def _format(result: Json) -> str:
+    def row(trial: Json) -> list[str]:
+        shares = (trial[half]["share"] if half in trial else None for half in ("search", "check"))
+        return [trial["name"], speedup_cell(trial["speedup"]), *map(share_cell, shares)]
+
+    header = ["Settings", "Speed-up", "Share of stock, searched", "Share of stock, kept aside"]
+    lines = [markdown_table(header, [*map(row, result["tried"])]), ""]
     if result["without_answers"]:
         lines.append(f"{result['without_answers']} questions have no answers, and are scored by agreement with stock.")
     if result["verdict"] == tuning.STOCK:

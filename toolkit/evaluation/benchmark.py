@@ -1,61 +1,128 @@
-"""Stock beside pruned. Every round runs all contenders in turn, and ratios are taken within a round."""
+"""Stock beside pruned. Every round runs all candidates in turn, and ratios are taken within a round."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
 from statistics import median
-from typing import Any
 
-from .journal import Journal
-from .timing import Contender, profile_request, time_request
-from .workloads import Workload
+from leanvlm.conversions.loading import load_config
+from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
+from leanvlm.models.pruning.settings import NoPruning
+from leanvlm.processors.media.image_reading import read_image
 
-Round = dict[str, dict[str, float]]  # contender -> part -> seconds
+from ..engine import Engine
+from ..files import Json
+from ..hardware import describe, dtype_name
+from ..loader import Loader, at_revision
+from ..pruning_files import PruningChoice, named_settings
+from .shapes import SHAPES, random_model
+from .timing import Candidate, profile_request, stock_twin, time_request, weight_bytes
+from .work_folder import Journal
+from .workloads import Workload, chat_workload, synthetic_workload, visual_tokens
+
+DEFAULT_QUESTION = "What does this picture show?"
+Round = dict[str, dict[str, float]]  # candidate -> part -> seconds
 
 
 @dataclass(frozen=True)
 class Benchmark:
-    """The first contender is the baseline."""
+    """The first candidate is the baseline."""
 
-    contenders: Sequence[Contender]
+    candidates: Sequence[Candidate]
     workload: Workload
     batch: int
     new_tokens: int
     progress: Callable[[str], None]
 
-    def run(self, rounds: int, journal: Journal) -> list[dict[str, Any]]:
-        for contender in self.contenders:
-            self.progress(f"warming up: {contender.name}")
-            time_request(contender, partial(self.workload, [0]), min(2, self.new_tokens))
-        profiles = [journal.result(f"profile of {one.name}", partial(self._profile, one)) for one in self.contenders]
+    def run(self, rounds: int, journal: Journal) -> list[Json]:
+        for candidate in self.candidates:
+            self.progress(f"warming up: {candidate.name}")
+            time_request(candidate, partial(self.workload, [0]), min(2, self.new_tokens))
+        profiles = [journal.result(f"profile of {one.name}", partial(self._profile, one)) for one in self.candidates]
         times = [journal.result(f"round {index + 1}", partial(self._round, index)) for index in range(rounds)]
         return [
-            {"name": one.name, **profile, **summarise(times, one.name, self.contenders[0].name)}
-            for one, profile in zip(self.contenders, profiles, strict=True)
+            {"name": one.name, **profile, **summarise(times, one.name, self.candidates[0].name)}
+            for one, profile in zip(self.candidates, profiles, strict=True)
         ]
 
-    def _profile(self, contender: Contender) -> dict[str, Any]:
-        self.progress(f"profiling: {contender.name}")
-        return profile_request(contender, self.workload(range(self.batch)))
+    def _profile(self, candidate: Candidate) -> Json:
+        self.progress(f"profiling: {candidate.name}")
+        return profile_request(candidate, self.workload(range(self.batch)))
 
     def _round(self, index: int) -> Round:
-        first = index % len(self.contenders)  # nobody always runs first
-        order = [*self.contenders[first:], *self.contenders[:first]]
+        first = index % len(self.candidates)  # nobody always runs first
+        order = [*self.candidates[first:], *self.candidates[:first]]
         times = {}
-        for contender in order:
-            self.progress(f"round {index + 1}: {contender.name}")
-            times[contender.name] = time_request(contender, partial(self.workload, range(self.batch)), self.new_tokens)
+        for candidate in order:
+            self.progress(f"round {index + 1}: {candidate.name}")
+            times[candidate.name] = time_request(candidate, partial(self.workload, range(self.batch)), self.new_tokens)
         for row in range(self.batch if self.batch > 1 else 0):
             self.progress(f"round {index + 1}: row {row + 1} alone")
-            for contender in order:
-                alone = time_request(contender, partial(self.workload, [row]), 1)["language_model"]
-                times[contender.name]["rows_alone"] = times[contender.name].get("rows_alone", 0.0) + alone
+            for candidate in order:
+                alone = time_request(candidate, partial(self.workload, [row]), 1)["language_model"]
+                times[candidate.name]["rows_alone"] = times[candidate.name].get("rows_alone", 0.0) + alone
         return times
 
 
-def summarise(rounds: Sequence[Round], name: str, baseline: str) -> dict[str, Any]:
+def run_benchmark(
+    name: str,
+    loader: Loader,
+    choice: PruningChoice,
+    say: Callable[[str], None],
+    *,
+    is_shape: bool,
+    revision: str | None,
+    image: str | None,
+    question: str | None,
+    batch: int,
+    rounds: int,
+    new_tokens: int,
+    journal: Path | None,
+) -> Json:
+    """The report on a checkpoint, or on one of `SHAPES`."""
+    picture = read_image(image or str(files("leanvlm") / "sample.png"))
+    config: PrunedConfigMixin
+    if is_shape:
+        config, engine = SHAPES[name].config(), None
+        config._attn_implementation = loader.options.get("attn_implementation")
+        workload = synthetic_workload(config, picture.resize((not image and SHAPES[name].image_size) or picture.size))
+    else:
+        config = load_config(source := at_revision(name, revision))
+        engine = Engine(source, NoPruning(), lazy=True, loader=loader)
+        workload = chat_workload(engine.processor, picture, question or DEFAULT_QUESTION)
+    dtype, inputs = engine.dtype if engine else loader.dtype_for(config), workload(range(batch))
+    settings = named_settings(config, choice.several(config) or [config.pruning_settings()])
+    visual = visual_tokens(config, inputs)
+    setup = {
+        "model": name,
+        "random_weights": is_shape,
+        "image": image,
+        "visual_tokens": visual.tolist(),
+        "text_tokens": (inputs["attention_mask"].sum(1) - visual).tolist(),
+        "new_tokens": new_tokens,
+        "pruning": {name: one.to_dict() for name, one in settings.items()},
+        "hardware": describe(loader.device),
+        "dtype": dtype_name(dtype),
+        "revision": revision,
+        **loader.speed_options,
+        "versions": {name: version(name) for name in ("leanvlm", "torch", "transformers")},
+    }
+    done = Journal(journal, setup)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler logs every start and stop
+    say(f"loading {name}")
+    model = engine.model if engine else random_model(config, loader.device, dtype)
+    candidates = [Candidate("stock", stock_twin(model)), *(Candidate(own, model, one) for own, one in settings.items())]
+    results = Benchmark(candidates, workload, batch, new_tokens, say).run(rounds, done)
+    return {**setup, "rounds": rounds, "weight_bytes": weight_bytes(model), "results": results}
+
+
+def summarise(rounds: Sequence[Round], name: str, baseline: str) -> Json:
     gains = [{part: times[baseline][part] / seconds for part, seconds in times[name].items()} for times in rounds]
-    summary: dict[str, Any] = {
+    summary: Json = {
         "seconds": {part: spread(times[name][part] for times in rounds) for part in gains[0]},
         "speedup": {part: spread(gain[part] for gain in gains) for part in gains[0]},
     }

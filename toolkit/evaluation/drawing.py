@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator, Sequence
 from math import isqrt
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
+from transformers import BaseImageProcessor, BatchFeature
 
-from ..models.pruning.budget import BEFORE_LAYERS
-from ..models.pruning.report import RowReport
-from ..models.pruning.retiling import OVERVIEW_ALONE, Grid, joined
-from ..models.pruning.settings import PruningSettings
-from .token_views import NO_TOKEN, View, views
+from leanvlm.models.common.modeling_pruned import PrunedHead
+from leanvlm.models.pruning.budget import BEFORE_LAYERS
+from leanvlm.models.pruning.report import RowReport
+from leanvlm.models.pruning.settings import PruningSettings
+from leanvlm.models.vision.retiling import OVERVIEW_ALONE, Grid, joined
+from leanvlm.models.vision.tower_settings import EncoderSettings
+from leanvlm.models.vision.vision_encoder import NO_TOKEN, STOCK_ENCODER
 
 KEPT, MERGED, DROPPED, SKIPPED = range(4)
 NAMES = ("kept", "merged", "dropped", "skipped")
@@ -22,14 +25,43 @@ LINE = (230, 159, 0)
 EDGE, GAP, CAPTION, PER_ROW = 480, 12, 26, 2  # pixels, and panels in a row
 
 
+class View(NamedTuple):
+    """An image as tiles, and the column of the token for each of their cells."""
+
+    tiles: Tensor  # (tiles, 3, height, width), row by row and then the overview
+    grid: Grid
+    columns: Tensor  # (tiles, rows, columns)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The height and width of the joined tiles."""
+        rows, columns = (1, 1) if self.grid == OVERVIEW_ALONE else self.grid
+        return rows * self.tiles.shape[2], columns * self.tiles.shape[3]
+
+
+def views(model: PrunedHead, inputs: BatchFeature, settings: PruningSettings, report: RowReport) -> tuple[View, View]:
+    """The image as the processor gave it, and as it was encoded."""
+    encoder, columns = model.model, report.visual.cpu()
+    image, *others = encoder.split_media(encoder.separate_media(inputs)[1]["image"])
+    if others:
+        raise ValueError("The prompt does not say how the tiles lie, so they cannot be drawn. Check the tokenizer.")
+
+    def view(settings: EncoderSettings, skipped: Tensor | None) -> View:
+        shown = None if skipped is None else ~torch.isin(columns, skipped.cpu())
+        cells, grid = encoder.token_map(image, len(columns), shown)
+        return View(encoder.tile_pixels(image, settings), grid, columns[cells].where(cells != NO_TOKEN, NO_TOKEN))
+
+    return view(STOCK_ENCODER, None), view(model.config.resolve_pruning(settings).encoder, report.skipped)
+
+
 class Panel(NamedTuple):
     caption: str
     view: View
     fates: Tensor  # (tiles, rows, columns): for each token or patch, one of KEPT, MERGED, DROPPED and SKIPPED
 
 
-def panels(model: Any, inputs: Any, settings: PruningSettings, report: RowReport) -> list[Panel]:
-    """For a request with one image: the processor's tiles, what the tower ran on, and each stage after it."""
+def panels(model: PrunedHead, inputs: BatchFeature, settings: PruningSettings, report: RowReport) -> list[Panel]:
+    """For a request with one image: the processor's tiles, what was encoded, and each stage after it."""
     given, seen = views(model, inputs, settings, report)
     untouched = _untouched(given)
     if len(seen.tiles) < len(given.tiles):
@@ -37,7 +69,7 @@ def panels(model: Any, inputs: Any, settings: PruningSettings, report: RowReport
     result = [Panel(f"Processor: {_tiles(given)}, {len(report.visual)} tokens", given, untouched)]
     if report.patch_work is not None:
         caption = f"Tower: {_tiles(seen)}, {report.tower_keep:.0%} of the patches"
-        result.append(Panel(caption, seen, _patch_fates(seen, report)))
+        result.append(Panel(caption, seen, _patch_fates(seen, report.visual, report.patch_work)))
     return [*result, *_stages(seen, report)]
 
 
@@ -49,8 +81,8 @@ def _tiles(view: View) -> str:
     return "the whole image" if view.grid == OVERVIEW_ALONE else "{} x {} tiles and the overview".format(*view.grid)
 
 
-def _patch_fates(view: View, report: RowReport) -> Tensor:
-    work = report.patch_work.cpu()[torch.searchsorted(report.visual.cpu(), view.columns)]  # type: ignore[union-attr]
+def _patch_fates(view: View, visual: Tensor, patch_work: Tensor) -> Tensor:
+    work = patch_work.cpu()[torch.searchsorted(visual.cpu(), view.columns)]
     work = work.unflatten(-1, (isqrt(work.shape[-1]), -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
     return torch.where(work == 1, KEPT, torch.where(work > 0, MERGED, SKIPPED))
 
@@ -68,7 +100,7 @@ def _stages(view: View, report: RowReport) -> Iterator[Panel]:
         yield Panel(f"{when}: {len(stage.kept)} kept{merged}, {len(stage.dropped)} dropped", view, fates)
 
 
-def draw(panels: Sequence[Panel], image_processor: Any, aspect: float, title: str) -> Image.Image:
+def draw(panels: Sequence[Panel], image_processor: BaseImageProcessor, aspect: float, title: str) -> Image.Image:
     """`aspect` is the width over the height at which to show the tiles, which the processor may have stretched."""
     aspect = min(max(aspect, 1 / 3), 3)
     size = round(EDGE * min(aspect, 1)), round(EDGE / max(aspect, 1))
@@ -89,13 +121,11 @@ def draw(panels: Sequence[Panel], image_processor: Any, aspect: float, title: st
     return sheet
 
 
-def _picture(panel: Panel, image_processor: Any, size: tuple[int, int]) -> Image.Image:
+def _picture(panel: Panel, image_processor: BaseImageProcessor, size: tuple[int, int]) -> Image.Image:
     """The tiles, and beside them the overview at half their size."""
     pixels, grid = panel.view.tiles.float().cpu(), panel.view.grid
-    if image_processor.do_normalize:
-        spread, mean = (
-            torch.tensor(part).view(-1, 1, 1) for part in (image_processor.image_std, image_processor.image_mean)
-        )
+    if (settings := image_processor.to_dict()).get("do_normalize"):
+        spread, mean = (torch.tensor(settings[name]).view(-1, 1, 1) for name in ("image_std", "image_mean"))
         pixels = pixels * spread + mean
     if grid == OVERVIEW_ALONE:
         return _tinted(pixels[0], panel.fates[0], (1, 1), size)
@@ -112,11 +142,6 @@ def _tinted(pixels: Tensor, fates: Tensor, grid: Grid, size: tuple[int, int]) ->
     image = Image.alpha_composite(image.resize(size, Image.Resampling.LANCZOS).convert("RGBA"), tints).convert("RGB")
     pen, (width, height) = ImageDraw.Draw(image), size
     for row, column in np.ndindex(grid):
-        corners = (
-            column * width / grid[1],
-            row * height / grid[0],
-            (column + 1) * width / grid[1],
-            (row + 1) * height / grid[0],
-        )
-        pen.rectangle((corners[0], corners[1], corners[2] - 1, corners[3] - 1), outline=LINE)
+        left, top = column * width / grid[1], row * height / grid[0]
+        pen.rectangle((left, top, (column + 1) * width / grid[1] - 1, (row + 1) * height / grid[0] - 1), outline=LINE)
     return image

@@ -1,26 +1,31 @@
 """Our models as lmms-eval calls them. Its own `huggingface` model would load them without their heads."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
 from accelerate import PartialState
 from lmms_eval.api.model import lmms
 
-from ..answering.answerer import Answerer, Sources
-from ..conversions.hub_source import with_options
-from ..conversions.loading import load, load_config, load_processor, own_or_auto
-from ..conversions.quantized import fixed_dtype
-from ..hardware import pick_device, pick_dtype
-from ..processors.chat_inputs import Dialogue
-from ..processors.image_files import IMAGE_SUFFIXES
+from leanvlm.processors.chat_inputs import Dialogue
+from leanvlm.processors.media.image_files import IMAGE_SUFFIXES
+
+from ..engine import Engine
+from ..files import Json
+from ..preprocessing import Sources
 from ..pruning_files import read_pruning
 
 DECODING = ("max_new_tokens", "num_beams", "do_sample", "temperature", "top_p", "top_k")
 DEFAULT_STOP = "\n\n"  # lmms-eval gives it to every task that names none, and its own models do not stop there
 AUDIO_SUFFIXES = {".wav", ".mp3", ".m4a", ".aac", ".flac", ".ogg", ".opus"}
+ToVisuals = Callable[[object], list[Any] | None]
+Arguments = tuple[str, Json, ToVisuals, int, str, str]  # question, decoding options, its media, index, task and split
+
+
+class Instance(Protocol):
+    args: Arguments
 
 
 class LeanVLM(lmms):
@@ -41,50 +46,44 @@ class LeanVLM(lmms):
         dtype: str = "auto",
         max_batch_size: int | None = None,
         revision: str | None = None,
-        **fields: Any,
+        **fields: object,
     ) -> None:
         super().__init__()
         if pruning is not None and fields:
             raise ValueError(f"Give either the file {pruning} or the settings {', '.join(fields)}, not both.")
-        source = with_options(pretrained, revision=revision)
-        config, processes = load_config(source), PartialState()
-        settings = fields or own_or_auto(config) if pruning is None else read_pruning(pruning)
-        self.device = processes.device if processes.num_processes > 1 else pick_device(device or "auto")
-        chosen = fixed_dtype(config, dtype) or pick_dtype(self.device, config.dtype, dtype)
-        self.model = load(source, settings, dtype=chosen, device_map=self.device)
-        self.answerer, self.batch_size = Answerer(config, load_processor(source)), int(batch_size)
+        processes, settings = PartialState(), (fields or None) if pruning is None else read_pruning(pruning)
+        place = processes.device if processes.num_processes > 1 else device
+        self.engine = self.answerer = Engine(pretrained, settings, device=place, dtype=dtype, revision=revision)
+        self.model, self.device, self.batch_size = self.engine.model, self.engine.loader.device, int(batch_size)
 
-    def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        return [
-            answer for batch in self._batches([request.args for request in requests]) for answer in self._answers(batch)
-        ]
+    def generate_until(self, requests: Sequence[Instance]) -> list[str]:
+        return [text for batch in self._batches([one.args for one in requests]) for text in self._answers(batch)]
 
-    def _batches(self, requests: Sequence[Any]) -> Iterator[Sequence[Any]]:
+    def _batches(self, requests: Sequence[Arguments]) -> Iterator[Sequence[Arguments]]:
         """Neighbours that decode alike."""
         for _, alike in groupby(requests, lambda request: request[1]):
             run = [*alike]
             yield from (run[start : start + self.batch_size] for start in range(0, len(run), self.batch_size))
 
-    def _answers(self, batch: Sequence[Any]) -> list[str]:
+    def _answers(self, batch: Sequence[Arguments]) -> list[str]:
         asked = batch[0][1]
-        options = {"max_new_tokens": self.answerer.max_new_tokens, "do_sample": bool(asked.get("temperature"))}
+        options: Json = {"do_sample": bool(asked.get("temperature"))}
         options |= {name: asked[name] for name in DECODING if asked.get(name)}
-        inputs = self.answerer.inputs([self._dialogue(*request) for request in batch])
-        rows = self.model.generate(**inputs.to(self.device, self.model.dtype), **options)
-        texts = self.answerer.processor.batch_decode(rows[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        inputs = self.engine.inputs([self._dialogue(*request) for request in batch])
+        texts = [reply.text for reply in self.engine.generate(self.engine.encode(inputs), **options)]
         until = asked.get("until") or []
         for stop in [until] if isinstance(until, str) else until:
             if stop and stop != DEFAULT_STOP:
-                texts = [text.strip().partition(stop)[0] for text in texts]
+                texts = [text.partition(stop)[0] for text in texts]
         return [text.strip() for text in texts]
 
-    def _dialogue(self, question: str, _: Any, to_visuals: Any, index: int, task: str, split: str) -> Dialogue:
+    def _dialogue(self, question: str, _: Json, to_visuals: ToVisuals, index: int, task: str, split: str) -> Dialogue:
         """A task may mark the images' places, but they come first."""
         visuals = to_visuals(self.task_dict[task][split][index]) or []
         sources = Sources(*([one for one in visuals if _kind(one) == kind] for kind in Sources._fields))
-        return Dialogue(self.answerer.read(sources), [question.replace("<image>", "").strip()])
+        return Dialogue(self.engine.read(sources), [question.replace("<image>", "").strip()])
 
-    def loglikelihood(self, requests: Sequence[Any]) -> Any:
+    def loglikelihood(self, requests: Sequence[Instance]) -> NoReturn:
         raise NotImplementedError("leanvlm answers only tasks whose output_type is generate_until.")
 
     generate_until_multi_round = loglikelihood

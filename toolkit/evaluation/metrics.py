@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from types import MappingProxyType
 from typing import NamedTuple
 
 from .terms import Term, folded, is_unspaced, quantity, terms
@@ -92,15 +91,13 @@ class Metric(NamedTuple):
     new_tokens: int = SHORT_TOKENS  # the longest reply, unless the caller says otherwise
 
 
-METRICS: Mapping[str, Metric] = MappingProxyType(
-    {
-        "yesno": Metric(
-            "{question} Answer yes or no.",
-            same_yes_or_no,
-            lambda one, other: same_yes_or_no(one, other) or same_reply(one, other),
-        ),
-        "contains": Metric(SHORT_ANSWER, contains),
-        "relaxed": Metric(SHORT_ANSWER, relaxed),
-        "words": Metric("{question}", words, words, LONG_TOKENS),
-    }
-)
+def _agree_on_yes_or_no(one: str, other: str) -> bool:
+    return same_yes_or_no(one, other) or same_reply(one, other)
+
+
+METRICS: Mapping[str, Metric] = {
+    "yesno": Metric("{question} Answer yes or no.", same_yes_or_no, _agree_on_yes_or_no),
+    "contains": Metric(SHORT_ANSWER, contains),
+    "relaxed": Metric(SHORT_ANSWER, relaxed),
+    "words": Metric("{question}", words, words, LONG_TOKENS),
+}

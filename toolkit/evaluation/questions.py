@@ -8,8 +8,9 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from ..json_lines import file_named, numbered_lines, parse_object, refuse_slips
-from ..processors.image_reading import read_image
+from leanvlm.processors.media.image_reading import read_image
+
+from ..files import Json, file_named, numbered_lines, parse_object, refuse_slips
 from .metrics import METRICS, bag_of_words, yes_or_no
 
 DEFAULT_METRIC = "contains"
@@ -61,7 +62,7 @@ def _group_names(paths: Sequence[Path]) -> list[str]:
     return next(names for names in choices if len(set(names)) == len(paths))
 
 
-def _fields(line: str) -> dict[str, Any]:
+def _fields(line: str) -> Json:
     fields = parse_object(line, parse_float=str, parse_int=str)  # so that 30.90 keeps its zero
     refuse_slips(fields, FIELDS)
     for name in ("image", "question", *fields.keys() & {"prompt"}):
@@ -70,7 +71,7 @@ def _fields(line: str) -> dict[str, Any]:
     return fields
 
 
-def _question(fields: dict[str, Any], path: Path, number: int, group: str, digests: dict[Path, str]) -> Question:
+def _question(fields: Json, path: Path, number: int, group: str, digests: dict[Path, str]) -> Question:
     metric = DEFAULT_METRIC if fields.get("metric") is None else fields["metric"]
     if not isinstance(metric, str) or metric not in METRICS:
         raise ValueError(f"unknown metric {metric!r}. Valid: {', '.join(METRICS)}.")

@@ -1,16 +1,24 @@
-"""From replies and times to figures with intervals."""
+"""From replies and times to figures with intervals, and to a plot of score against time."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
+from operator import itemgetter
+from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
-from .examiner import Reply
+from leanvlm.conversions.staging import staged
+
+from ..files import Json, require_writable
+from ..processes import Item
+from .evaluator import StoredReply
 from .questions import Question, by_group
 
 DRAWS = 4000
 PRIOR = 0.5  # the weight of one imagined loss and one imagined gain
+FORMATS = (".png", ".svg", ".pdf")
+MARKERS = "osD^vP<X>*h"
 
 
 def paired_share(ours: Sequence[float], stock: Sequence[float], images: Sequence[str]) -> dict[str, float] | None:
@@ -30,10 +38,8 @@ def paired_share(ours: Sequence[float], stock: Sequence[float], images: Sequence
     return {"value": value, "low": min(value, float(low)), "high": max(value, float(high))}
 
 
-def quality(questions: Sequence[Question], ours: Sequence[Reply], stock: Sequence[Reply]) -> dict[str, Any]:
-    rows = [
-        (question, own["text"], theirs["text"]) for question, own, theirs in zip(questions, ours, stock, strict=True)
-    ]
+def quality(questions: Sequence[Question], ours: Sequence[StoredReply], stock: Sequence[StoredReply]) -> Json:
+    rows = [(one, own["text"], theirs["text"]) for one, own, theirs in zip(questions, ours, stock, strict=True)]
     right = [question.score(own, theirs) for question, own, theirs in rows]
     stock_right = [question.score(theirs, theirs) for question, _, theirs in rows]
     share = paired_share(right, stock_right, [question.image_digest for question in questions])
@@ -45,11 +51,11 @@ def quality(questions: Sequence[Question], ours: Sequence[Reply], stock: Sequenc
         "score": fmean(right),
         "share": share,
         "agreement": fmean(question.agree(own, theirs) for question, own, theirs in rows),
-        **{name: fmean(reply[name] for reply in ours) for name in ("cache_bytes", "keep", "tower_keep")},
+        **{name: fmean(map(itemgetter(name), ours)) for name in ("cache_bytes", "keep", "tower_keep")},
     }
 
 
-def speed(ours: Sequence[float], stock: Sequence[float]) -> dict[str, Any]:
+def speed(ours: Sequence[float], stock: Sequence[float]) -> Json:
     """The mean time, and the ratio of the total times with its range over the questions."""
     if not ours:
         return {"timed": 0, "seconds": None, "speedup": None}
@@ -60,19 +66,19 @@ def speed(ours: Sequence[float], stock: Sequence[float]) -> dict[str, Any]:
 
 def scoreboard(
     questions: Sequence[Question],
-    replies: dict[str, list[Reply]],
+    replies: dict[str, list[StoredReply]],
     timed: Sequence[Question],
     times: dict[str, list[float]],
-) -> list[dict[str, Any]]:
+) -> list[Json]:
     """A result for each name in `replies`, whose first is the stock model: in all, and for each file under `sets`."""
     stock = next(iter(replies))
 
-    def figures(name: str, group: str | None) -> dict[str, Any]:
-        def within(values: Sequence[Any], asked: Sequence[Question]) -> list[Any]:
+    def figures(name: str, group: str | None) -> Json:
+        def within(values: Sequence[Item], asked: Sequence[Question]) -> list[Item]:
             return [value for value, question in zip(values, asked, strict=True) if group in (None, question.group)]
 
         return {
-            **quality(*(within(values, questions) for values in (questions, replies[name], replies[stock]))),
+            **quality(within(questions, questions), *(within(replies[one], questions) for one in (name, stock))),
             **speed(within(times[name], timed), within(times[stock], timed)),
         }
 
@@ -80,3 +86,31 @@ def scoreboard(
         {"name": name, **figures(name, None), "sets": {group: figures(name, group) for group in by_group(questions)}}
         for name in replies
     ]
+
+
+def require_plottable(path: Path) -> None:
+    if find_spec("matplotlib") is None:
+        raise ValueError("Plotting needs matplotlib. Run: pip install matplotlib")
+    if path.suffix.lower() not in FORMATS:
+        raise ValueError(f"Cannot plot to {path}. End its name in one of: {', '.join(FORMATS)}.")
+    require_writable(path)
+
+
+def plot_scores(results: Sequence[Json], title: str, path: Path) -> None:
+    """The first result is the stock model's. Bars are the paired intervals, scaled by its score."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 4.8), layout="constrained")
+    axes, stock = figure.subplots(), 100 * results[0]["score"]
+    axes.axhline(stock, color="grey", linewidth=0.8, linestyle="--")
+    for index, result in enumerate(results):
+        share = result["share"] if index else None
+        bars = share and [[stock * (share["value"] - share["low"])], [stock * (share["high"] - share["value"])]]
+        point, marker = (result["seconds"], 100 * result["score"]), MARKERS[index % len(MARKERS)]
+        axes.errorbar(*point, bars, label=result["name"], marker=marker, linestyle="none", elinewidth=0.8, capsize=2)
+    axes.set(xlabel="seconds from image file to finished answer", ylabel="score, %", xlim=(0, None))
+    axes.set_title(title, parse_math=False)
+    axes.grid(alpha=0.25)
+    figure.legend(loc="outside right upper", fontsize="small", frameon=False)
+    with staged(path) as partial:
+        figure.savefig(partial, dpi=110)

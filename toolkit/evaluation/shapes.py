@@ -1,21 +1,30 @@
 """Named architectures with random weights. Time and memory depend on a model's shape, not on what it has learnt."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from transformers import CLIPVisionConfig, LlamaConfig
 from transformers.initialization import no_init_weights
 
-from ..models.families import find_family
-from ..models.idefics3.configuration_idefics3 import LeanIdefics3Config
-from ..models.llava.configuration_llava import LeanLlavaConfig
-from ..models.megrezo.configuration_megrezo import MegrezOConfig
+from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
+from leanvlm.models.common.modeling_pruned import PrunedHead
+from leanvlm.models.families import find_family
+from leanvlm.models.idefics3.configuration_idefics3 import LeanIdefics3Config
+from leanvlm.models.llava.configuration_llava import LeanLlavaConfig
+from leanvlm.models.megrezo.configuration_megrezo import MegrezOConfig
+
+from ..files import Json
 
 POOL_SIZE = 1 << 24
 
 
+def _layers(width: int, mlp_width: int, depth: int, head_size: int) -> Json:
+    sizes = {"hidden_size": width, "intermediate_size": mlp_width}
+    return sizes | {"num_hidden_layers": depth, "num_attention_heads": width // head_size}
+
+
 class Shape(NamedTuple):
-    """LLaVA-1.5 at some width: 32 language layers, 24 tower layers and 576 visual tokens."""
+    """LLaVA-1.5 at some width: 32 decoder layers, 24 encoder layers and 576 visual tokens."""
 
     width: int
     mlp_width: int
@@ -23,33 +32,19 @@ class Shape(NamedTuple):
     image_size: tuple[int, int] | None = None  # to which the sample image is scaled
 
     def config(self) -> LeanLlavaConfig:
-        text = LlamaConfig(
-            hidden_size=self.width,
-            intermediate_size=self.mlp_width,
-            num_hidden_layers=32,
-            num_attention_heads=self.width // 128,
-            vocab_size=32064,
-            max_position_embeddings=4096,
-            rms_norm_eps=1e-5,
-        )
-        tower = CLIPVisionConfig(
-            hidden_size=self.tower_width,
-            intermediate_size=4 * self.tower_width,
-            num_hidden_layers=24,
-            num_attention_heads=self.tower_width // 64,
-            image_size=336,
-            patch_size=14,
-        )
-        return LeanLlavaConfig(text_config=text, vision_config=tower, image_token_index=32000, dtype=torch.float16)
+        text = _layers(self.width, self.mlp_width, 32, 128) | {"vocab_size": 32064, "max_position_embeddings": 4096}
+        vision = _layers(self.tower_width, 4 * self.tower_width, 24, 64) | {"image_size": 336, "patch_size": 14}
+        llama, tower = LlamaConfig(**text, rms_norm_eps=1e-5), CLIPVisionConfig(**vision)
+        return LeanLlavaConfig(text_config=llama, vision_config=tower, image_token_index=32000, dtype=torch.float16)
 
 
 class MegrezShape(NamedTuple):
-    """Megrez-3B-Omni, whose towers are the config's defaults. The image's size is that of its authors' speed test."""
+    """Megrez-3B-Omni, whose encoders are the config's defaults. The image's size is that of its authors' speed test."""
 
     image_size: tuple[int, int] = (720, 1480)
 
     def config(self) -> MegrezOConfig:
-        sizes = {"hidden_size": 2560, "intermediate_size": 7168, "num_attention_heads": 40, "num_key_value_heads": 10}
+        sizes = _layers(2560, 7168, 32, 64) | {"num_key_value_heads": 10}
         return MegrezOConfig(**sizes, vocab_size=122880, max_position_embeddings=4096, dtype=torch.bfloat16)
 
 
@@ -63,27 +58,12 @@ class SmolVLMShape(NamedTuple):
     image_size: tuple[int, int] | None = None
 
     def config(self) -> LeanIdefics3Config:
-        text = LlamaConfig(
-            hidden_size=self.width,
-            intermediate_size=8 * self.width // 3,
-            num_hidden_layers=self.depth,
-            num_attention_heads=self.width // 64,
-            num_key_value_heads=self.width // 192,
-            vocab_size=49280,
-            max_position_embeddings=8192,
-            rms_norm_eps=1e-5,
-        )
-        tower = {"hidden_size": self.tower_width, "intermediate_size": 4 * self.tower_width}
-        tower |= {"num_hidden_layers": self.tower_depth, "num_attention_heads": self.tower_width // 64}
-        return LeanIdefics3Config(
-            text_config=text,
-            vision_config=tower | {"image_size": 512, "patch_size": 16},
-            scale_factor=4,
-            image_token_id=1,
-            pad_token_id=0,
-            dtype=torch.bfloat16,
-            pruning={"method": "auto"},
-        )
+        text = _layers(self.width, 8 * self.width // 3, self.depth, 64) | {"num_key_value_heads": self.width // 192}
+        llama = LlamaConfig(**text, vocab_size=49280, max_position_embeddings=8192, rms_norm_eps=1e-5)
+        tower = _layers(self.tower_width, 4 * self.tower_width, self.tower_depth, 64)
+        parts: Json = {"text_config": llama, "vision_config": tower | {"image_size": 512, "patch_size": 16}}
+        parts |= {"scale_factor": 4, "image_token_id": 1, "pad_token_id": 0}
+        return LeanIdefics3Config(**parts, dtype=torch.bfloat16, pruning={"method": "auto"})
 
 
 SHAPES: dict[str, Shape | MegrezShape | SmolVLMShape] = {
@@ -97,7 +77,7 @@ SHAPES: dict[str, Shape | MegrezShape | SmolVLMShape] = {
 
 
 @torch.no_grad()
-def random_model(config: Any, device: torch.device, dtype: torch.dtype) -> Any:
+def random_model(config: PrunedConfigMixin, device: torch.device, dtype: torch.dtype) -> PrunedHead:
     """Weights are slices of one seeded pool, since drawing seven billion numbers would take minutes."""
     with no_init_weights(), device:
         model = find_family(config.model_type).model._from_config(config, dtype=dtype)

@@ -8,7 +8,7 @@ from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from accelerate.hooks import add_hook_to_module
@@ -18,24 +18,27 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from transformers import BatchFeature, PreTrainedModel
 from transformers.generation import BaseStreamer
 
+from leanvlm.models.common.generation_pruned import LeanGenerateOutput
+from leanvlm.models.common.modeling_pruned import ModelInputs, PrunedBackbone, PrunedHead
+from leanvlm.models.families import find_family
+from leanvlm.models.pruning.rows import PROFILER_LABEL
+from leanvlm.models.pruning.settings import NoPruning, PruningSettings
+
+from ..files import Json
 from ..hardware import device_of, devices_of, synchronize, to_model
-from ..models.common.modeling_pruned import PrunedBackbone
-from ..models.families import find_family
-from ..models.pruning.rows import PROFILER_LABEL
-from ..models.pruning.settings import NoPruning, PruningSettings
 
 PREFILL_LABEL = "leanvlm::prefill"
 
 
-class Contender(NamedTuple):
+class Candidate(NamedTuple):
     """A model, and the settings to call it with. The stock class takes none."""
 
     name: str
-    model: Any
+    model: PrunedHead
     settings: PruningSettings | None = None
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, PruningSettings]:
         return {} if self.settings is None else {"pruning": self.settings}
 
 
@@ -60,10 +63,10 @@ class TokenClock(BaseStreamer):
             self.inner.end()
 
 
-def stock_twin(model: Any) -> Any:
+def stock_twin(model: PrunedHead) -> PrunedHead:
     """transformers' own class on the very same tensors, so that a comparison takes no second copy of the weights.
 
-    For a family that transformers lacks, it is ours with pruning off, which runs the stock tower and Llama.
+    For a family that transformers lacks, it is ours with pruning off, which runs the stock encoder and Llama.
     """
     family, config = find_family(model.config.model_type), copy(model.config)
     if family.name == "idefics3" and model.device.type == "meta":
@@ -110,36 +113,36 @@ def wait_for(model: PreTrainedModel) -> None:
         synchronize(device)
 
 
-def _run_tower(contender: Contender, inputs: BatchFeature) -> dict[str, Any]:
+def _encode(candidate: Candidate, inputs: BatchFeature) -> ModelInputs:
     """Encode the images as `generate` would, and return the inputs that then go to the language model."""
-    backbone = contender.model.model
+    backbone = candidate.model.model
     if isinstance(backbone, PrunedBackbone):
         rest, media = backbone.separate_media(inputs)
-        return rest | {"mm_encoder_outputs": backbone.encode_media(rest, media, contender.settings or NoPruning())}
+        return rest | {"mm_encoder_outputs": backbone.encode_media(rest, media, candidate.settings or NoPruning())}
     names = signature(backbone.get_image_features).parameters.keys() & inputs.keys()
     images = backbone.get_image_features(**{name: inputs[name] for name in names}, return_dict=True)
     names -= {"image_grid_thw"}  # Qwen-VL's positions come from it
     return {**{name: inputs[name] for name in inputs.keys() - names}, "mm_encoder_outputs": {"image": images}}
 
 
-def _generate(contender: Contender, inputs: dict[str, Any], new_tokens: int, **options: Any) -> Any:
+def _generate(candidate: Candidate, inputs: ModelInputs, new_tokens: int, **options: object) -> LeanGenerateOutput:
     greedy = {"do_sample": False, "num_beams": 1, "min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
-    return contender.model.generate(**inputs, **contender.options, **greedy, **options)
+    return candidate.model.generate(**inputs, **candidate.options, **greedy, **options)
 
 
 @torch.no_grad()
-def time_request(contender: Contender, prepare: Callable[[], BatchFeature], new_tokens: int) -> dict[str, float]:
+def time_request(candidate: Candidate, prepare: Callable[[], BatchFeature], new_tokens: int) -> dict[str, float]:
     """Seconds for each part of the time to the first token, and for a decoding step."""
-    model, clock = contender.model, TokenClock()
+    model, clock = candidate.model, TokenClock()
     wait_for(model)
     start = perf_counter()
     inputs = to_model(prepare(), model)
     wait_for(model)
     prepared = perf_counter()
-    encoded = _run_tower(contender, inputs)
+    encoded = _encode(candidate, inputs)
     wait_for(model)
     seen = perf_counter()
-    _generate(contender, encoded, new_tokens, streamer=clock)
+    _generate(candidate, encoded, new_tokens, streamer=clock)
     times = {
         "image_processing": prepared - start,
         "tower": seen - prepared,
@@ -152,46 +155,43 @@ def time_request(contender: Contender, prepare: Callable[[], BatchFeature], new_
 
 
 @torch.no_grad()
-def profile_request(contender: Contender, inputs: BatchFeature) -> dict[str, Any]:
+def profile_request(candidate: Candidate, inputs: BatchFeature) -> Json:
     """What a stopwatch cannot see, from one profiled run up to the first token."""
-    model = contender.model
-    options = {"return_dict_in_generate": True} if contender.settings is None else {"output_pruning": True}
+    model = candidate.model
+    options = {"return_dict_in_generate": True} if candidate.settings is None else {"output_pruning": True}
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if device_of(model).type == "cuda" else [])]
     inputs = to_model(inputs, model)
     with profile(activities=activities, profile_memory=True) as profiler:
-        encoded = _run_tower(contender, inputs)
+        encoded = _encode(candidate, inputs)
         wait_for(model)
         with record_function(PREFILL_LABEL):
-            outputs = _generate(contender, encoded, 1, use_cache=True, **options)
+            outputs = _generate(candidate, encoded, 1, use_cache=True, **options)
             wait_for(model)
     events = trace_events(profiler)
     return {
-        "keep": 1.0 if contender.settings is None else outputs.pruning[0].keep,
+        "keep": outputs["pruning"][0].keep if candidate.settings else 1.0,
         "cache_bytes": sum(layer.keys.nbytes + layer.values.nbytes for layer in outputs.cache.layers),
         "peak_bytes": peak_bytes(events, device_of(model)),
         "pruning_share": _duration(events, PROFILER_LABEL) / _duration(events, PREFILL_LABEL),
     }
 
 
-def trace_events(profiler: profile) -> list[dict[str, Any]]:
+def trace_events(profiler: profile) -> list[Json]:
     with TemporaryDirectory() as folder:
         trace = Path(folder) / "trace.json"
         profiler.export_chrome_trace(str(trace))
         return json.loads(trace.read_text(encoding="utf-8"))["traceEvents"]
 
 
-def _duration(events: list[dict[str, Any]], label: str) -> float:
+def _duration(events: list[Json], label: str) -> float:
     """On the host or on the device, whichever took longer."""
     spans = [event for event in events if event.get("name") == label]
-    return max(
-        sum(span["dur"] for span in spans if span["cat"] == kind) for kind in ("user_annotation", "gpu_user_annotation")
-    )
+    kinds = "user_annotation", "gpu_user_annotation"
+    return max(sum(span["dur"] for span in spans if span["cat"] == kind) for kind in kinds)
 
 
-def peak_bytes(events: list[dict[str, Any]], device: torch.device) -> int | None:
+def peak_bytes(events: list[Json], device: torch.device) -> int | None:
     """The most tensor memory held at once, beyond the weights and inputs. None if the device reports none."""
     changes = sorted((event for event in events if event.get("name") == "[memory]"), key=lambda event: event["ts"])
-    sizes = [
-        event["args"]["Bytes"] for event in changes if (event["args"]["Device Type"] == 0) == (device.type == "cpu")
-    ]
+    sizes = [one["args"]["Bytes"] for one in changes if (one["args"]["Device Type"] == 0) == (device.type == "cpu")]
     return max(accumulate(sizes), default=None)

@@ -3,13 +3,18 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from random import Random
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..models.pruning.settings import NoPruning, PruningSettings
-from .examiner import Examiner
+from leanvlm.conversions.loading import own_or_auto
+from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
+from leanvlm.models.pruning.downscale import Downscale
+from leanvlm.models.pruning.settings import NoPruning, PruningSettings
+
+from ..files import Json
+from .evaluator import Evaluator
 from .questions import Question, by_group, by_image, spread_sample
 from .scoreboard import quality, speed
-from .timing import Contender
+from .timing import Candidate
 
 CONFIRMED, TOO_FEW, REFUTED, STOCK = "confirmed", "too few questions", "refuted", "stock"
 LEAST_GAIN = 1.05  # a smaller speed-up is within the noise of a few timings
@@ -31,10 +36,16 @@ class Tuned(NamedTuple):
     name: str
     settings: PruningSettings
     verdict: str
-    tried: list[dict[str, Any]]  # from the fastest on; the last is the choice, unless that is the stock model
+    tried: list[Json]  # from the fastest on; the last is the choice, unless that is the stock model
 
 
-def usual_candidates(config: Any) -> list[PruningSettings]:
+def baselines(config: PrunedConfigMixin) -> list[PruningSettings]:
+    """What `eval` compares by default."""
+    downscaled = [Downscale(tiles=tiles) for tiles in (2, 1) if config.tiled]
+    return [*map(config.pruning_settings, (own_or_auto(config), *downscaled))]
+
+
+def usual_candidates(config: PrunedConfigMixin) -> list[PruningSettings]:
     candidates = []
     for values in FOR_TILES if config.tiled else FOR_WHOLE_IMAGES:
         with suppress(ValueError):  # a budget that so few layers cannot meet
@@ -56,19 +67,19 @@ def split_questions(questions: Sequence[Question]) -> tuple[list[Question], list
 
 
 def tune(
-    examiner: Examiner, candidates: Sequence[Contender], questions: Sequence[Question], target: float, timed: int
+    evaluator: Evaluator, candidates: Sequence[Candidate], questions: Sequence[Question], target: float, timed: int
 ) -> Tuned:
     """Take the fastest candidate that reaches `target` on one half, unless the other half proves that it does not."""
     search, check = split_questions(questions)
-    times = examiner.times([examiner.stock, *candidates], spread_sample(search, timed))
+    times = evaluator.times([evaluator.stock, *candidates], spread_sample(search, timed))
 
-    def measured(candidate: Contender, asked: Sequence[Question]) -> dict[str, Any]:
-        replies = examiner.replies([examiner.stock, candidate], asked)
-        return quality(asked, replies[candidate.name], replies[examiner.stock.name])
+    def measured(candidate: Candidate, asked: Sequence[Question]) -> Json:
+        replies = evaluator.replies([evaluator.stock, candidate], asked)
+        return quality(asked, replies[candidate.name], replies[evaluator.stock.name])
 
     tried = []
     for candidate in sorted(candidates, key=lambda one: sum(times[one.name])):
-        trial = {"name": candidate.name, **speed(times[candidate.name], times[examiner.stock.name])}
+        trial = {"name": candidate.name, **speed(times[candidate.name], times[evaluator.stock.name])}
         if trial["speedup"]["value"] < LEAST_GAIN:
             break
         tried.append(trial)

@@ -1,27 +1,21 @@
 """The inputs of a benchmark. A workload prepares any of its rows, as one batch, from the decoded image."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
+import transformers
 from PIL.Image import Image
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Split
 from torch.nn.utils.rnn import pad_sequence
-from transformers import (
-    BatchFeature,
-    CLIPImageProcessorPil,
-    Idefics3Config,
-    Idefics3ImageProcessorPil,
-    Idefics3Processor,
-    PreTrainedTokenizerFast,
-)
+from transformers import BatchFeature, Idefics3Processor, PreTrainedTokenizerFast, ProcessorMixin
 
-from ..processors.chat_inputs import chat_inputs
-from ..processors.image_processing_megrezo import MegrezOImageProcessor
-from ..processors.megrezo_markers import SPELLINGS
-from ..processors.processing_megrezo import MegrezOProcessor
+from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
+from leanvlm.processors.chat_inputs import chat_inputs
+from leanvlm.processors.image_processing_megrezo import MegrezOImageProcessor
+from leanvlm.processors.megrezo_markers import SPELLINGS
+from leanvlm.processors.processing_megrezo import MegrezOProcessor
 
 Workload = Callable[[Sequence[int]], BatchFeature]
 
@@ -30,14 +24,14 @@ BEFORE_IMAGE = 5  # as many tokens as "<s>USER: " has
 WORDS = 1000
 
 
-def synthetic_workload(config: Any, image: Image) -> Workload:
+def synthetic_workload(config: PrunedConfigMixin, image: Image) -> Workload:
     """For a named shape, which has no tokenizer: one image and seeded random text per row."""
-    if config.hears:
+    if config.supports_audio:
         return _megrez_workload(config, image)
     if config.tiled:
         return _smolvlm_workload(config, image)
     edge = config.vision_config.image_size
-    image_processor = CLIPImageProcessorPil(size={"shortest_edge": edge}, crop_size={"height": edge, "width": edge})
+    image_processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": edge}, crop_size=edge)
     visual = torch.full((config.image_seq_length,), config.image_token_id)
 
     def tokens(row: int) -> torch.Tensor:
@@ -70,40 +64,39 @@ def _prompts(rows: Sequence[int], image_token: str) -> list[str]:
     return [" ".join([*text[:BEFORE_IMAGE], image_token, *text[BEFORE_IMAGE:]]) for text in texts]
 
 
-def synthetic_megrez_processor(config: Any) -> MegrezOProcessor:
+def synthetic_megrez_processor(config: PrunedConfigMixin) -> MegrezOProcessor:
     """The real processor, on a stand-in for its tokenizer."""
     tokenizer = _word_tokenizer([spellings[0] for spellings in SPELLINGS.values()])
     return MegrezOProcessor(MegrezOImageProcessor(image_feature_size=config.query_num), tokenizer=tokenizer)
 
 
-def _megrez_workload(config: Any, image: Image) -> Workload:
+def _megrez_workload(config: PrunedConfigMixin, image: Image) -> Workload:
     processor = synthetic_megrez_processor(config)
     return lambda rows: processor(
         text=_prompts(rows, processor.image_token), images=[image] * len(rows), padding_side="left"
     )
 
 
-def _smolvlm_workload(config: Idefics3Config, image: Image) -> Workload:
+def _smolvlm_workload(config: PrunedConfigMixin, image: Image) -> Workload:
     """The real processor with SmolVLM's sizes, on a stand-in for its tokenizer."""
     vision, tags = config.vision_config, [f"<row_{row}_col_{column}>" for row in "1234" for column in "1234"]
     tokenizer = _word_tokenizer(["<image>", "<fake_token_around_image>", "<global-img>", "\n\n", *tags])
-    images = Idefics3ImageProcessorPil(
+    images = transformers.Idefics3ImageProcessorPil(
         size={"longest_edge": 4 * vision.image_size}, max_image_size={"longest_edge": vision.image_size}
     )
-    processor = Idefics3Processor(
-        images, tokenizer, (vision.image_size // vision.patch_size // config.scale_factor) ** 2
-    )
+    per_tile = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
+    processor = Idefics3Processor(images, tokenizer, per_tile)
     options = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
     return lambda rows: processor([[image]] * len(rows), _prompts(rows, "<image>"), **options)
 
 
-def visual_tokens(config: Any, inputs: Any) -> torch.Tensor:
+def visual_tokens(config: PrunedConfigMixin, inputs: BatchFeature) -> torch.Tensor:
     """How many each row has."""
-    if config.hears:
+    if config.supports_audio:
         return config.query_num * inputs["image_encoding"]["image_bounds"][:, 0].bincount()
     return (inputs["input_ids"] == config.image_token_id).sum(1)
 
 
-def chat_workload(processor: Any, image: Image, question: str) -> Workload:
+def chat_workload(processor: ProcessorMixin, image: Image, question: str) -> Workload:
     """For a checkpoint: row `n` repeats the question `n + 1` times, so that the rows differ in length."""
     return lambda rows: chat_inputs(processor, [([image], " ".join([question] * (row + 1))) for row in rows])

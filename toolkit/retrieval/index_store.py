@@ -7,15 +7,17 @@ the index is valid after each rename, whenever its writer is killed.
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..conversions.model_paths import NOT_UTF8
-from ..files import read_text, write_durably
+from leanvlm.conversions.staging import NOT_UTF8, staged, write_text
+from leanvlm.processors.checks import require_format
+
+from ..files import Json, read_text
 
 INDEX_FORMAT = 1
 MANIFEST = "manifest.json"
@@ -38,7 +40,7 @@ class Part(NamedTuple):
     norms: Tensor  # (pages, bands), float32; negative on that padding
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> Json:
     if not (folder / MANIFEST).is_file():
         raise FileNotFoundError(f"{folder} is not an index: it has no {MANIFEST}. Make one with leanvlm index.")
     try:
@@ -47,18 +49,14 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise ValueError(
             f"{folder / MANIFEST} is damaged ({error}). Restore it, or index into a new folder."
         ) from error
-    if manifest.get("format", INDEX_FORMAT) != INDEX_FORMAT:
-        raise ValueError(
-            f"The index {folder} is in format {manifest['format']!r}, and this code reads format {INDEX_FORMAT}. "
-            "Upgrade leanvlm."
-        )
+    require_format(manifest.get("format", INDEX_FORMAT), INDEX_FORMAT, f"The index {folder}")
     if missing := MANIFEST_KEYS - manifest.keys():
         raise ValueError(f"{folder / MANIFEST} is not that of a leanvlm index: it lacks {sorted(missing)}.")
     return manifest
 
 
-def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    write_durably(folder / MANIFEST, lambda path: path.write_text(json.dumps(manifest, indent=2), encoding="utf-8"))
+def write_manifest(folder: Path, manifest: Json) -> None:
+    write_text(folder / MANIFEST, json.dumps(manifest, indent=2))
 
 
 def read_parts(folder: Path) -> list[Part]:
@@ -90,7 +88,8 @@ def write_part(folder: Path, part: Part, whole: bool = False) -> None:
     number = int(earlier[-1].stem.removeprefix("pages-")) + 1 if earlier else 1
     notes = {"pages": json.dumps(part.pages, separators=(",", ":")), "whole": "yes" * whole}
     tensors = {"vectors": part.vectors.contiguous(), "norms": part.norms.contiguous()}
-    write_durably(folder / f"pages-{number:09}.safetensors", lambda path: save_file(tensors, path, notes))
+    with staged(folder / f"pages-{number:09}.safetensors") as partial:
+        save_file(tensors, partial, notes)
     for file in earlier if whole else ():
         file.unlink()
 
@@ -103,17 +102,15 @@ def joined(parts: list[Part], wanted: Callable[[Page], bool] = lambda _: True) -
     pages = [page for part in parts for page in part.pages]
     latest = {(page.path, page.page): place for place, page in enumerate(pages)}
     totals = {page.path: page.pages for page in pages}
-    places = [
-        place for (path, number), place in sorted(latest.items()) if number <= totals[path] and wanted(pages[place])
-    ]
-    if len(parts) == 1 and len(places) == len(pages):
+    indices = [i for (path, number), i in sorted(latest.items()) if number <= totals[path] and wanted(pages[i])]
+    if len(parts) == 1 and len(indices) == len(pages):
         return parts[0]
     if not parts:
         return Part([], torch.zeros(0, 1, 1, dtype=torch.int8), torch.zeros(0, 1))
-    vectors, norms = (_rows([getattr(part, name) for part in parts], places) for name in ("vectors", "norms"))
-    return Part([pages[place] for place in places], vectors, norms)
+    vectors, norms = (_rows([getattr(part, name) for part in parts], indices) for name in ("vectors", "norms"))
+    return Part([pages[place] for place in indices], vectors, norms)
 
 
-def _rows(tensors: Iterable[Tensor], places: list[int]) -> Tensor:
+def _rows(tensors: Iterable[Tensor], indices: list[int]) -> Tensor:
     everything = torch.cat([tensor for tensor in tensors if len(tensor)] or [*tensors][:1])
-    return everything if places == [*range(len(everything))] else everything[places]
+    return everything if indices == [*range(len(everything))] else everything[indices]

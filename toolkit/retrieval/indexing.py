@@ -5,24 +5,25 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch.nn.functional import pad
 
+from leanvlm.conversions.hub_source import Source
+from leanvlm.conversions.staging import needing_space
+from leanvlm.models.chunked.modeling_chunked import ChunkedImageModel
+
 from ..checkpoints import fingerprint
-from ..conversions.disk_space import needing_space
-from ..conversions.loading import Source
-from ..files import only_writer
+from ..files import Json, only_writer
 from .index_store import MANIFEST, Page, Part, joined, part_files, read_parts, write_part
-from .page_encoding import Finding, NewPage, PageEncoder, Share, ShareDone, Skipped
+from .page_encoding import Finding, NewPage, PageEncoder, Shard, ShardDone, Skipped
 from .page_index import file_of
 
 LOCK = ".lock"
 PARTS_AT_MOST = 1000  # then they are joined, so that the folder stays quick to read
 
 
-def require_same_model(folder: Path, manifest: dict[str, Any], source: Source) -> None:
+def require_same_model(folder: Path, manifest: Json, source: Source) -> None:
     if fingerprint(source) != manifest["fingerprint"]:
         raise ValueError(
             f"The index {folder} was made by {manifest['model']}, and {source} is another model: their weights differ. "
@@ -46,7 +47,7 @@ def locked(folder: Path) -> Iterator[None]:
 class IndexWriter:
     """Stores what a `PageEncoder` finds. `counts` tells what became of the pages."""
 
-    def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, manifest: Json) -> None:
         self.folder, self.manifest = folder.resolve(), manifest
         self.counts = Counter(encoded=0, unchanged=0, removed=0)
         self.by_pixels: dict[str, tuple[int, Part, int]] = {}
@@ -61,7 +62,7 @@ class IndexWriter:
     def take(self, found: Finding) -> None:
         if isinstance(found, NewPage):
             self._store(found)
-        elif isinstance(found, ShareDone):
+        elif isinstance(found, ShardDone):
             self.counts["unchanged"] += found.unchanged
 
     def _store(self, found: NewPage) -> None:
@@ -82,9 +83,9 @@ class IndexWriter:
             self.finish([])
             self._read()
 
-    def finish(self, places: Sequence[Path]) -> None:
-        """Join the index into one file, without the pages of files that are gone from the folders among `places`."""
-        folders = [place.resolve() for place in places if os.path.isdir(place)]  # noqa: PTH112 - Path may raise
+    def finish(self, paths: Sequence[Path]) -> None:
+        """Join the index into one file, without the pages of files that are gone from the folders among `paths`."""
+        folders = [place.resolve() for place in paths if os.path.isdir(place)]  # noqa: PTH112 - Path may raise
 
         def is_wanted(page: Page) -> bool:
             file = file_of(self.folder, page)
@@ -100,13 +101,13 @@ class IndexWriter:
 class Indexer(IndexWriter):
     """Encodes and stores in one process. `load_model` is called at the first page that needs it."""
 
-    def __init__(self, folder: Path, manifest: dict[str, Any], load_model: Callable[[], Any]) -> None:
+    def __init__(self, folder: Path, manifest: Json, load_model: Callable[[], ChunkedImageModel]) -> None:
         super().__init__(folder, manifest)
         self.encoder = PageEncoder(self.folder, manifest, self.pages, load_model)
 
-    def add(self, file: Path, on_page: Callable[[], Any], on_error: Callable[[Exception], None]) -> None:
+    def add(self, file: Path, on_page: Callable[[], object], on_error: Callable[[Exception], None]) -> None:
         """What cannot be read goes to `on_error`. Trouble with the model or the index itself is raised."""
-        for found in self.encoder.findings(Share(file)):
+        for found in self.encoder.findings(Shard(file)):
             self.take(found)
             if isinstance(found, NewPage):
                 on_page()

@@ -5,23 +5,25 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from ..faults import cause_of, is_device_fault
-from ..models.chunked.band_scoring import to_int8
-from ..models.chunked.modeling_chunked import ChunkedImageModel
+from leanvlm.models.chunked.bands import to_int8
+from leanvlm.models.chunked.modeling_chunked import ChunkedImageModel
+from leanvlm.processors.media.page_files import open_pages
+
+from ..files import Json, digest_of
+from ..hardware import cause_of, is_device_fault
 from .index_store import Page
-from .page_files import digest_of, open_pages
 
 WITH_MANY_PAGES = (".pdf", ".tif", ".tiff")
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """Every `step`th page of a file, from `first` on."""
 
     file: Path
@@ -40,24 +42,24 @@ class Skipped(NamedTuple):
     reason: str
 
 
-class ShareDone(NamedTuple):
+class ShardDone(NamedTuple):
     unchanged: int  # pages that were not even read
 
 
-Finding = NewPage | Skipped | ShareDone
+Finding = NewPage | Skipped | ShardDone
 
 
-def shares(files: Sequence[Path], processes: int) -> list[Share]:
+def shards(files: Sequence[Path], processes: int) -> list[Shard]:
     """A long document is not left to one process."""
     steps = (processes if file.suffix.lower() in WITH_MANY_PAGES else 1 for file in files)
-    return [Share(file, first, step) for file, step in zip(files, steps, strict=True) for first in range(1, step + 1)]
+    return [Shard(file, first, step) for file, step in zip(files, steps, strict=True) for first in range(1, step + 1)]
 
 
 class PageEncoder:
     """`indexed` are the pages that the index has. `load_model` is called at the first page that needs it."""
 
     def __init__(
-        self, folder: Path, manifest: dict[str, Any], indexed: Sequence[Page], load_model: Callable[[], Any]
+        self, folder: Path, manifest: Json, indexed: Sequence[Page], load_model: Callable[[], ChunkedImageModel]
     ) -> None:
         self.folder, self.manifest, self.load_model = folder, manifest, load_model
         self.known_pixels = {page.digest for page in indexed}
@@ -65,19 +67,19 @@ class PageEncoder:
         for page in indexed:
             self.by_file[page.path].append(page)
 
-    def findings(self, share: Share) -> Iterator[Finding]:
+    def findings(self, shard: Shard) -> Iterator[Finding]:
         """What cannot be read or encoded is `Skipped`. A fault in loading the model, or of the device, is raised."""
-        for found in self._read(share):
-            yield found if isinstance(found, Skipped | ShareDone) else self._encoded(share.file, *found)
+        for found in self._read(shard):
+            yield found if isinstance(found, Skipped | ShardDone) else self._encoded(shard.file, *found)
 
-    def _read(self, share: Share) -> Iterator[tuple[Page, Image] | Skipped | ShareDone]:
-        file, done = share.file, {}
+    def _read(self, shard: Shard) -> Iterator[tuple[Page, Image] | Skipped | ShardDone]:
+        file, done = shard.file, {}
         try:
             path, digest = _relative(file, self.folder), digest_of(file)
             done = {page.page: page for page in self.by_file.get(path, ()) if page.file_digest == digest}
             if not done or len(done) < next(iter(done.values())).pages:
                 with open_pages(file) as pages:
-                    for number in (one for one in range(share.first, pages.total + 1, share.step) if one not in done):
+                    for number in (one for one in range(shard.first, pages.total + 1, shard.step) if one not in done):
                         try:
                             image = pages.read(number)
                             pixels = sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:32]
@@ -87,7 +89,7 @@ class PageEncoder:
                         yield Page(path, number, pages.total, digest, pixels, [*image.size], 0), image
         except Exception as error:
             yield Skipped(file, 0, _reason(file, error))
-        yield ShareDone(len(done) if share.first == 1 else 0)
+        yield ShardDone(len(done) if shard.first == 1 else 0)
 
     @torch.no_grad()
     def _encoded(self, file: Path, page: Page, image: Image) -> NewPage | Skipped:

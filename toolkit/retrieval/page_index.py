@@ -3,16 +3,23 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from PIL.Image import Image
+from PIL.ImageDraw import Draw
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ..processors.call_arguments import positive
-from ..processors.image_chunks import ImageEncodingConfig
+from leanvlm.processors.checks import positive
+from leanvlm.processors.image_chunks import ImageEncodingConfig
+from leanvlm.processors.media.page_files import open_pages
+
+from ..files import Json, digest_of
 from .index_store import Page, joined, read_manifest, read_parts
 
+MARK = (213, 94, 0)
 VALUES_AT_ONCE = 1 << 19  # as float32 they stay in the CPU's cache, so that only the int8 values are read from memory
 
 
@@ -25,13 +32,25 @@ class Hit(NamedTuple):
     size: tuple[int, int]  # of the page
     file_digest: str
 
+    def draw(self) -> Image:
+        """The page, with the band marked."""
+        if digest_of(self.file) != self.file_digest:
+            raise ValueError(
+                f"{self.file} has changed since it was indexed, so the band cannot be drawn. Index it again."
+            )
+        with open_pages(self.file) as pages:
+            image = pages.read(self.page).copy()
+        left, top, right, bottom = self.box
+        Draw(image, "RGBA").rectangle((left, top, right - 1, bottom - 1), (*MARK, 40), MARK, 1 + right // 300)
+        return image
+
 
 @dataclass(frozen=True)
 class PageIndex:
     """`vectors` is (pages, bands, size) in int8. `norms` is (pages, bands), and negative where a page has no band."""
 
     folder: Path
-    manifest: dict[str, Any]
+    manifest: Json
     pages: list[Page]
     vectors: Tensor
     norms: Tensor
@@ -41,7 +60,7 @@ class PageIndex:
         path = Path(folder).resolve()
         return cls(path, read_manifest(path), *joined(read_parts(path)))
 
-    def search(self, query: Any, top: int = 5) -> list[Hit]:
+    def search(self, query: np.ndarray | Tensor, top: int = 5) -> list[Hit]:
         """The best pages for one query's vector, each by its best band's cosine."""
         top, vector = positive("top", top, 5), normalize(torch.as_tensor(query).float().flatten(), dim=0).cpu()
         if not self.pages:
@@ -53,9 +72,9 @@ class PageIndex:
         for block, own in zip(blocks, products.split(len(buffer)), strict=True):
             torch.mv(buffer[: len(block)].copy_(block), vector, out=own)
         cosines = (products.view_as(self.norms) / self.norms.clamp(min=1)).masked_fill(self.norms < 0, -torch.inf)
-        scores, places = cosines.amax(1).topk(min(top, len(cosines)))
-        bands = cosines[places].argmax(1)
-        return [self.hit(*found) for found in zip(places.tolist(), bands.tolist(), scores.tolist(), strict=True)]
+        scores, indices = cosines.amax(1).topk(min(top, len(cosines)))
+        bands = cosines[indices].argmax(1)
+        return [self.hit(*found) for found in zip(indices.tolist(), bands.tolist(), scores.tolist(), strict=True)]
 
     def hit(self, place: int, band: int, score: float = 0.0) -> Hit:
         """Where `vectors[place, band]` came from."""

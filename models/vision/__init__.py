@@ -1,0 +1,1 @@
+"""What a vision encoder computes: its interface and cache, resolution, patch merging and attention statistics."""

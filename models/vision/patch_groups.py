@@ -1,0 +1,83 @@
+"""Finding, from the pixels, which neighbouring patches can be encoded as one."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+ANCHOR_SHARE = 1 / 16  # of the positions; on SmolVLM, far fewer miss some attention sinks
+
+
+def as_patches(pixels: Tensor, patch: int) -> Tensor:
+    """(..., channels, height, width) as (..., rows, columns, channels, patch * patch), in float32."""
+    return pixels.unfold(-2, patch, patch).unfold(-2, patch, patch).movedim(-5, -3).flatten(-2).float()
+
+
+def find_anchors(positions: Tensor) -> Tensor:
+    """From the position embeddings (side, side, hidden), mark those most unlike their neighbours: (side, side).
+
+    The encoder uses plain patches at these positions as attention sinks. Merging them changes every other patch.
+    """
+    positions = positions.float()
+    above, below = _neighbours(positions, 0)
+    low, high = above.minimum(below), above.maximum(below)
+    low, middle, high = low.minimum(positions), positions.clamp(low, high), high.maximum(positions)
+    low, high = low.maximum(torch.maximum(*_neighbours(low, 1))), high.minimum(torch.minimum(*_neighbours(high, 1)))
+    usual = _median(low, _median(middle, *_neighbours(middle, 1)), high)  # of 3 x 3, much faster than by sorting
+    oddness = (positions - usual).norm(dim=-1)
+    best = oddness.flatten().argsort(descending=True, stable=True)[: int(ANCHOR_SHARE * oddness.numel())]
+    return torch.zeros_like(oddness, dtype=torch.bool).flatten().index_fill(0, best, True).view_as(oddness)
+
+
+def _neighbours(values: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The entries before and after each along `axis`, mirrored at the ends."""
+    last = values.shape[axis] - 1
+    steps = torch.arange(last + 1, device=values.device)
+    before, after = (steps - 1).abs().clamp(max=last), (last - (steps + 1 - last).abs()).clamp(min=0)
+    return values.index_select(axis, before), values.index_select(axis, after)
+
+
+def _median(one: Tensor, two: Tensor, three: Tensor) -> Tensor:
+    return one.clamp(two.minimum(three), two.maximum(three))
+
+
+def find_group_ids(
+    patches: Tensor, anchors: Tensor, tolerance: float | Tensor, spare_marks: bool | Tensor = True
+) -> Tensor:
+    """For each patch of each tile, the first of its group: (tiles, side * side), as an index into its own tile.
+
+    Within a block of 2 x 2, a patch joins the first earlier leader that it is like. That holds for plain background,
+    and for lines and edges that repeat. Anchors stay alone. With `spare_marks`, so do the neighbours of a patch that
+    is like none of them: the encoder needs a glyph's surroundings to recognise it. Both settings may differ by tile,
+    as tensors (tiles, 1, 1).
+    """
+    tiles, side = patches.shape[:2]
+    values, odd = patches.flatten(3), side % 2
+    limit = tolerance * values.shape[-1] ** 0.5  # on the norm of a difference, and so on its root mean square
+    free = _corners(pad(~(anchors | _near_marks(values, limit) & spare_marks), (0, odd, 0, odd)))
+    pixels = _corners(pad(values, (0, 0, 0, odd, 0, odd)) if odd else values)
+    own = _corners(pad(torch.arange(side * side, device=patches.device).view(1, side, side), (0, odd, 0, odd)))
+    group_ids = [corner.expand(tiles, -1, -1) for corner in own]
+    for late in range(1, 4):
+        for early in reversed(range(late)):
+            joins = _alike(pixels[late], pixels[early], limit) & free[late] & free[early]
+            group_ids[late] = own[early].where(joins & (group_ids[early] == own[early]), group_ids[late])
+    by_block = torch.stack(group_ids, dim=3).unflatten(3, (2, 2))
+    return by_block.transpose(2, 3).reshape(tiles, side + odd, -1)[:, :side, :side].flatten(1)
+
+
+def _corners(values: Tensor) -> list[Tensor]:
+    """Of (tiles, side, side, ...), the four patches of each block of 2 x 2, in reading order."""
+    halves = values.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).unbind(2)
+    return [corner for half in halves for corner in half.unbind(3)]
+
+
+def _alike(one: Tensor, other: Tensor, limit: float | Tensor) -> Tensor:
+    return (one - other).norm(dim=-1) < limit
+
+
+def _near_marks(values: Tensor, limit: float | Tensor) -> Tensor:
+    """The patches that are like none of their four neighbours, and those neighbours: (tiles, side, side)."""
+    down, right = _alike(values[:, 1:], values[:, :-1], limit), _alike(values[:, :, 1:], values[:, :, :-1], limit)
+    marks = ~(pad(down, (0, 0, 0, 1)) | pad(down, (0, 0, 1, 0)) | pad(right, (0, 1)) | pad(right, (1, 0)))
+    around = pad(marks, (1, 1, 1, 1))
+    return marks | around[:, :-2, 1:-1] | around[:, 2:, 1:-1] | around[:, 1:-1, :-2] | around[:, 1:-1, 2:]

@@ -1,0 +1,1 @@
+"""Reading images, pages, audio and video, once for all processors and commands."""

@@ -1,0 +1,55 @@
+"""Rejecting oversized images from their headers, before they are decoded."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from PIL import Image
+from transformers import ProcessorMixin
+
+from .image_files import RAISING_PIXELS
+from .image_reading import ImageSource, header_size
+from .input_limits import IMAGES_OF_PIXELS, Limits
+
+QUICKLY_READ = 20_000_000  # pixels. Below this the prompt is built, so that an error can give its exact length
+
+
+def require_few_pixels(images: Iterable[ImageSource]) -> list[tuple[int, int]]:
+    """The sizes that the headers give. An image that cannot be read is left for `read_image` to report."""
+    sizes: list[tuple[int, int]] = []
+    for image in images:
+        with suppress(ValueError):
+            sizes += filter(None, [header_size(image)])
+    most, pixels = IMAGES_OF_PIXELS * (Image.MAX_IMAGE_PIXELS or 0), _pixels(sizes)
+    if 0 < most < pixels and len(sizes) > 1:
+        raise ValueError(
+            f"The {len(sizes)} images have {pixels} pixels, and the limit for all together is {most}. "
+            f"Give fewer or smaller ones, or {RAISING_PIXELS}"
+        )
+    return sizes
+
+
+def require_fitting_images(
+    processor: ProcessorMixin, images: Iterable[ImageSource], limits: Limits, context: int, **options: object
+) -> None:
+    """Check one prompt's images against the pixel limit, `limits` and `context`. `options` are the processor's."""
+    sizes = require_few_pixels(images)
+    if not is_quickly_read(sizes):
+        limits.check_tokens(least_tokens(processor, sizes, **options), context, "By its images alone, the prompt")
+
+
+def is_quickly_read(sizes: list[tuple[int, int]]) -> bool:
+    return _pixels(sizes) <= QUICKLY_READ
+
+
+def least_tokens(processor: ProcessorMixin, sizes: list[tuple[int, int]], **options: object) -> int:
+    """A lower bound on the tokens of one prompt with images of these (width, height) sizes."""
+    if hasattr(processor, "vision_aspect_ratio") and len(sizes) > 1:  # OneVision tiles only single-image prompts
+        return len(sizes) * getattr(processor, "num_image_tokens", 0)
+    if not hasattr(processor, "_get_num_multimodal_tokens"):
+        return 0
+    counts = processor._get_num_multimodal_tokens(image_sizes=[size[::-1] for size in sizes], **options)
+    return sum(counts["num_image_tokens"])
+
+
+def _pixels(sizes: list[tuple[int, int]]) -> int:
+    return sum(width * height for width, height in sizes)

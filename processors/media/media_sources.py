@@ -1,0 +1,124 @@
+"""Opening whatever holds an encoded file: a path, bytes, a file object, base64 or, on request, a URL."""
+
+import binascii
+import os
+import re
+from base64 import b64decode
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import HTTPException
+from io import BytesIO, TextIOBase
+from pathlib import Path
+from time import monotonic
+from typing import BinaryIO, TypeGuard
+from urllib.request import urlopen
+
+from .input_limits import Limits, how_to_raise
+
+URL = re.compile(r"https?://", re.IGNORECASE)
+BASE64 = re.compile(r"data:[^,]*;base64,|(?=iVBORw0KGg|/9j/|R0lGOD|UklGR)")  # a URI, or bare PNG, JPEG, GIF or RIFF
+DOWNLOAD_BYTES, DOWNLOAD_SECONDS = 256 * 2**20, 60
+
+FileSource = str | os.PathLike[str] | bytes | BinaryIO
+
+
+class Unreadable(Exception):
+    """Its message completes "The audio clip ..." or "The video ..."."""
+
+
+def require_short(seconds: float, limits: Limits, limit: str = "audio_seconds") -> None:
+    if seconds > (most := getattr(limits, limit)):
+        raise Unreadable(f"is longer than {most:g} seconds. Cut it, or {how_to_raise(limit)}")
+
+
+def source_name(source: object) -> str:
+    """For messages. It completes "The image ..." and "The file ..."."""
+    if isinstance(source, str) and _base64_start(source) is not None:
+        return "given as base64"
+    if isinstance(source, str | os.PathLike):
+        return os.fsdecode(source)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return f"given as {len(source)} bytes"
+    return name if isinstance(name := getattr(source, "name", None), str) else "given as a file object"
+
+
+def is_read_once(source: object) -> bool:
+    """Whether reading its header would consume it, as with a pipe, or cost a download."""
+    if isinstance(source, str) and URL.match(source):
+        return True
+    if isinstance(source, str | os.PathLike):
+        return os.path.exists(source) and not os.path.isfile(source)  # noqa: PTH110, PTH113 - Path raises on long text
+    return _is_file(source) and not getattr(source, "seekable", bool)()
+
+
+@contextmanager
+def open_source(source: object, kind: str, allow_urls: bool) -> Iterator[BinaryIO]:
+    """A seekable file. One that the caller gave is read from its start, and left open and where it was."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        yield BytesIO(source)
+    elif isinstance(source, str) and URL.match(source):
+        yield _download(source, allow_urls)
+    elif isinstance(source, str) and (start := _base64_start(source)) is not None:
+        try:
+            content = b64decode(source[start:])
+        except binascii.Error as error:
+            raise ValueError(f"The {kind} given as base64 is damaged ({error}). Encode it again.") from error
+        yield BytesIO(content)
+    elif isinstance(source, str | os.PathLike):
+        with _open_path(Path(source), kind) as file:
+            yield file if file.seekable() else BytesIO(file.read())
+    elif not _is_file(source):
+        raise ValueError(f"Cannot read the {kind} from a {type(source).__name__}. Give a path, bytes or an array.")
+    elif isinstance(source, TextIOBase) or getattr(source, "closed", False):
+        raise ValueError(f"The file {source_name(source)} is closed or open for text. Open it with mode 'rb'.")
+    elif not getattr(source, "seekable", bool)():
+        yield BytesIO(source.read())
+    else:
+        position = source.tell()
+        try:
+            source.seek(0)
+            yield source
+        finally:
+            source.seek(position)
+
+
+def _is_file(source: object) -> TypeGuard[BinaryIO]:
+    return hasattr(source, "read")
+
+
+def _open_path(path: Path, kind: str) -> BinaryIO:
+    try:
+        return path.open("rb")
+    except FileNotFoundError as error:
+        raise ValueError(f"There is no {kind} file {path!s:.300}. Check the path.") from error
+    except (OSError, ValueError) as error:  # the latter for a character that no name can hold
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise ValueError(f"Cannot open the {kind} {path!s:.300}: {cause}. Give a readable file.") from error
+
+
+def is_base64(text: str) -> bool:
+    return _base64_start(text) is not None
+
+
+def _base64_start(text: str) -> int | None:
+    match = BASE64.match(text)
+    return match.end() if match and not os.path.exists(text) else None  # noqa: PTH110 - Path raises on long text
+
+
+def _download(url: str, allowed: bool) -> BytesIO:
+    if not allowed:
+        raise ValueError(
+            f"{url} is a URL, and URLs are not fetched unless you ask. Download it first, or pass allow_urls=True "
+            "(for ask and show, --allow-urls)."
+        )
+    file, deadline = BytesIO(), monotonic() + DOWNLOAD_SECONDS
+    try:
+        with urlopen(url, timeout=DOWNLOAD_SECONDS) as response:
+            while chunk := response.read1(2**20):
+                file.write(chunk)
+                if file.tell() > DOWNLOAD_BYTES or monotonic() > deadline:
+                    raise OSError(f"it takes over {DOWNLOAD_BYTES} bytes or {DOWNLOAD_SECONDS} seconds")
+    except (OSError, HTTPException, ValueError) as error:
+        raise ValueError(f"Cannot fetch {url}: {error}. Check the address, or download it first.") from error
+    file.seek(0)
+    return file

@@ -1,0 +1,237 @@
+"""Putting questions to one model under several settings. Replies share work; timings share none."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from functools import cache, partial
+from importlib.metadata import version
+from itertools import chain, groupby
+from pathlib import Path
+from time import perf_counter
+from typing import NotRequired, Self, TypedDict
+
+from torch import Tensor
+from transformers import BatchFeature, ProcessorMixin
+
+from leanvlm.conversions.hub_source import Source
+from leanvlm.models.common.modeling_pruned import PrunedHead
+from leanvlm.models.pruning.settings import NoPruning, PruningSettings
+from leanvlm.models.vision.image_output import LeanImageOutput
+from leanvlm.processors.chat_inputs import Dialogue, Media
+from leanvlm.processors.media.image_reading import read_image
+from leanvlm.processors.media.input_limits import DEFAULT_LIMITS, Limits
+
+from ..checkpoints import identity, revision
+from ..engine import Engine, Reply
+from ..files import Json
+from ..hardware import cause_of, describe, device_of, dtype_name, is_device_fault
+from ..processes import ALONE, ProcessGroup
+from ..streaming import Reporter
+from .metrics import METRICS, SHORT_TOKENS
+from .questions import Question, by_image
+from .timing import Candidate, stock_twin, wait_for
+from .work_folder import WorkFolder
+
+Progress = Callable[[Sequence[Question], str], Iterable[Question]]  # wraps a sequence, under a title
+STORED_NAMES = {"attention_stats": "cues", "mrope_offsets": "places"}  # of the features in a work folder
+
+
+class StoredReply(TypedDict):
+    text: str
+    cache_bytes: int
+    keep: float
+    tower_keep: float
+    is_cut: NotRequired[bool]
+
+
+class Evaluator:
+    """All `processes` make the same calls. They share the replies, and the leader does the timing.
+
+    Without `new_tokens`, a reply may be as long as its question's metric says.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        model: PrunedHead,
+        processor: ProcessorMixin,
+        work: WorkFolder,
+        new_tokens: int | None,
+        progress: Progress,
+        processes: ProcessGroup = ALONE,
+        limits: Limits = DEFAULT_LIMITS,
+    ) -> None:
+        self.model, self.processor, self.work, self.progress = model, processor, work, progress
+        self.processes, self.stock = processes, Candidate("stock", stock_twin(model))
+        self.engine = Engine(model, processor=processor, limits=limits)
+        self.stock_engine = Engine(self.stock.model, processor=processor)
+        self.greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new_tokens}
+        self.special_ids = {index for index, token in processor.tokenizer.added_tokens_decoder.items() if token.special}
+        self.setup: dict[str, object] = {
+            "model": str(source),
+            "revision": revision(source),
+            "device": device_of(model).type,
+            "dtype": dtype_name(model.dtype),
+            "versions": {name: version(name) for name in ("leanvlm", "torch", "transformers")},
+        }
+
+    @classmethod
+    def for_questions(
+        cls, engine: Engine, questions: Sequence[Question], folder: Path, new_tokens: int | None, reporter: Reporter
+    ) -> Self:
+        """The questions are checked before a lazy engine loads its model."""
+        processes = engine.loader.processes
+        for question in questions:
+            with _naming(question):
+                engine.check_question(question.prompt)
+        if processes.size > 1:
+            processes.require_alike({"model": identity(engine.source), "dtype": dtype_name(engine.dtype)})
+        work = WorkFolder(folder)
+        if processes.leads:
+            reporter.say(
+                f"{len(questions)} questions about {len(by_image(questions))} images; work is kept in {folder}"
+            )
+
+        def progress(items: Sequence[Question], title: str) -> Iterable[Question]:
+            return reporter.progress_bar(title, "question", iterable=items, disable=not (items and processes.leads))
+
+        own = cls(engine.source, engine.model, engine.processor, work, new_tokens, progress, processes, engine.limits)
+        own.setup |= {name: value for name, value in engine.loader.speed_options.items() if value is not None}
+        return own
+
+    def candidate(self, name: str, settings: PruningSettings) -> Candidate:
+        return Candidate(name, self.model, self.model.config.pruning_settings(settings))
+
+    contender = candidate
+
+    def summary(self, questions: Sequence[Question]) -> Json:
+        """How a report on them starts."""
+        without_answers = sum(not question.answers for question in questions)
+        return {**self.setup, "hardware": describe(device_of(self.model)), "without_answers": without_answers}
+
+    def decoding(self, question: Question) -> Json:
+        """The options of `generate`."""
+        return self.greedy | {"max_new_tokens": self.greedy["max_new_tokens"] or METRICS[question.metric].new_tokens}
+
+    def replies(self, candidates: Sequence[Candidate], questions: Sequence[Question]) -> dict[str, list[StoredReply]]:
+        """Each candidate's replies. An image is encoded once for all settings that encode alike."""
+
+        def about_image(own: list[Question]) -> list[dict[str, StoredReply]]:
+            return [self._replies_to(question, candidates) for question in own]
+
+        groups = by_image(questions)
+        with closing(step for step in self.progress(questions, "answering")) as steps:  # before any error is printed
+            next(steps, None)  # a step counts as done when the next is taken
+            results = self.processes.map(groups, about_image, lambda own: [next(steps, None) for _ in own])
+        found = dict(zip(chain(*groups), chain(*results), strict=True))
+        if self.processes.leads:
+            stock = {question: own[self.stock.name] for question, own in found.items() if self.stock.name in own}
+            _warn_of_cuts([one for one in questions if one in stock and stock[one].get("is_cut")])
+        return {one.name: [found[question][one.name] for question in questions] for one in candidates}
+
+    def _replies_to(self, question: Question, candidates: Sequence[Candidate]) -> dict[str, StoredReply]:
+        inputs = cache(partial(self._inputs, question))
+
+        def stored(one: Candidate) -> StoredReply:
+            reply = partial(self._reply, one, question, inputs)
+            return self.work.value("replies", self._key(question, one.settings), reply)
+
+        with _naming(question):
+            return {one.name: stored(one) for one in candidates}
+
+    def times(self, candidates: Sequence[Candidate], questions: Sequence[Question]) -> dict[str, list[float]]:
+        """Seconds from the image file to the finished reply. For each question, all candidates run in turn."""
+        return self.processes.from_leader(partial(self._times, candidates, questions))
+
+    def _times(self, candidates: Sequence[Candidate], questions: Sequence[Question]) -> dict[str, list[float]]:
+        warm_up = cache(lambda: [self._time(one, questions[0]) for one in _unlike(candidates)])
+
+        def measure(turn: int, question: Question) -> dict[str, float]:
+            warm_up()
+            first = turn % len(candidates)  # nobody always runs first
+            return {one.name: self._time(one, question) for one in (*candidates[first:], *candidates[:first])}
+
+        rounds = []
+        for turn, question in enumerate(self.progress(questions, "timing")):
+            key = describe(device_of(self.model)), {one.name: self._key(question, one.settings) for one in candidates}
+            rounds.append(self.work.value("times", key, partial(measure, turn, question)))
+        return {one.name: [seconds[one.name] for seconds in rounds] for one in candidates}
+
+    def _key(self, question: Question, settings: PruningSettings | None) -> object:
+        values = settings and settings.to_dict()
+        return self.setup, self.decoding(question), question.image_digest, question.prompt, values
+
+    def _inputs(self, question: Question) -> BatchFeature:
+        return self.engine.inputs([Dialogue(Media([read_image(question.image)]), [question.prompt])])
+
+    def _text(self, reply: Reply) -> str:
+        """Special tokens count as a space: they may be all that parts the cells of a table."""
+        runs = groupby(reply.token_ids, self.special_ids.__contains__)
+        parts = (self.processor.decode([*run], skip_special_tokens=True) for is_special, run in runs if not is_special)
+        return " ".join(parts).strip()
+
+    def _generate(self, candidate: Candidate, question: Question, inputs: BatchFeature) -> Reply:
+        engine = self.engine if candidate.settings else self.stock_engine
+        return engine.generate(inputs, candidate.settings, **self.decoding(question))[0]
+
+    def _time(self, candidate: Candidate, question: Question) -> float:
+        wait_for(self.model)
+        start = perf_counter()
+        with _naming(question):
+            self._generate(candidate, question, self._inputs(question))
+        return perf_counter() - start
+
+    def _reply(self, candidate: Candidate, question: Question, make_inputs: Callable[[], BatchFeature]) -> StoredReply:
+        inputs, settings = make_inputs(), candidate.settings or NoPruning()
+        if candidate.settings or not self.model.config.uses_mrope:  # a stock Qwen-VL cannot take our encoder outputs
+            inputs = self.engine.encode(inputs, settings, partial(self._stored_features, question, settings))
+        reply = self._generate(candidate, question, inputs)
+        return {
+            "text": self._text(reply),
+            "cache_bytes": reply.cache_bytes,
+            "keep": reply.report.keep,
+            "tower_keep": reply.report.tower_keep,
+            "is_cut": reply.finish_reason == "length",
+        }
+
+    def features_key(self, question: Question, settings: PruningSettings) -> object:
+        """All that the encoder's output depends on. A method that selects its tokens there shares with no other."""
+        selects = self.model.config.resolve_pruning(settings).encoder.selector is not None
+        tower = settings.to_dict() if selects else settings.tower and asdict(settings.tower)
+        return self.setup, question.image_digest, tower, settings.changes_tower, settings.needs_attention_stats
+
+    def _stored_features(
+        self, question: Question, settings: PruningSettings, encode: Callable[[], LeanImageOutput]
+    ) -> LeanImageOutput:
+        stored = self.work.tensors("features", self.features_key(question, settings), partial(self._encode, encode))
+        return LeanImageOutput(**{name: [tensor.to(device_of(self.model))] for name, tensor in stored.items()})
+
+    def _encode(self, encode: Callable[[], LeanImageOutput]) -> dict[str, Tensor]:
+        return {STORED_NAMES.get(name, name): values.cpu() for name, values in encode().per_token().items()}
+
+
+@contextmanager
+def _naming(question: Question) -> Iterator[None]:
+    """A score without one of its questions would mislead, so its fault ends the run. The work so far is kept."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, OSError) or is_device_fault(error):
+            raise
+        raise ValueError(f"{question.where}: {cause_of(error)}") from error
+
+
+def _warn_of_cuts(cut: Sequence[Question]) -> None:
+    """A short answer stands at a reply's start, but a long one needs all of it."""
+    if long := [question for question in cut if METRICS[question.metric].new_tokens > SHORT_TOKENS]:
+        warnings.warn(
+            f"{len(long)} of the stock model's long replies reached the most new tokens, first at {long[0].where}. "
+            "What is cut off counts as missing. Raise --max-new-tokens.",
+            stacklevel=3,
+        )
+
+
+def _unlike(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """One candidate for each way of encoding, which is enough to warm up."""
+    return list({bool(one.settings and one.settings.changes_tower): one for one in candidates}.values())
