@@ -17,9 +17,13 @@ SOURCE_FOLDERS := $(shell find models processors generation conversions toolkit 
 demo: install
 	$(BIN)/leanvlm ask toolkit/sample.png "What color is the roof of the house?"
 
+# We override private methods of the cache and of `generate`, so their tests also run on the oldest transformers.
+OLDEST_TESTS := $(addprefix tests/models/test_,against_truth.py families.py promise_cache.py promise_prompt.py promise_rows.py) \
+	$(wildcard tests/processors/test_*contract.py)
+
 test: lint
 	$(PYTEST)
-	$(MAKE) test-oldest TESTS='tests/models/test_against_truth.py tests/models/test_families.py tests/processors'
+	$(MAKE) test-oldest TESTS='--grid values $(OLDEST_TESTS)'
 
 test-all: lint
 	$(PYTEST) --grid full
@@ -56,6 +60,7 @@ gpu-report:
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p leanvlm
 	$(BIN)/mypy examples benchmarks
 

@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 from hypothesis import settings
@@ -19,9 +21,9 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """A test that is named with its parameters always runs."""
+    """A test that is named with its parameters always runs, and so does a slow one that is named."""
     if not any("[" in argument for argument in config.args):
-        chosen = covering(items, config.getoption("--grid"))
+        chosen = covering(items, config.getoption("--grid"), config.args)
         config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
         items[:] = [item for item in items if item in chosen]
 
@@ -92,3 +94,10 @@ def exact_float32():
 def _no_gradients():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def generic_cpu_kernel(monkeypatch):
+    """The 4-bit kernel of bitsandbytes for AVX-512 needs widths that divide by 32, which the toy models lack."""
+    if find_spec("bitsandbytes"):
+        monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False, raising=False)

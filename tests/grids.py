@@ -7,12 +7,16 @@ from zlib import crc32
 GRIDS = {"values": 1, "pairs": 2, "full": None}  # how many parameters must meet in every combination of their values
 
 
-def covering(items, grid):
+def covering(items, grid, named=()):
     """Of each test, few cases that hold every such combination. Different tests get different cases."""
     by_test = defaultdict(list)
     for item in items:
         by_test[item.nodeid.partition("[")[0]].append(item)
-    return {item for cases in by_test.values() for item in _cover(cases, GRIDS[grid])}
+    chosen = set()
+    for test, cases in by_test.items():
+        slow = None if grid == "full" or test in named else cases[0].get_closest_marker("slow")
+        chosen.update(_cover(cases, GRIDS[grid])[: slow and slow.kwargs.get("cases", 0)])
+    return chosen
 
 
 def _cover(cases, strength):

@@ -108,6 +108,7 @@ def test_the_trainer_with_lora_and_checkpointing(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen3_vl"])
+@pytest.mark.slow
 def test_compiling_changes_nothing(family):
     toy, graphs = TOYS[family](), []
     model, inputs = toy.lean(), toy.inputs(*toy.mixed_rows())

@@ -154,10 +154,10 @@ def test_the_merging_tower_runs_on_each_fused_kernel_alone(dtype, kernel):
     tower = TOYS["idefics3"](tower_spread=0.2).lean().model.vision_model
     random = torch.Generator().manual_seed(0)
     tiles = torch.randn(11, 3, 24, 24, generator=random)
-    leaders = torch.stack([torch.randint(3 + 14 * tile, (144,), generator=random) for tile in range(11)])
-    expected = tower.run_groups(tiles, leaders).last
+    group_ids = torch.stack([torch.randint(3 + 14 * tile, (144,), generator=random) for tile in range(11)])
+    expected = tower.run_groups(tiles, group_ids).last
     with sdpa_kernel(kernel):
-        actual = tower.to("cuda", dtype).run_groups(tiles.to("cuda", dtype), leaders).last
+        actual = tower.to("cuda", dtype).run_groups(tiles.to("cuda", dtype), group_ids).last
     assert torch.cosine_similarity(actual.float().cpu(), expected, dim=2).min() > 0.98
 
 

@@ -21,6 +21,8 @@ ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
+pytestmark = pytest.mark.usefixtures("generic_cpu_kernel")
+
 
 def blocks(name, language):
     return "".join(re.findall(rf"```{language}\n(.*?)```", PAGES[name].read_text(), re.DOTALL))
@@ -69,8 +71,15 @@ def test_every_page_with_python_is_run():
 
 def test_readme(smolvlm, capfd):
     assert [*map(main, commands("README.md"))] == [0, 0]
-    assert leanvlm.load("smolvlm-lean").config.pruning == run("README.md")["model"].config.pruning
-    assert "generated_text" in capfd.readouterr().out
+    answer = capfd.readouterr().out.split()[:16]
+    assert leanvlm.load("smolvlm-lean").config.pruning == run("README.md")["engine"].model.config.pruning
+    assert capfd.readouterr().out.split()[:4] == answer[:4]
+
+
+def test_engine(smolvlm, capfd):
+    names = run("engine.md")
+    assert capfd.readouterr().out.endswith("\n" + names["reply"].text)
+    assert [len(reply.report.visual) > 0 for reply in names["replies"]] == [True, False]
 
 
 def test_usage(smolvlm):
@@ -83,6 +92,7 @@ def test_tower(smolvlm):
 
 def test_architecture(smolvlm):
     names, toy = run("architecture.md"), Idefics3Toy()
+    assert len(names["encoded"].boxes) == len(names["encoded"].features)
     inputs = toy.inputs(toy.prompt())
     (report,) = (
         names["model"].generate(**inputs, pruning=names["Largest"](), max_new_tokens=1, output_pruning=True).pruning

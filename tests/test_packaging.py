@@ -2,7 +2,7 @@ import tomllib
 from pathlib import Path
 
 import leanvlm
-from leanvlm.models.common.version_check import OLDEST, SUPPORTED
+from leanvlm.processors.version_check import OLDEST, SUPPORTED
 from tests.remote import run_without_leanvlm
 from tests.toys import SmallVLMToy
 

@@ -112,6 +112,7 @@ def test_assembling_is_repeatable_and_leaves_the_random_state(parts):
     assert (one / "model.safetensors").read_bytes() == (two / "model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_it_loads_without_leanvlm_and_torchvision_and_still_does_after_saving(parts, tmp_path):
     out = leanvlm.assemble("tower", "llama", "out", {"keep": 0.5})
     model = transformers.AutoModelForImageTextToText.from_pretrained(out)

@@ -86,6 +86,7 @@ def test_offloading_changes_nothing(tmp_path):
     assert_close(*(model.encode_queries("a b", int8=False) for model in models))
 
 
+@pytest.mark.slow
 def test_it_loads_without_leanvlm_and_still_does_after_saving(tmp_path):
     out = leanvlm.convert(save_published(tmp_path / "source"), tmp_path / "out", {"method": "visionzip"})
     page(64, 96).save(tmp_path / "page.png")

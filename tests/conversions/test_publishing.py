@@ -35,6 +35,7 @@ def files(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_what_was_pushed_loads_by_name_without_leanvlm(hub, tmp_path, capfd):
     assert main(["convert", "stock", "out", "--keep", "0.4", "--push", "lean", "--json"]) == 0
     assert json.loads(capfd.readouterr().out)["pushed"] == f"{hub.url}/{USER}/lean"

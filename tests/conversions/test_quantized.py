@@ -17,6 +17,7 @@ from tests.toys import assert_close, generate, step_logits
 
 STOCK = [family.name for family in FAMILIES if family.stock_model]
 BUDGETED = ("sparsevlm", "visionzip", "fastv", "divprune", "dart", "pyramiddrop", "random")
+pytestmark = pytest.mark.usefixtures("generic_cpu_kernel")
 
 
 @pytest.mark.parametrize(("family", "quantizer"), [*zip(TOYS, cycle(WEIGHTS_ONLY))])

@@ -60,6 +60,7 @@ def test_every_auto_class_of_the_stock_model_gives_ours(toy, checkpoint, tmp_pat
         assert model.config.auto_map[name].endswith(f".{type(model).__name__}")
 
 
+@pytest.mark.slow(cases=1)
 def test_repositories_load_without_leanvlm_and_still_do_after_saving(toy, checkpoint, tmp_path):
     inputs, model = toy.inputs(*toy.mixed_rows()), leanvlm.load(checkpoint, {"keep": 0.4})
     torch.save(inputs, tmp_path / "inputs.pt")

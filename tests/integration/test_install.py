@@ -8,6 +8,8 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import pytest
+
 from leanvlm.cli.main import main
 from tests.toys import SAMPLE_IMAGE, LlavaToy
 
@@ -33,6 +35,7 @@ def committed_copy(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_a_wheel_and_a_git_address(tmp_path, capfd):
     source = committed_copy(tmp_path / "source")
     ask = [

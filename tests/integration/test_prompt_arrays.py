@@ -16,6 +16,7 @@ from tests.generation.oracles import Case, Oracles
 from tests.toy_families import TOYS
 
 ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.slow
 
 
 def blocks(language):

@@ -24,7 +24,7 @@ STRIP = (0, 80, 768, 400)  # of three tiles
 
 @pytest.fixture(scope="module")
 def model():
-    return leanvlm.load(DEFAULT_MODEL, dtype=torch.float32)
+    return leanvlm.load(DEFAULT_MODEL, {"method": "sparsevlm"}, dtype=torch.float32)
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +37,7 @@ def image():
     return Image.open(SAMPLE_IMAGE).convert("RGB")
 
 
+@pytest.mark.slow
 def test_logits_equal_the_stock_model_and_the_plain_version(model, processor, image):
     stock = AutoModelForImageTextToText.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
     inputs = chat_inputs(processor, [([image.crop(STRIP)], QUESTION)])
@@ -46,6 +47,7 @@ def test_logits_equal_the_stock_model_and_the_plain_version(model, processor, im
     torch.testing.assert_close(model(**inputs).logits[0], expected, atol=5e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_batch_answers_as_its_rows_do_alone(model, processor, image):
     requests = [
         ([image.crop(STRIP)], QUESTION),
@@ -63,6 +65,7 @@ def test_a_batch_answers_as_its_rows_do_alone(model, processor, image):
     assert "Paris" in together[1]
 
 
+@pytest.mark.slow
 def test_fewer_tiles_give_the_logits_of_the_processors_smaller_prompt(model, processor, image):
     inputs = chat_inputs(AutoProcessor.from_pretrained(DEFAULT_MODEL), [([image], QUESTION)])
     outputs = model(**inputs, pruning={"method": "downscale"})
@@ -72,6 +75,7 @@ def test_fewer_tiles_give_the_logits_of_the_processors_smaller_prompt(model, pro
     torch.testing.assert_close(ours.softmax(0), theirs.softmax(0), atol=0.05, rtol=0)
 
 
+@pytest.mark.slow
 def test_auto_reads_small_print_and_answers_about_odd_images(model):
     page = Image.new("RGB", (900, 1400), "white")
     ImageDraw.Draw(page).text((380, 900), "Locker code: 7391", "black", ImageFont.load_default(18))
@@ -94,6 +98,7 @@ def test_the_demo():
     assert result["tower_keep"] < 0.3
 
 
+@pytest.mark.slow
 def test_the_model_cards_example_answers_without_leanvlm(tmp_path):
     repository = leanvlm.convert(DEFAULT_MODEL, tmp_path / "smol", {"keep": 0.5})
     settings = json.loads((repository / "processor_config.json").read_text())

@@ -37,6 +37,7 @@ def test_without_an_image_logits_equal_stock(toy, side):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.slow(cases=9)
 def test_presets_at_the_papers_size(toy, preset):
     toy = replace(toy, depth=32, side=24)
     sample, model, (kept, remaining) = toy.prompt(question=12), toy.lean({"retained_tokens": preset}), PRESETS[preset]
@@ -101,3 +102,14 @@ def test_embeddings_and_encoded_images_give_the_same(toy):
     embedded = {**inputs, "input_ids": None, "inputs_embeds": model.get_input_embeddings()(inputs["input_ids"])}
     assert_close(step_logits(generate(model, embedded)), expected)
     assert_close(step_logits(generate(model, toy.encoded(model, inputs))), expected)
+
+
+def test_constructors_leave_the_stock_attributes(stock_toy):
+    """Ours skip the stock `__init__`, so an attribute that transformers adds there would be missing."""
+    ours, plain = stock_toy.lean({"method": "none"}), (bool, int, float, str, type(None))
+    for name, stock in stock_toy.stock().named_modules():
+        own = ours.get_submodule(name)
+        assert (own._modules.keys(), own._buffers.keys()) == (stock._modules.keys(), stock._buffers.keys()), name
+        assert vars(stock).keys() <= vars(own).keys(), name
+        values = {key: value for key, value in vars(stock).items() if isinstance(value, plain)}
+        assert {key: getattr(own, key) for key in values} == values, name

@@ -115,7 +115,9 @@ def test_visionzips_cues_are_the_towers_attention_and_keys(pair):
     watcher = attention.register_forward_pre_hook(
         lambda _, args, named: seen.update(named, states=args[0]), with_kwargs=True
     )
-    (cues,) = model.get_image_features(inputs["pixel_values"], inputs["image_grid_thw"], with_cues=True).cues
+    (attention_stats,) = model.get_image_features(
+        inputs["pixel_values"], inputs["image_grid_thw"], output_attention_stats=True
+    ).attention_stats
     watcher.remove()
     queries, keys, _ = attention.qkv(seen["states"]).view(-1, 3, 2, 8).unbind(1)
     turned = [part.transpose(0, 1) for part in apply_rotary_pos_emb_vision(queries, keys, *seen["position_embeddings"])]
@@ -123,7 +125,7 @@ def test_visionzips_cues_are_the_towers_attention_and_keys(pair):
     expected = torch.cat([received[:, None], keys.mean(1)], 1).view(-1, 4, 9).mean(1)
     if model.config.backbone_type == "qwen2_5_vl":  # its blocks see windows of 2 x 2 tokens in turn
         expected = expected.view(6, 4, 2, 2, 9).transpose(1, 2).flatten(0, 3)
-    torch.testing.assert_close(cues, expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(attention_stats, expected, atol=1e-5, rtol=1e-4)
 
 
 def test_queries_documents_and_int8(pair):
@@ -174,6 +176,7 @@ def test_models_that_answer_refuse_to_skip_blank_regions(stock_toy):
 
 
 @torch.enable_grad()
+@pytest.mark.slow
 def test_the_example_finds_pages_and_bands(tmp_path):
     results = runpy.run_path(str(EXAMPLE))["main"]([str(tmp_path / "out"), "--steps", "150", "--shelves", "1"])
     for shares in results.values():

@@ -24,6 +24,7 @@ def assert_same_outputs(model, toy, inputs):
     [("cpu", "disk", CUT), ("disk", "cpu", CUT - 1), ("disk", "disk", CUT)],
     ids=["offloaded after a pruning layer", "offloaded before one", "all offloaded"],
 )
+@pytest.mark.slow(cases=9)
 def test_hand_written_maps(toy, checkpoint, places, tmp_path):
     model = leanvlm.load(checkpoint, device_map=device_map(toy.lean(), *places), offload_folder=tmp_path)
     on_disk = [layer.self_attn.q_proj.weight.is_meta for layer in model.get_decoder().layers]

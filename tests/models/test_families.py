@@ -85,16 +85,16 @@ def test_onevisions_video_cues_are_pooled_like_its_features():
     inputs, model = toy.inputs(text(2) + toy.video(0) + text(3)), toy.lean({"method": "visionzip"})
     seen = toy.stock("eager").model.get_video_features(inputs["pixel_values_videos"], output_attentions=True)
     expected = avg_pool2d(seen.attentions[-1].mean((1, 2)).view(8, 4, 4), 2).flatten()
-    (cues,) = model(**inputs).video_outputs.cues
-    torch.testing.assert_close(cues[:, 0], torch.cat([expected, torch.zeros(1)]))
+    (attention_stats,) = model(**inputs).video_outputs.attention_stats
+    torch.testing.assert_close(attention_stats[:, 0], torch.cat([expected, torch.zeros(1)]))
 
 
 def test_qwens_cues_are_each_frames_own(qwen):
-    """tests/models/test_chunked.py checks one image's cues against the tower's attention."""
+    """tests/models/test_chunked.py checks one image's attention_stats against the tower's attention."""
     model, video = qwen.lean({"method": "visionzip"}), qwen.video(0)
     frames = [Sample(torch.tensor([IMAGE] * 6 + [11]), (frame[None],)) for frame in video.videos[0]]
-    alone = [model(**qwen.inputs(frame + text(2))).image_outputs.cues[0] for frame in frames]
-    torch.testing.assert_close(model(**qwen.inputs(video + text(2))).video_outputs.cues, alone)
+    alone = [model(**qwen.inputs(frame + text(2))).image_outputs.attention_stats[0] for frame in frames]
+    torch.testing.assert_close(model(**qwen.inputs(video + text(2))).video_outputs.attention_stats, alone)
 
 
 @pytest.mark.parametrize("given", ["nothing", "the count", "three axes", "four axes"])

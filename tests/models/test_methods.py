@@ -75,7 +75,7 @@ def test_choosing_reads_no_value_on_the_host(method):
     with torch.device("meta"):
         states, rotation = torch.empty(2, 50, 8), (torch.empty(50, 8),) * 2
         view = RowView(states, states, 1.0, None, states[0], torch.arange(40), torch.arange(47, 50), rotation)
-        choice = settings.choose(step, view._replace(cues=torch.empty(40, 9)))
+        choice = settings.choose(step, view._replace(attention_stats=torch.empty(40, 9)))
     assert (len(choice.kept), len(choice.merged), len(choice.centres)) == step[1:]
     assert len(choice.dropped) == 40 - step.kept - step.merged
 
@@ -197,15 +197,15 @@ def llava_cues(stock, seen):
     attention = seen.attentions[index][:, :, 0, 1:].mean(1) if is_clip else seen.attentions[index].mean((1, 2))
     keys = layer.self_attn.k_proj(layer.layer_norm1(seen.hidden_states[index - 1]))[:, is_clip:]
     overview, *grid = torch.cat([attention[..., None], keys.unflatten(2, (2, 8)).mean(2)], dim=2)
-    cues = torch.cat([overview, *(pad(tile.view(4, 4, 9), (0, 0, 0, 1)).view(20, 9) for tile in grid)])
-    return cues[:, 0], cues[:, 1:]
+    attention_stats = torch.cat([overview, *(pad(tile.view(4, 4, 9), (0, 0, 0, 1)).view(20, 9) for tile in grid)])
+    return attention_stats[:, 0], attention_stats[:, 1:]
 
 
 def test_visionzip_follows_the_towers_attention_and_keys(toy):
     toy = replace(toy, tower_spread=0.5)
     inputs, stock = toy.inputs(toy.prompt()), toy.stock("eager")
     if toy.has_axes:
-        pytest.skip("tests/models/test_families.py checks Qwen-VL's cues")
+        pytest.skip("tests/models/test_families.py checks Qwen-VL's attention_stats")
     encode = stock.model.vision_tower if toy.family == "smallvlm" else stock.get_image_features
     if toy.family != "megrezo":
         seen = encode(**pop_pixels({**inputs}), output_attentions=True, output_hidden_states=True)

@@ -9,7 +9,7 @@ import leanvlm
 from leanvlm.models.pruning.budget import Step
 from leanvlm.models.pruning.methods import METHODS
 from leanvlm.models.pruning.schedule import BetweenLayers, Scheduled
-from leanvlm.models.pruning.settings import Choice
+from leanvlm.models.pruning.scoring import Choice
 from tests.toy_families import TOYS
 from tests.toys import assert_close, generate, step_logits
 

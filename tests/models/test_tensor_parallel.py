@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from leanvlm.models.families import FAMILIES
-from leanvlm.models.llama.tensor_parallel_heads import all_heads
+from leanvlm.models.llama.pruning_layer import all_heads
 from tests.tensor_parallel_rank import results
 from tests.toy_families import TOYS
 from tests.toys import assert_close

@@ -13,9 +13,8 @@ from transformers import AutoProcessor, DynamicCache
 
 import leanvlm
 from leanvlm.models.idefics3.tile_layout import read_layout
-from leanvlm.models.pruning.lanczos import lanczos_resize
-from leanvlm.models.pruning.patch_groups import as_patches, find_anchors, find_leaders
-from leanvlm.models.pruning.retiling import retile
+from leanvlm.models.vision.patch_groups import as_patches, find_anchors, find_group_ids
+from leanvlm.models.vision.retiling import lanczos_resize, retile
 from leanvlm.processors.chat_inputs import chat_inputs
 from tests.remote import run_without_leanvlm
 from tests.toys import IMAGE, Idefics3Toy, LlavaToy, assert_close, generate, step_logits, tokenizer
@@ -174,11 +173,11 @@ def test_gradients_reach_the_tower_with_and_without_checkpointing(processor):
 def test_groups_equal_the_stock_tower_on_copies_of_their_means(processor, attention):
     tower, stock = TOY.lean(attention=attention).model.vision_model, TOY.stock().model.vision_model
     tiles = tiles_and_grid(processor, page(96, 48))[0]
-    leaders = find_leaders(as_patches(tiles, 2), tower.anchors(tiles.device), 0.05)
+    group_ids = find_group_ids(as_patches(tiles, 2), tower.anchors(tiles.device), 0.05)
     states = stock.embeddings(tiles, torch.ones(len(tiles), SIDE, SIDE, dtype=torch.bool))
-    together = (leaders[:, :, None] == leaders[:, None]).float()
+    together = (group_ids[:, :, None] == group_ids[:, None]).float()
     expected = stock.post_layernorm(stock.encoder(together @ states / together.sum(2, keepdim=True))[0])
-    grouped = tower.run_groups(tiles, leaders)
+    grouped = tower.run_groups(tiles, group_ids)
     assert_close(grouped.last, expected)
     assert_close(grouped.work, 1 / together.sum(2))
     assert grouped.work.mean() < 0.6
@@ -220,8 +219,8 @@ def test_groups_follow_the_plain_rule(side, seed, spare):
     marks = [place for place in places if spare and all(shades[other] != shades[place] for other in around(*place))]
     alone = {*marks, *(other for mark in marks for other in around(*mark)), *(one for one in places if anchors[one])}
     keys = [one if one in alone else (one[0] // 2, one[1] // 2, bool(shades[one])) for one in places]
-    leaders = find_leaders(shades.float()[None, :, :, None, None].expand(1, -1, -1, 3, 4), anchors, 0.05, spare)
-    assert leaders[0].tolist() == [keys.index(key) for key in keys]
+    group_ids = find_group_ids(shades.float()[None, :, :, None, None].expand(1, -1, -1, 3, 4), anchors, 0.05, spare)
+    assert group_ids[0].tolist() == [keys.index(key) for key in keys]
 
 
 def test_anchors_are_farthest_from_the_median_around_them():
@@ -322,6 +321,7 @@ def test_resizing_is_pillows_lanczos(sizes):
     torch.testing.assert_close(lanczos_resize(planes, *sizes[2:]), torch.from_numpy(np.stack(expected)))
 
 
+@pytest.mark.slow
 def test_a_repository_stores_the_recipe_and_runs_it_offloaded_and_without_leanvlm(tmp_path):
     out = leanvlm.convert(TOY.save(tmp_path / "stock"), tmp_path / "out")
     model, inputs = leanvlm.load(out), chat_inputs(AutoProcessor.from_pretrained(out), requests())

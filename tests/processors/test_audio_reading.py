@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from leanvlm import load_audio, read_audio
-from leanvlm.processors import audio_decoding, audio_reading
-from leanvlm.processors.input_limits import Limits
+from leanvlm.processors.media import audio_decoding, audio_reading
+from leanvlm.processors.media.input_limits import Limits
 from tests.sounds import babble, encode, tone, wav
 
 WAVS = ["pcm_u8", "pcm_s16le", "pcm_s24le", "pcm_s32le", "pcm_f32le", "pcm_f64le"]

@@ -7,7 +7,7 @@ from PIL import Image, ImageFile
 
 import leanvlm
 from leanvlm.processors.chat_inputs import chat_inputs
-from leanvlm.processors.image_limits import least_tokens, require_few_pixels, require_fitting_images
+from leanvlm.processors.media.image_limits import least_tokens, require_few_pixels, require_fitting_images
 from tests.qwen_toys import page
 
 

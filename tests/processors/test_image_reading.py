@@ -7,8 +7,8 @@ import pytest
 import torch
 from PIL import Image, ImageFile
 
-from leanvlm.processors import media_sources
-from leanvlm.processors.image_reading import read_image
+from leanvlm.processors.media import media_sources
+from leanvlm.processors.media.image_reading import read_image
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ import torch
 from PIL import Image, ImageOps, TiffImagePlugin
 from transformers.image_utils import load_image
 
-from leanvlm.processors.image_reading import header_size, read_image
-from leanvlm.retrieval.page_files import find_files, open_pages
+from leanvlm.processors.media.image_reading import header_size, read_image
+from leanvlm.processors.media.page_files import find_files, open_pages
 from tests.qwen_toys import page
 
 INK = np.zeros((40, 60), bool)

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from leanvlm.processors.input_limits import Limits
-from leanvlm.processors.video_reading import read_video
+from leanvlm.processors.media.input_limits import Limits
+from leanvlm.processors.media.video_reading import read_video
 from tests.processors.films import film, numbers, still
 from tests.sounds import encode, tone
 

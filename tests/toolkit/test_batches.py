@@ -10,10 +10,10 @@ import torch
 
 import leanvlm
 from leanvlm.answering.answer_file import opened_answers
-from leanvlm.answering.answerer import Answerer
 from leanvlm.answering.batching import like_sized
 from leanvlm.answering.request_file import read_requests
 from leanvlm.conversions.loading import load_processor
+from leanvlm.engine import Engine
 from leanvlm.processors.chat_inputs import chat_inputs
 from tests.sounds import babble, wav
 from tests.toolkit.requesting import batch_command, model_flags, picture, read_lines, requests, write_lines
@@ -39,14 +39,14 @@ def rows(monkeypatch):
         def fail(self, size):
             pass
 
-    seen, real = Rows(), Answerer.replies
+    seen, real = Rows(), Engine.generate
 
-    def replies(self, model, inputs):
+    def replies(self, inputs):
         seen.append(len(inputs["input_ids"]))
         seen.fail(seen[-1])
-        return real(self, model, inputs)
+        return real(self, inputs)
 
-    monkeypatch.setattr(Answerer, "replies", replies)
+    monkeypatch.setattr(Engine, "generate", replies)
     return seen
 
 
@@ -151,7 +151,7 @@ def test_a_finished_batch_loads_no_model_and_its_file_stays_as_it_is(batch, monk
     batch()
     before = Path("answers.jsonl").read_bytes()
     Path("answers.jsonl").chmod(0o600)
-    monkeypatch.setattr("leanvlm.cli.loading_flags.load", None)
+    monkeypatch.setattr("leanvlm.loader.load", None)
     assert (batch()["earlier"], Path("answers.jsonl").read_bytes()) == (2, before)
     assert Path("answers.jsonl").stat().st_mode & 0o777 == 0o600
 

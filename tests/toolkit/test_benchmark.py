@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 
 from leanvlm.evaluation import benchmark, timing
-from leanvlm.evaluation.journal import Journal
 from leanvlm.evaluation.shapes import SHAPES, Shape, random_model
-from leanvlm.evaluation.timing import Contender, stock_twin
+from leanvlm.evaluation.timing import Candidate, stock_twin
+from leanvlm.evaluation.work_folder import Journal
 from leanvlm.evaluation.workloads import synthetic_workload, visual_tokens
 from leanvlm.models.families import find_family
 
@@ -94,22 +94,22 @@ def test_bench_on_a_batch(cli, checkpoint):
 def test_the_parts_of_a_request(toy, monkeypatch):
     ticks = iter([0, 1, 3, 4, 7, 9, 13])  # start, inputs, tower, the prompt's echo, three tokens
     monkeypatch.setattr(timing, "perf_counter", lambda: next(ticks))
-    times = timing.time_request(Contender("", toy.lean()), lambda: timing.BatchFeature(toy.inputs(toy.prompt())), 3)
+    times = timing.time_request(Candidate("", toy.lean()), lambda: timing.BatchFeature(toy.inputs(toy.prompt())), 3)
     assert times == {"image_processing": 1, "tower": 2, "language_model": 4, "first_token": 7, "decoding_step": 3}
 
 
 def test_rounds_interleave_and_an_interrupted_run_resumes(monkeypatch, tmp_path):
     order = []
 
-    def time_request(contender, *_):
-        order.append(contender.name)
+    def time_request(candidate, *_):
+        order.append(candidate.name)
         if len(order) == 6:
             raise KeyboardInterrupt
-        return {"language_model": 6.0 if contender.name == "a" else 2.0}
+        return {"language_model": 6.0 if candidate.name == "a" else 2.0}
 
     monkeypatch.setattr(benchmark, "time_request", time_request)
     monkeypatch.setattr(benchmark, "profile_request", lambda *_: {})
-    run = benchmark.Benchmark([Contender("a", None), Contender("b", None)], list, 1, 1, print).run
+    run = benchmark.Benchmark([Candidate("a", None), Candidate("b", None)], list, 1, 1, print).run
     with pytest.raises(KeyboardInterrupt):
         run(3, Journal(tmp_path / "journal", {}))
     results = run(3, Journal(tmp_path / "journal", {}))

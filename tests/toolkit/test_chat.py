@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import leanvlm
-from leanvlm.answering.answerer import Answerer
-from leanvlm.answering.chat import Chat
+from leanvlm.answering.answerer import Answerer, Chat
 from leanvlm.conversions.loading import load_processor
 from leanvlm.processors.chat_inputs import Media
 from tests.sounds import babble, wav
@@ -43,7 +42,7 @@ def talk(model, processor, monkeypatch):
     second = plain_call(model, processor, [QUESTIONS[0], first[0], QUESTIONS[1]])
     chat = Chat(model, Answerer(model.config, processor, 4), Media([picture(1)]))
     replies = [chat.ask(QUESTIONS[0])]
-    for name in ("encode_media", "encode_images", "get_image_features"):
+    for name in ("encode_batch", "get_image_features"):
         monkeypatch.setattr(model.model, name, None)
     replies.append(chat.ask(QUESTIONS[1]))
     for reply, (text, report) in zip(replies, (first, second), strict=True):

@@ -13,10 +13,10 @@ from transformers import PreTrainedTokenizerFast
 
 import leanvlm
 from leanvlm.conversions.loading import load_processor
-from leanvlm.evaluation import drawing, examiner, score_plot, tuning
+from leanvlm.evaluation import drawing, evaluator, scoreboard, tuning
 from leanvlm.evaluation.metrics import METRICS
 from leanvlm.evaluation.questions import Question, read_questions
-from leanvlm.evaluation.timing import Contender, stock_twin
+from leanvlm.evaluation.timing import Candidate, stock_twin
 from leanvlm.evaluation.work_folder import WorkFolder
 from leanvlm.processors.chat_inputs import chat_inputs
 from tests.toy_families import only_on
@@ -61,16 +61,17 @@ def command(cli, checkpoint, questions, tmp_path):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The names of the examiner's steps, as they run."""
+    """The names of the evaluator's steps, as they run."""
     seen = []
     for name in ("_encode", "_reply", "_time"):
-        real = getattr(examiner.Examiner, name)
+        real = getattr(evaluator.Evaluator, name)
         monkeypatch.setattr(
-            examiner.Examiner, name, lambda *args, name=name, real=real: seen.append(name) or real(*args)
+            evaluator.Evaluator, name, lambda *args, name=name, real=real: seen.append(name) or real(*args)
         )
     return seen
 
 
+@pytest.mark.slow(cases=5)
 def test_eval_gives_the_replies_of_plain_calls(command, toy, checkpoint, tmp_path):
     flags = "--method", "visionzip", "none", "--keep", 0.2, "--pruning", '{"method": "auto"}', "--timed", 1, "--json"
     status, out, err = command("eval", *flags, "--plot", tmp_path / "plot.png")
@@ -110,8 +111,8 @@ def test_replies_share_the_tower_and_resume(command, calls, tmp_path):
 @only_on("llava")
 def test_long_answers_get_partial_credit(command, questions, tmp_path, monkeypatch):
     texts = iter(["one two six", "one two ten"] * 2 + ["one two six"] * 4)  # the stock model's and ours, in turn
-    monkeypatch.setattr(examiner.Examiner, "_text", lambda *_: next(texts, ""))
-    monkeypatch.setattr(examiner.Examiner, "_time", lambda _, one, question: 1 if one.settings else 2)
+    monkeypatch.setattr(evaluator.Evaluator, "_text", lambda *_: next(texts, ""))
+    monkeypatch.setattr(evaluator.Evaluator, "_time", lambda _, one, question: 1 if one.settings else 2)
     lines = [json.loads(line) for line in questions.read_text().splitlines()]
 
     def run(name, *flags, **fields):
@@ -133,18 +134,18 @@ def test_long_answers_get_partial_credit(command, questions, tmp_path, monkeypat
 
 @only_on("llava")
 def test_each_metric_has_its_own_length_of_reply(toy, checkpoint, questions, tmp_path, monkeypatch):
-    monkeypatch.setattr(examiner, "METRICS", METRICS | {"words": METRICS["words"]._replace(new_tokens=24)})
+    monkeypatch.setattr(evaluator, "METRICS", METRICS | {"words": METRICS["words"]._replace(new_tokens=24)})
     model, processor, (short, *_) = toy.lean(), load_processor(checkpoint), read_questions([questions])
     model.generation_config.suppress_tokens = processor.tokenizer.all_special_ids
-    asker = examiner.Examiner(str(checkpoint), model, processor, WorkFolder(tmp_path / "w"), None, lambda all, _: all)
-    replies = asker.replies([asker.contender("ours", leanvlm.FastV())], [short, replace(short, metric="words")])
+    asker = evaluator.Evaluator(str(checkpoint), model, processor, WorkFolder(tmp_path / "w"), None, lambda all, _: all)
+    replies = asker.replies([asker.candidate("ours", leanvlm.FastV())], [short, replace(short, metric="words")])
     assert [len(reply["text"].split()) for reply in replies["ours"]] == [16, 24]
 
 
 @only_on("llava")
 @pytest.mark.parametrize(("metric", "length"), [("contains", 16), ("words", 24)])
 def test_the_command_leaves_the_length_to_the_metric(cli, checkpoint, questions, tmp_path, monkeypatch, metric, length):
-    monkeypatch.setattr(examiner, "METRICS", METRICS | {"words": METRICS["words"]._replace(new_tokens=24)})
+    monkeypatch.setattr(evaluator, "METRICS", METRICS | {"words": METRICS["words"]._replace(new_tokens=24)})
     line = json.loads(questions.read_text().splitlines()[0])
     questions.write_text(json.dumps(line | {"metric": metric, "answers": ["one two six ten"]}))
     status, out, _ = cli("eval", questions, "--model", checkpoint, "--timed", 0, "--json", "--work", tmp_path / "w")
@@ -156,9 +157,7 @@ def test_special_tokens_part_the_words_of_a_reply():
     backend.decoder = decoders.Fuse()
     cells = PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=["<cell>"])
     asker = SimpleNamespace(processor=cells, special_ids={2})
-    assert (
-        examiner.Examiner._text(asker, torch.tensor([[0, 2, 0, 1, 2, 1, 2]]), {"input_ids": np.ones((1, 1))}) == "12 2"
-    )
+    assert evaluator.Evaluator._text(asker, SimpleNamespace(token_ids=[2, 0, 1, 2, 1, 2])) == "12 2"
 
 
 @only_on("idefics3", "megrezo", "qwen3_vl")
@@ -202,7 +201,7 @@ def test_timings_share_nothing(command, calls, toy, monkeypatch):
 @only_on("idefics3", "megrezo", "qwen3_vl")
 def test_mistakes_come_before_the_model(command, questions, monkeypatch, name, flags, line, reason):
     monkeypatch.chdir(questions.parent)
-    monkeypatch.setattr("leanvlm.cli.loading_flags.load", None)
+    monkeypatch.setattr("leanvlm.loader.load", None)
     questions.write_text(f"{questions.read_text()}\n{line}")
     status, out, err = command(name, *flags)
     assert (status, out, err.count("\n")) == (2, "", 1)
@@ -211,7 +210,7 @@ def test_mistakes_come_before_the_model(command, questions, monkeypatch, name, f
 
 @only_on("llava")
 def test_a_missing_extra_gives_the_install_line(command, monkeypatch):
-    monkeypatch.setattr(score_plot, "find_spec", lambda name: None)
+    monkeypatch.setattr(scoreboard, "find_spec", lambda name: None)
     assert "pip install matplotlib" in command("eval", "--plot", "plot.png")[2]
 
 
@@ -227,7 +226,7 @@ def test_newer_formats_are_refused(command, tmp_path):
 
 @only_on("idefics3", "megrezo", "qwen3_vl")
 def test_what_tune_writes_loads_in_every_command(command, cli, toy, checkpoint, questions, tmp_path, monkeypatch):
-    monkeypatch.setattr(examiner.Examiner, "_time", lambda _, one, question: 1 if one.settings else 2)
+    monkeypatch.setattr(evaluator.Evaluator, "_time", lambda _, one, question: 1 if one.settings else 2)
     lines = [{**json.loads(line), "answers": None} for line in questions.read_text().splitlines()]
     questions.write_text("\n".join(map(json.dumps, lines)))
     out, model = tmp_path / "pruning.json", ("--model", checkpoint)
@@ -260,22 +259,22 @@ def tuned(count, wrong, target=0.95):
     check = set(tuning.split_questions(questions)[1])
     seconds = {"stock": 10, **{name: place for place, name in enumerate(wrong, 1)}}
 
-    def replies(contenders, asked):
+    def replies(candidates, asked):
         sizes = dict.fromkeys(("cache_bytes", "keep", "tower_keep"), 1)
         return {
             one.name: [
                 {"text": "0" if one.settings and wrong[one.name](int(q.id), q in check) else "1", **sizes}
                 for q in asked
             ]
-            for one in contenders
+            for one in candidates
         }
 
     fake = SimpleNamespace(
-        stock=Contender("stock", None),
+        stock=Candidate("stock", None),
         replies=replies,
-        times=lambda contenders, asked: {one.name: [seconds[one.name]] for one in contenders},
+        times=lambda candidates, asked: {one.name: [seconds[one.name]] for one in candidates},
     )
-    candidates = [Contender(name, None, leanvlm.FastV()) for name in reversed(wrong)]
+    candidates = [Candidate(name, None, leanvlm.FastV()) for name in reversed(wrong)]
     result = tuning.tune(fake, candidates, questions, target, 1)
     return result.name, result.verdict, [trial["name"] for trial in result.tried]
 

@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 from tokenizers import AddedToken, normalizers
 
-from leanvlm.answering import answerer
+from leanvlm import preprocessing
 from leanvlm.conversions.loading import load_processor
 from leanvlm.processors.chat_inputs import chat_inputs, check_question
-from leanvlm.processors.input_limits import Limits
+from leanvlm.processors.media.input_limits import Limits
 from tests.sounds import babble, wav
 from tests.toolkit.requesting import model_flags, picture, write_lines
 from tests.toys import LlavaToy, tokenizer
@@ -59,14 +59,14 @@ def test_the_number_of_images_and_the_models_own_length_can_be_passed(cli, llava
 
 def test_far_too_many_images_are_refused_before_all_are_processed(cli, llava, monkeypatch):
     picture(0).save("0.png")
-    counts, real = [], answerer.dialogue_inputs
+    counts, real = [], preprocessing.dialogue_inputs
 
     def counting(processor, dialogues, **options):
         counts.append(len(dialogues[0].media.images))
         return real(processor, dialogues, **options)
 
-    monkeypatch.setattr(answerer, "dialogue_inputs", counting)
-    monkeypatch.setattr("leanvlm.cli.loading_flags.load", None)
+    monkeypatch.setattr(preprocessing, "dialogue_inputs", counting)
+    monkeypatch.setattr("leanvlm.loader.load", None)
     said = cli("ask", *["0.png"] * 64, "w20", "--model", llava, "--max-prompt-tokens", 400)[2]
     assert ("first 16 images alone, the prompt has 579 tokens" in said, counts) == (True, [2, 11, 16])
 

@@ -82,7 +82,7 @@ def test_paths_of_images_and_the_default_stop(model_class, folder, tmp_path, mon
     for name, kind in (("a.mp4", "video"), ("a.wav", "audio")):
         with pytest.raises(ValueError, match=f"takes no {kind}"):
             answer(name)
-    monkeypatch.setattr(model.answerer.processor, "batch_decode", lambda *_, **__: ["Think.\n\nB\nQ: more"])
+    monkeypatch.setattr(model.engine.processor, "decode", lambda *_, **__: "Think.\n\nB\nQ: more")
     assert answer(path, until=["\n\n"]) == "Think.\n\nB\nQ: more"
     assert answer(path, until=["\n\n", "Q:"]) == "Think.\n\nB"
 

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 import leanvlm
-from leanvlm.cli.loading_flags import chosen_device
+from leanvlm.cli.loading_flags import chosen_loader
 from leanvlm.cli.main import build_parser
 from leanvlm.evaluation.timing import stock_twin
-from leanvlm.processes import Team
+from leanvlm.processes import ProcessGroup
 from tests.conversions.test_assembly import save_llama
 from tests.device_maps import device_map
 from tests.quantizing import dequantized, quantization
@@ -23,6 +23,8 @@ from tests.toys import Idefics3Toy, assert_close, generate, step_logits
 SHORT = ("--max-new-tokens", 3)
 BENCH = ("bench", "--image", "1.png", "--question", "w20", "--rounds", 1, "--new-tokens", 1)
 ON_DISK = ("--device-map", '{"": "disk"}', "--offload-folder", "offload")
+
+pytestmark = pytest.mark.usefixtures("generic_cpu_kernel")
 
 
 @pytest.fixture
@@ -210,4 +212,4 @@ def test_a_missing_package_exits_2_with_one_line(cli, run, llava, monkeypatch):
 def test_a_map_is_refused_under_a_launcher():
     arguments = build_parser().parse_args(["index", "pages", "--out", "index", "--device-map", "auto"])
     with pytest.raises(ValueError, match="without the launcher"):
-        chosen_device(arguments, Team(size=2))
+        chosen_loader(arguments, ProcessGroup(size=2))

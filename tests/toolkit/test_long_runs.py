@@ -20,8 +20,9 @@ from leanvlm.answering.answer_file import opened_answers
 from leanvlm.answering.answerer import Answerer
 from leanvlm.answering.batching import like_sized
 from leanvlm.answering.request_file import read_requests
-from leanvlm.conversions.disk_space import needing_space
-from leanvlm.retrieval import page_files
+from leanvlm.conversions.staging import needing_space
+from leanvlm.engine import Engine
+from leanvlm.processors.media import page_files
 from tests.qwen_toys import page
 from tests.toolkit.requesting import batch_command, model_flags, picture, read_lines, requests, write_lines
 
@@ -83,14 +84,14 @@ def test_a_folder_without_permission_is_one_fault(here):
 
 @pytest.mark.parametrize("kind", [IndexError, RuntimeError])
 def test_any_error_of_the_model_belongs_to_its_request(cli, llava, monkeypatch, kind):
-    real, marked = Answerer.replies, leanvlm.load_processor(llava).tokenizer.convert_tokens_to_ids("w50")
+    real, marked = Engine.generate, leanvlm.load_processor(llava).tokenizer.convert_tokens_to_ids("w50")
 
-    def replies(self, model, inputs):
+    def replies(self, inputs):
         if (inputs["input_ids"] == marked).any():
             raise kind("odd")
-        return real(self, model, inputs)
+        return real(self, inputs)
 
-    monkeypatch.setattr(Answerer, "replies", replies)
+    monkeypatch.setattr(Engine, "generate", replies)
     first, second = requests(2)
     write_lines([first, first | {"question": "w50"}, second])
     assert cli(*batch_command(llava))[0] == 1
@@ -157,9 +158,9 @@ def test_answers_whose_only_digest_covers_the_id_resume():
 def test_no_answer_is_lost_between_the_two_files(monkeypatch, writes):
     requests(0)
     assert (resumed(*"abc"), resumed(*"ab")) == ("abc", "")
-    allowed = iter([answer_file.write_durably] * writes)
+    allowed = iter([answer_file.write_text] * writes)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(answer_file, "write_durably", lambda *given: next(allowed, lambda *_: 1 / 0)(*given))
+        patch.setattr(answer_file, "write_text", lambda *given: next(allowed, lambda *_: 1 / 0)(*given))
         resumed(*"ac")
     assert resumed(*"abc") == ""
 

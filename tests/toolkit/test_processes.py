@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import leanvlm
-from leanvlm.processes import Team, joined_team
+from leanvlm.processes import ProcessGroup, process_group
 from tests.qwen_toys import page
 from tests.toolkit.launching import command, launch, started
 from tests.toolkit.requesting import batch_command, model_flags, read_lines, requests, write_lines
@@ -26,18 +26,20 @@ def meet(rank, count):
 
 
 def squares():
-    with joined_team() as team:
+    with process_group() as processes:
 
         def work(number):
-            meet(team.rank, team.size)
+            meet(processes.rank, processes.size)
             print(number)
             return number**2
 
         for count in (7, 2, 1, 0):
             done = []
-            results = team.map(range(100 * count, 101 * count) if team.leads else range(count), work, done.append)
+            results = processes.map(
+                range(100 * count, 101 * count) if processes.leads else range(count), work, done.append
+            )
             assert results == [number**2 for number in range(100 * count, 101 * count)]
-            assert len(done) == count * team.leads
+            assert len(done) == count * processes.leads
 
 
 def test_each_item_is_worked_on_once_whatever_their_number():
@@ -49,14 +51,14 @@ def test_each_item_is_worked_on_once_whatever_their_number():
 
 def dying(victim, how):
     def work(_):
-        meet(team.rank, 2)
-        if team.rank == victim and how == "killed":
+        meet(processes.rank, 2)
+        if processes.rank == victim and how == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
-        if team.rank == victim:
+        if processes.rank == victim:
             raise ValueError("its own fault")
 
-    with joined_team() as team:
-        team.map(range(5), work, bool)
+    with process_group() as processes:
+        processes.map(range(5), work, bool)
 
 
 @pytest.mark.parametrize("how", ["killed", "raises"])
@@ -148,8 +150,12 @@ def test_each_process_of_a_machine_takes_its_own_accelerator(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
     monkeypatch.setattr(torch.accelerator, "set_device_index", current.append)
-    devices = [str(Team(rank, 6, rank % 3).device("auto")) for rank in range(6)]
+    devices = [str(ProcessGroup(rank, 6, rank % 3).device("auto")) for rank in range(6)]
     assert (devices, current) == (["cuda:0", "cuda:1", "cuda:0"] * 2, [0, 1, 0] * 2)
-    assert [str(Team(1, 2, 1).device(name)) for name in ("cuda", "cuda:0", "cpu")] == ["cuda:1", "cuda:0", "cpu"]
+    assert [str(ProcessGroup(1, 2, 1).device(name)) for name in ("cuda", "cuda:0", "cpu")] == [
+        "cuda:1",
+        "cuda:0",
+        "cpu",
+    ]
     monkeypatch.setenv("ACCELERATE_USE_CPU", "True")
-    assert str(Team(1, 2, 1).device("auto")) == "cpu"
+    assert str(ProcessGroup(1, 2, 1).device("auto")) == "cpu"

@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 
 import leanvlm
+from leanvlm.processors.media.page_files import open_pages
 from leanvlm.retrieval import indexing, page_index
 from leanvlm.retrieval.index_store import part_files
-from leanvlm.retrieval.page_files import open_pages
 from tests.qwen_toys import page
 
 SMALL = ["--chunks", 3, "--min-pixels", 64, "--max-pixels", 64 * 96]
@@ -120,7 +120,7 @@ def test_drawing(cli, index, shelf):
 def test_only_what_changed_is_encoded_again(cli, index, shelf, monkeypatch):
     index()
     with monkeypatch.context() as patch:
-        patch.setattr("leanvlm.cli.index.load_retriever", None)
+        patch.setattr("leanvlm.loader.load", None)
         assert counts(json.loads(cli("index", shelf, "--out", "index", "--json")[1])) == (0, 7, 0)
     page(64, 96, 9).save("shelf/a.png")
     page(64, 96, 3).save("shelf/c.pdf", save_all=True, append_images=[page(64, 64, 8)], resolution=75)

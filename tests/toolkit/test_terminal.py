@@ -14,8 +14,7 @@ from unicodedata import bidirectional, category
 import pytest
 
 from leanvlm.cli.main import main
-from leanvlm.cli.tables import markdown_table
-from leanvlm.cli.terminal import emit, visible
+from leanvlm.cli.terminal import emit, markdown_table, visible
 from tests.qwen_toys import page
 from tests.toolkit.requesting import batch_command, model_flags, picture, read_lines, write_lines
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from leanvlm.evaluation.token_views import NO_TOKEN, views
+from leanvlm.evaluation.drawing import views
+from leanvlm.models.vision.vision_encoder import NO_TOKEN
 from leanvlm.processors.chat_inputs import chat_inputs
 from tests.qwen_toys import page
 from tests.toy_families import TOYS

@@ -9,7 +9,7 @@ from transformers import LlavaProcessor
 from transformers.video_utils import make_batched_metadata, make_batched_videos
 
 import leanvlm
-from leanvlm.processors.video_reading import read_video
+from leanvlm.processors.media.video_reading import read_video
 from tests.processors.films import film, numbers
 from tests.toolkit.requesting import batch_command, model_flags, read_lines, write_lines
 
@@ -36,8 +36,8 @@ def watched(monkeypatch, llava, here):
             return super().__call__([frame for frames in videos for frame in frames], text, **options)
 
     processor = Watching.from_pretrained(llava, chat_template=TEMPLATE)
-    monkeypatch.setattr("leanvlm.cli.asking.load_processor", lambda _: processor)
-    monkeypatch.setattr(leanvlm.LeanLlavaConfig, "watches", True)
+    monkeypatch.setattr("leanvlm.engine.load_processor", lambda _: processor)
+    monkeypatch.setattr(leanvlm.LeanLlavaConfig, "supports_video", True)
     film("a.mp4")
     film("b.mkv", 21, rate=5)
     return seen
@@ -54,7 +54,7 @@ def test_ask_batch_and_chat_hand_over_frames_with_their_times(cli, llava, watche
     assert "other settings: frames" in cli(*batch_command(llava, "--frames", 2))[2]
     monkeypatch.setattr("sys.stdin", StringIO("w20"))
     assert json.loads(cli("ask", "--chat", "--video", "a.mp4", *flags, "--json")[1])["answer"] == answers[0]
-    monkeypatch.setattr("leanvlm.cli.asking.load_processor", LlavaProcessor.from_pretrained)
+    monkeypatch.setattr("leanvlm.engine.load_processor", LlavaProcessor.from_pretrained)
     for place, frame in enumerate(read_video("a.mp4", 3).frames):
         Image.fromarray(frame).save(f"{place}.png")
     assert cli("ask", "0.png", "1.png", "2.png", "w20", *flags)[1].strip() == answers[0]
@@ -69,5 +69,5 @@ def test_mistakes(cli, llava, watched, monkeypatch):
     ]:
         status, _, said = cli("ask", "--video", "a.mp4", *words, "--model", llava)
         assert (status, said.count("\n"), reason in said) == (2, 1, True), said
-    monkeypatch.setattr(leanvlm.LeanLlavaConfig, "watches", False)
+    monkeypatch.setattr(leanvlm.LeanLlavaConfig, "supports_video", False)
     assert "takes no video" in cli("ask", "--video", "a.mp4", "w20", "--model", llava)[2]

@@ -6,10 +6,9 @@ import pytest
 from transformers.dynamic_module_utils import get_relative_import_files, get_relative_imports
 
 from leanvlm import ChunkedImageModel
-from leanvlm.models.common.flat_code import ENTRY_POINTS, flat_sources, shipped_sources
-from leanvlm.models.common.processing_stock import StockProcessor
 from leanvlm.models.families import FAMILIES
-from leanvlm.processors.shipped_processor import ShippedProcessor
+from leanvlm.processors.flat_code import ENTRY_POINTS, ShippedProcessor, flat_sources, shipped_sources
+from leanvlm.processors.processing_stock import StockProcessor
 
 SHIPPED = [
     *(family.model for family in FAMILIES),

@@ -11,7 +11,7 @@ import transformers
 from transformers import AutoProcessor, dynamic_module_utils
 
 import leanvlm
-from leanvlm.models.common import version_check
+from leanvlm.processors import version_check
 from tests.toys import LlavaToy
 
 
