@@ -18,8 +18,8 @@ from ..files import Json
 POOL_SIZE = 1 << 24
 
 
-def _layers(width: int, mlp_width: int, depth: int, head_size: int) -> Json:
-    sizes = {"hidden_size": width, "intermediate_size": mlp_width}
+def _layers(width: int, mlp_width: int, depth: int, head_size: int, **others: int) -> Json:
+    sizes = {"hidden_size": width, "intermediate_size": mlp_width, **others}
     return sizes | {"num_hidden_layers": depth, "num_attention_heads": width // head_size}
 
 
@@ -32,8 +32,8 @@ class Shape(NamedTuple):
     image_size: tuple[int, int] | None = None  # to which the sample image is scaled
 
     def config(self) -> LeanLlavaConfig:
-        text = _layers(self.width, self.mlp_width, 32, 128) | {"vocab_size": 32064, "max_position_embeddings": 4096}
-        vision = _layers(self.tower_width, 4 * self.tower_width, 24, 64) | {"image_size": 336, "patch_size": 14}
+        text = _layers(self.width, self.mlp_width, 32, 128, vocab_size=32064, max_position_embeddings=4096)
+        vision = _layers(self.tower_width, 4 * self.tower_width, 24, 64, image_size=336, patch_size=14)
         llama, tower = LlamaConfig(**text, rms_norm_eps=1e-5), CLIPVisionConfig(**vision)
         return LeanLlavaConfig(text_config=llama, vision_config=tower, image_token_index=32000, dtype=torch.float16)
 
@@ -44,7 +44,7 @@ class MegrezShape(NamedTuple):
     image_size: tuple[int, int] = (720, 1480)
 
     def config(self) -> MegrezOConfig:
-        sizes = _layers(2560, 7168, 32, 64) | {"num_key_value_heads": 10}
+        sizes = _layers(2560, 7168, 32, 64, num_key_value_heads=10)
         return MegrezOConfig(**sizes, vocab_size=122880, max_position_embeddings=4096, dtype=torch.bfloat16)
 
 
@@ -58,7 +58,7 @@ class SmolVLMShape(NamedTuple):
     image_size: tuple[int, int] | None = None
 
     def config(self) -> LeanIdefics3Config:
-        text = _layers(self.width, 8 * self.width // 3, self.depth, 64) | {"num_key_value_heads": self.width // 192}
+        text = _layers(self.width, 8 * self.width // 3, self.depth, 64, num_key_value_heads=self.width // 192)
         llama = LlamaConfig(**text, vocab_size=49280, max_position_embeddings=8192, rms_norm_eps=1e-5)
         tower = _layers(self.tower_width, 4 * self.tower_width, self.tower_depth, 64)
         parts: Json = {"text_config": llama, "vision_config": tower | {"image_size": 512, "patch_size": 16}}
