@@ -174,3 +174,19 @@ def test_prompt_arrays(toy, checkpoint, two_devices):
         return leanvlm.PromptArrayGenerator(model, processor)("w20 {<image:a>~} w21 {w22|w23 w24}", **options)
 
     assert_as_on_the_cpu(plain, device_map(plain, *devices, cut=3), context, mixing)
+
+
+def test_the_engine_with_new_and_cached_images(toy, two_devices):
+    first, second, context = two_devices
+    plain, processor = type(toy)(depth=DEPTH).lean({"method": "visionzip"}), toy.processor(tokenizer(toy.image_token))
+
+    def call(model, _):
+        engine = leanvlm.Engine(model, processor=processor, max_new_tokens=2)
+        contents = [
+            [{"type": "image", "image": page(48, 26, seed)}, {"type": "text", "text": "w20"}] for seed in (0, 1)
+        ]
+        old, new = ([{"role": "user", "content": content}] for content in contents)
+        replies = [engine.answer(old), *engine.answer_batch([new, old])]
+        return [(torch.tensor(reply.token_ids), reply.report.stages[0].kept) for reply in replies]
+
+    assert_as_on_the_cpu(plain, device_map(plain, first, second, 1), context, call)
