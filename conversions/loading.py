@@ -21,6 +21,7 @@ from ..models.families import find_family
 from ..models.megrezo.configuration_megrezo import require_converted
 from ..models.pruning.methods import Pruning
 from .hub_source import HUB_OPTIONS, HubOptions, HubSource, Source, explained, from_pretrained, with_options
+from .int8 import read_quantize, with_int8
 from .processor_loading import processor_class
 
 PUBLISHED_RETRIEVER = "pplx_contextual_qwen3_5"
@@ -30,19 +31,20 @@ RETRIEVERS = (ChunkedImageConfig.model_type, PUBLISHED_RETRIEVER)
 KEEP_THEIR_DTYPE = ("bitsandbytes", "torchao")  # each is also the name of its package
 
 
-def load(source: Source, pruning: Pruning | None = None, **kwargs: Any) -> Any:
+def load(source: Source, pruning: Pruning | None = None, *, quantize: str | None = None, **kwargs: Any) -> Any:
     """Load a checkpoint with our classes. None of the checkpoint's own code is run.
 
     Args:
         source: A Hub id or a folder, stock or converted.
         pruning: Settings or a dict of their fields. By default a converted checkpoint's own, else `auto`.
+        quantize: "int8" runs the matrix products in int8, which is faster on a CPU.
         **kwargs: Passed on to `from_pretrained`. Weights that are stored quantized keep their own `dtype`.
 
     Raises:
         ValueError: If the family is not supported, the settings do not fit the model, or a tensor is missing,
             unexpected or of the wrong shape.
     """
-    source, kind = _taking_hub_options(source, kwargs), None
+    source, kind, quantize = _taking_hub_options(source, kwargs), None, read_quantize(quantize)
     given = kwargs.pop("config", None)
     values = given.to_dict() if given else read_config(source)
     is_retriever = values.get("model_type") in RETRIEVERS
@@ -61,6 +63,7 @@ def load(source: Source, pruning: Pruning | None = None, **kwargs: Any) -> Any:
         kwargs["dtype"] = dtype
     wants_info = kwargs.pop("output_loading_info", False)
     model, info = load_exactly(kind or find_family(config.model_type).model, source, **kwargs)
+    model = with_int8(model) if quantize else model
     return (model, info) if wants_info else model
 
 
