@@ -46,14 +46,10 @@ def chat_inputs(
 
 def dialogue_inputs(processor: ProcessorMixin, dialogues: Sequence[Dialogue], **clip_options: object) -> BatchFeature:
     """One left-padded row per dialogue. `clip_options` go to the processor if there is audio."""
-    if processor.chat_template is None:
-        raise ValueError("The checkpoint's processor has no chat template. Add a chat_template.jinja to its folder.")
     options: dict[str, object] = {"padding": "longest" if len(dialogues) > 1 else False, "padding_side": "left"}
-    for media, turns, layout in dialogues:
-        require_few_pixels(media.images)
-        if not layout and not (media.clips and turns == [""]):  # a clip may be the question
-            check_question(processor, turns[-1])
-        options |= clip_options if media.clips else {}
+    for dialogue in dialogues:
+        _check_dialogue(processor, dialogue)
+        options |= clip_options if dialogue.media.clips else {}
     if metadata := [dict(video.metadata) for one in dialogues for video in one.media.videos]:
         options |= {"video_metadata": metadata, "do_sample_frames": False}
     apply_template: Callable[..., Any] = processor.apply_chat_template  # annotated upstream for text only
@@ -65,6 +61,22 @@ def dialogue_inputs(processor: ProcessorMixin, dialogues: Sequence[Dialogue], **
         return_tensors="pt",
         processor_kwargs=options,
     )
+
+
+def dialogue_text(processor: ProcessorMixin, dialogue: Dialogue) -> str:
+    """The prompt, with one placeholder for each image."""
+    _check_dialogue(processor, dialogue)
+    apply_template: Callable[..., str] = processor.apply_chat_template
+    return apply_template(_messages(dialogue), add_generation_prompt=True, tokenize=False)
+
+
+def _check_dialogue(processor: ProcessorMixin, dialogue: Dialogue) -> None:
+    if processor.chat_template is None:
+        raise ValueError("The checkpoint's processor has no chat template. Add a chat_template.jinja to its folder.")
+    media, turns, layout = dialogue
+    require_few_pixels(media.images)
+    if not layout and not (media.clips and turns == [""]):  # a clip may be the question
+        check_question(processor, turns[-1])
 
 
 def _messages(dialogue: Dialogue) -> list[dict[str, object]]:

@@ -1,12 +1,11 @@
 """Reusing encoder outputs."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from threading import Lock
 
 import torch
 
+from ..lru_cache import LRUCache
 from .image_output import LeanImageOutput
 from .tower_settings import EncoderSettings
 from .vision_encoder import MediaInput, VisionEncoder
@@ -15,17 +14,11 @@ CACHE_BYTES = 512 << 20
 Store = Callable[[Callable[[], LeanImageOutput]], LeanImageOutput]  # gives a saved output, or makes and saves it
 
 
-class FeatureCache:
-    """One model's outputs for each image, video and clip, by content and settings. The least recently used go first."""
+class FeatureCache(LRUCache):
+    """One model's outputs for each image, video and clip, by content and settings."""
 
     def __init__(self, max_bytes: int = CACHE_BYTES) -> None:
-        self.max_bytes, self.nbytes, self._lock = max_bytes, 0, Lock()
-        self._entries: OrderedDict[Hashable, LeanImageOutput] = OrderedDict()
-
-    def clear(self) -> None:
-        with self._lock:
-            self._entries.clear()
-            self.nbytes = 0
+        super().__init__(max_bytes)
 
     @torch.no_grad()
     def encode(
@@ -52,27 +45,14 @@ class FeatureCache:
         return LeanImageOutput.concatenate([found[key] for key in keys])
 
     def _get(self, key: Hashable, with_attention_stats: bool) -> LeanImageOutput | None:
-        with self._lock:
-            if key not in self._entries or (with_attention_stats and "attention_stats" not in self._entries[key]):
-                return None
-            self._entries.move_to_end(key)
-            return self._entries[key]
+        entry = self.get(key, LeanImageOutput)
+        return None if entry is None or (with_attention_stats and "attention_stats" not in entry) else entry
 
     def _put(self, key: Hashable, entry: LeanImageOutput) -> LeanImageOutput:
-        with self._lock:
-            if _nbytes(entry) <= self.max_bytes:
-                self.nbytes += _nbytes(entry) - _nbytes(self._entries.pop(key, LeanImageOutput()))
-                self._entries[key] = entry
-            while self.nbytes > self.max_bytes:
-                self.nbytes -= _nbytes(self._entries.popitem(last=False)[1])
-        return entry
+        return self.put(key, entry, sum(part.nbytes for parts in entry.values() for part in parts))
 
 
 def _split(output: LeanImageOutput, counts: Sequence[int]) -> list[LeanImageOutput]:
     """Copies, since a view would keep the whole batch in memory."""
     fields = {name: values.split(counts) for name, values in output.per_token().items()}
     return [LeanImageOutput(**{name: [own[i].clone()] for name, own in fields.items()}) for i in range(len(counts))]
-
-
-def _nbytes(entry: LeanImageOutput) -> int:
-    return sum(part.nbytes for parts in entry.values() for part in parts)
