@@ -22,10 +22,9 @@ from ..models.megrezo.configuration_megrezo import require_converted
 from ..models.pruning.methods import Pruning
 from .hub_source import HUB_OPTIONS, HubOptions, HubSource, Source, explained, from_pretrained, with_options
 from .processor_loading import processor_class
+from .published_retriever import GETTING_A_RETRIEVER, PUBLISHED_RETRIEVER_ID
 
 PUBLISHED_RETRIEVER = "pplx_contextual_qwen3_5"
-PUBLISHED_RETRIEVER_ID = "perplexity-ai/pplx-embed-v2-context-9b-preview"
-GETTING_A_RETRIEVER = f"To get a retrieval model, run: leanvlm convert {PUBLISHED_RETRIEVER_ID} retriever"
 RETRIEVERS = (ChunkedImageConfig.model_type, PUBLISHED_RETRIEVER)
 KEEP_THEIR_DTYPE = ("bitsandbytes", "torchao")  # each is also the name of its package
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..processors.checks import require_share
+from .defaults import OVERLAP_FACTOR
 from .expansion import Operation
 
-OVERLAP_FACTOR = 0.25
 LEAST_DIVISOR = -1000.0  # below any log-probability that a model means, yet float32 resolves 1e-4 beside it
 LAST_RESORT = -1e5
 

@@ -6,9 +6,9 @@ from itertools import chain, groupby, product
 from typing import NamedTuple, Self, TypeVar
 
 from ..processors.checks import require_count
+from .defaults import MAX_DEPTH, MAX_VARIANTS
 from .lexing import LEVELS, Placeholder, PromptError, Token, tokens
 
-MAX_VARIANTS, MAX_DEPTH = 64, 32
 UNCOUNTED = 10**18  # counting stops here, so that it stays quick
 
 Variant = tuple[str | Placeholder, ...]

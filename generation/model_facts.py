@@ -10,8 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..models.common.modeling_pruned import PrunedHead
-
-DEFAULT_NEW_TOKENS = 64
+from .defaults import DEFAULT_NEW_TOKENS
 
 
 class CausalLM(PreTrainedModel):

@@ -21,14 +21,13 @@ from leanvlm.processors.conversations import Message
 from leanvlm.processors.media.input_limits import DEFAULT_LIMITS, Limits
 from leanvlm.processors.media.video_reading import FRAMES
 
+from .defaults import BATCH_SIZE, NEW_TOKENS
 from .files import Json
 from .hardware import to_model
 from .loader import Loader
 from .preprocessing import Preprocessor
 from .streaming import stream_text
 
-BATCH_SIZE = 8
-NEW_TOKENS = 256
 GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True}  # whatever the checkpoint's generation config says
 
 

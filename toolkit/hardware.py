@@ -9,7 +9,9 @@ from accelerate.utils.memory import should_reduce_batch_size
 from torch import OutOfMemoryError
 from transformers import BatchFeature, PreTrainedModel
 
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+from .defaults import DTYPE_NAMES
+
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPE_NAMES}
 CPU_BFLOAT16 = ("avx512_bf16", "amx_bf16", "bf16")  # without one of these it is emulated, and slower than float32
 DEVICE_ERROR = re.compile(r"\b(CUDA|cuDNN|HIP|MPS|XPU|NCCL)( \w+)? error", re.IGNORECASE)
 

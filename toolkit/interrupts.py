@@ -1,15 +1,15 @@
 """Ending quietly on Ctrl-C, at any moment of the command.
 
-The command imports the package, which takes seconds, before `main` can run. So the package imports this module first.
+Python imports the package before the command's `main` can run. So the package imports this module first.
 A program that only imports leanvlm keeps its own handling of signals.
 """
 
 import os
 import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+
+from .invocation import looks_like_the_command
 
 INTERRUPTED = 130
 
@@ -31,11 +31,5 @@ def cleaning_up_on_signals() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _is_the_command() -> bool:
-    """Python was given the script `leanvlm`, or `-m leanvlm`."""
-    program = sys.orig_argv[-len(sys.argv) :][:1]
-    return any(Path(name).name in ("leanvlm", "leanvlm.exe", "-mleanvlm") for name in program)
-
-
-if _is_the_command() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+if looks_like_the_command() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
     signal.signal(signal.SIGINT, _exit_at_once)

@@ -14,10 +14,10 @@ from leanvlm.conversions.staging import utf8_path
 from leanvlm.models.pruning.methods import Pruning
 from leanvlm.processors.checks import require_known
 
+from .defaults import STRATEGIES
 from .hardware import DTYPES, dtype_name, main_device, pick_device, pick_dtype
 from .processes import ALONE, ProcessGroup
 
-STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 SPEED_OPTIONS = ("device_map", "max_memory", "attn_implementation")
 
 

@@ -18,6 +18,11 @@ def free_port():
         return server.getsockname()[1]
 
 
+def environment_with(folder):
+    """For a process that imports from `folder` first."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
 def command(*arguments):
     return main([*map(str, arguments)])
 
@@ -33,7 +38,7 @@ def _enter(environment, logs, target, arguments):
 def started(count, target, *arguments):
     """Their output goes into the current folder."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["leanvlm.cli.main", __name__])
+    context.set_forkserver_preload(["leanvlm.cli.running", __name__])
     shared = {**LOOPBACK, "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count)}
     environments = [{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
     processes = [context.Process(target=_enter, args=(own, Path.cwd(), target, arguments)) for own in environments]

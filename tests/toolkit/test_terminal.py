@@ -16,6 +16,7 @@ import pytest
 from leanvlm.cli.main import main
 from leanvlm.cli.terminal import emit, markdown_table, visible
 from tests.qwen_toys import page
+from tests.toolkit.launching import environment_with
 from tests.toolkit.requesting import batch_command, model_flags, picture, read_lines, write_lines
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -117,7 +118,7 @@ def test_ctrl_c_while_the_package_is_imported(here, command, status):
     program = "try: import leanvlm\nexcept KeyboardInterrupt: exit(7)"
     done = subprocess.run(
         [*(command or [sys.executable, "-c", program]), "ask", "leanvlm"],
-        env=os.environ | {"PYTHONPATH": str(here)},
+        env=environment_with(here),
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
         capture_output=True,
     )

@@ -1,1 +1,1 @@
-"""The `leanvlm` command: one module per subcommand."""
+"""The `leanvlm` command. `main` parses its flags, and `running` hands them to one module per subcommand."""

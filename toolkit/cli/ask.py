@@ -1,19 +1,17 @@
-"""Answer a question about images, audio or video; or a file of requests; or chat."""
+"""`leanvlm ask`: one question, a file of requests, or a chat."""
 
 import json
 import os
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Iterator
 from io import TextIOWrapper
 from itertools import chain
-from pathlib import Path
 from time import perf_counter
 
 from PIL import Image
 
 from leanvlm.processors.chat_inputs import Dialogue
-from leanvlm.processors.media.video_reading import FRAMES
 
 from ..answering.answerer import Chat
 from ..answering.batching import answer_file
@@ -24,32 +22,12 @@ from ..hardware import cause_of, is_device_fault
 from ..preprocessing import Sources
 from ..processes import ProcessGroup, process_group
 from . import terminal
-from .asking import add_asking_flags, answer, printing_clock, result_of
-from .loading_flags import chosen_engine
-from .options import SOME_FAILED, add_count, add_limit_flags, pruning_choice
+from .asking import answer, printing_clock, result_of
+from .loading_flags import chosen_engine, pruning_choice
+from .options import SOME_FAILED
 from .terminal import emit, one_line, say
 
-USAGE = """%(prog)s [options] IMAGE... QUESTION
-       %(prog)s [options] --video FILE [IMAGE...] QUESTION
-       %(prog)s [options] --audio CLIP [IMAGE...] [QUESTION]
-       %(prog)s [options] --chat IMAGE... [QUESTION]
-       %(prog)s [options] --batch REQUESTS.jsonl --out ANSWERS.jsonl"""
 FORGET = "/new"
-
-
-def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files").required = False
-    add_asking_flags(parser, needs_question=False)
-    parser.add_argument("--audio", action="append", default=[], metavar="CLIP", help="an audio file; may be repeated")
-    parser.add_argument("--video", action="append", default=[], metavar="FILE", help="a video file; may be repeated")
-    add_count(parser, "--frames", FRAMES, "of each video")
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--chat", action="store_true", help="read further questions from stdin, one per line")
-    mode.add_argument("--batch", type=Path, metavar="REQUESTS.jsonl", help="answer a file of requests")
-    parser.add_argument("--out", type=Path, metavar="ANSWERS.jsonl", help="for --batch; the same command resumes it")
-    add_count(parser, "--batch-size", meaning=f"default: {BATCH_SIZE}")
-    add_limit_flags(parser)
-    parser.usage = USAGE
 
 
 def run(arguments: Namespace) -> int:

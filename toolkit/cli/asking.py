@@ -1,7 +1,7 @@
 """What `ask` and `show` share: putting one question to a model."""
 
 import os
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
 from time import perf_counter
@@ -12,25 +12,14 @@ from transformers import BatchFeature
 from leanvlm.processors.chat_inputs import Dialogue, Media
 from leanvlm.processors.media.image_reading import header_size, read_image
 
-from ..engine import NEW_TOKENS, Engine, Reply
+from ..engine import Engine, Reply
 from ..evaluation.timing import TokenClock
 from ..files import Json
 from ..hardware import device_of, dtype_name
 from ..preprocessing import Sources
 from ..streaming import AnswerStreamer
-from .loading_flags import add_loading_flags, add_model_flag, chosen_engine
-from .options import add_count, add_pruning_flags, chosen_limits
+from .loading_flags import chosen_engine, chosen_limits
 from .terminal import emit
-
-
-def add_asking_flags(parser: ArgumentParser, needs_question: bool = True) -> None:
-    parser.add_argument("question", metavar="QUESTION", help="in quotes").required = needs_question
-    add_model_flag(parser)
-    add_count(parser, "--max-new-tokens", NEW_TOKENS)
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming")
-    parser.add_argument("--allow-urls", action="store_true", help="fetch media that are http or https addresses")
-    add_loading_flags(parser)
-    add_pruning_flags(parser)
 
 
 class Answered(NamedTuple):

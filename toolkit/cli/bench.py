@@ -1,14 +1,11 @@
-"""Time the stock model beside pruned ones."""
+"""`leanvlm bench`: running the benchmark, and its table."""
 
 import json
-from argparse import ArgumentParser, Namespace
-from pathlib import Path
+from argparse import Namespace
 
-from ..evaluation.benchmark import DEFAULT_QUESTION, run_benchmark
-from ..evaluation.shapes import SHAPES
+from ..evaluation.benchmark import run_benchmark
 from ..files import Json, require_apart
-from .loading_flags import add_loading_flags, add_model_flag, chosen_loader
-from .options import add_count, add_limit_flags, add_pruning_flags, pruning_choice
+from .loading_flags import chosen_loader, pruning_choice
 from .terminal import emit, markdown_table, one_line, say
 
 PARTS = {
@@ -23,22 +20,6 @@ SPEEDUPS = {
     "rows_alone": "language model, rows alone",
     "decoding_step": "decoding",
 }
-
-
-def add_flags(parser: ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group()
-    add_model_flag(source)
-    source.add_argument("--shape", choices=list(SHAPES), help="an architecture with random weights")
-    parser.add_argument("--image", help="default: the sample image")
-    parser.add_argument("--question", help=f"for --model (default: {DEFAULT_QUESTION})")
-    add_count(parser, "--batch", 1, "unequal rows, also timed alone")
-    add_count(parser, "--rounds", 5)
-    add_count(parser, "--new-tokens", 16)
-    parser.add_argument("--journal", type=Path, metavar="FILE", help="save each round here, and resume from it")
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead of the table")
-    add_loading_flags(parser)
-    add_pruning_flags(parser, several=True)
-    add_limit_flags(parser, "image_pixels")
 
 
 def run(arguments: Namespace) -> None:

@@ -1,7 +1,7 @@
-"""Write a Hub repository that prunes where leanvlm is not installed."""
+"""`leanvlm convert`: converting or assembling, and pushing."""
 
 import json
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Namespace
 from pathlib import Path
 
 from leanvlm.conversions.assembly import assemble, assembled_config
@@ -11,40 +11,9 @@ from leanvlm.conversions.repository import convert, target_config
 from leanvlm.conversions.sources import require_outside
 
 from ..loader import at_revision
-from .options import add_pruning_flags, pruning_choice
+from .command_flags import ASSEMBLING, CONVERTING
+from .loading_flags import pruning_choice
 from .terminal import emit, one_line, say
-
-CONVERTING, ASSEMBLING = "SOURCE OUT", "--family smallvlm --vision TOWER --text LM OUT"
-
-
-def _markers(text: str) -> object:
-    try:
-        return json.loads(text)
-    except ValueError:
-        raise ArgumentTypeError(f"""must be JSON, such as '{{"audio_start": "<audio>"}}'; got {text!r}""") from None
-
-
-def add_flags(parser: ArgumentParser) -> None:
-    parser.usage = f"%(prog)s [options] {CONVERTING}\n       %(prog)s [options] {ASSEMBLING}"
-    # With --family, the only folder lands in `source`. nargs="?" would forbid flags between the two.
-    parser.add_argument("source", metavar="SOURCE", help="a Hub id or a folder").required = False
-    parser.add_argument("out", metavar="OUT", help="the new folder").required = False
-    parser.add_argument("--revision", help="of SOURCE, or of LM, on the Hub: a branch, a tag or a commit")
-    parser.add_argument("--force", action="store_true", help="replace OUT and all that it holds, and the model in REPO")
-    parser.add_argument("--push", metavar="REPO", help="also upload OUT to this Hub repository; a new one is private")
-    parser.add_argument("--public", action="store_true", help="with --push, make a new repository public")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument(
-        "--markers", type=_markers, metavar="JSON", help="for Megrez-O: its marker tokens, if not found"
-    )
-    parts = parser.add_argument_group("assembling", "Join two models by a new projector, which then needs training.")
-    meaning = "smallvlm: assemble one; chunked: make SOURCE a retrieval model"
-    parts.add_argument("--family", choices=["smallvlm", "chunked"], help=meaning)
-    meaning = "a SigLIP2 NaFlex model's Hub id or folder; for the original LLaVA-1.5, its CLIP"
-    parts.add_argument("--vision", metavar="TOWER", help=meaning)
-    parts.add_argument("--vision-revision", metavar="REVISION", help="of TOWER on the Hub")
-    parts.add_argument("--text", metavar="LM", help="a Llama's Hub id or folder")
-    add_pruning_flags(parser)
 
 
 def run(arguments: Namespace) -> None:

@@ -1,7 +1,7 @@
-"""Score and time several settings beside the stock model, on your own questions."""
+"""`leanvlm eval`: scoring, and its tables."""
 
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,22 +16,8 @@ from ..files import Json, require_apart
 from ..processes import ProcessGroup, process_group
 from ..pruning_files import named_settings
 from . import terminal
-from .loading_flags import add_loading_flags, add_model_flag, chosen_engine, chosen_source
-from .options import add_count, add_limit_flags, add_pruning_flags, pruning_choice, whole_number
+from .loading_flags import chosen_engine, chosen_source, pruning_choice
 from .terminal import emit, markdown_table, one_line, share_cell, speedup_cell
-
-
-def add_question_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("questions", nargs="+", type=Path, metavar="QUESTIONS.jsonl", help="one file for each set")
-    add_model_flag(parser)
-    add_count(parser, "--sample", meaning="use only N questions of each file")
-    add_count(parser, "--max-new-tokens", meaning="default: 16, or 1500 for the metric words")
-    meaning = "keeps finished work, to resume from and to share between runs (default: %(default)s)"
-    parser.add_argument("--work", type=Path, default=Path("leanvlm-work"), metavar="FOLDER", help=meaning)
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead of the table")
-    add_loading_flags(parser)
-    add_pruning_flags(parser, several=True, methods=True)
-    add_limit_flags(parser, "image_pixels", "prompt_tokens")
 
 
 def chosen_questions(arguments: Namespace, output: Path | None, flag: str) -> list[Question]:
@@ -49,13 +35,6 @@ def chosen_questions(arguments: Namespace, output: Path | None, flag: str) -> li
 def chosen_evaluator(arguments: Namespace, questions: Sequence[Question], processes: ProcessGroup) -> Evaluator:
     engine = chosen_engine(arguments, processes, NoPruning())
     return Evaluator.for_questions(engine, questions, arguments.work, arguments.max_new_tokens, terminal)
-
-
-def add_flags(parser: ArgumentParser) -> None:
-    add_question_flags(parser)
-    timed = "questions of each file to time (default: %(default)s)"
-    parser.add_argument("--timed", type=whole_number, default=5, metavar="N", help=timed)
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw score against time, as .png, .svg or .pdf")
 
 
 def run(arguments: Namespace) -> None:

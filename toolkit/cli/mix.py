@@ -1,66 +1,26 @@
-"""Continue a prompt with Boolean operators over texts and images, such as "a {red|grey} fox{~ at night}"."""
+"""`leanvlm mix`: explaining or continuing a prompt array."""
 
 import json
-from argparse import ArgumentParser, Namespace, _ArgumentGroup
+from argparse import Namespace
 from collections.abc import Sequence
 
 import torch
 from transformers import PreTrainedTokenizerBase, TextStreamer
 
-from leanvlm.generation.distributions import OVERLAP_FACTOR, Merger
-from leanvlm.generation.expansion import MAX_DEPTH, MAX_VARIANTS, PromptArray, expand
+from leanvlm.generation.distributions import Merger
+from leanvlm.generation.expansion import PromptArray, expand
 from leanvlm.generation.generator import PromptArrayGenerator
 from leanvlm.generation.image_operands import check_names
 from leanvlm.generation.lexing import PromptError
-from leanvlm.generation.model_facts import DEFAULT_NEW_TOKENS
 from leanvlm.generation.sampling import logits_processors
 
 from ..files import Json
 from ..mixing import load_for_mixing
-from .loading_flags import add_loading_flags, add_model_flag, chosen_loader, chosen_source
-from .options import MISTAKE, add_count, add_limit_flags, add_pruning_flags, pruning_choice, whole_number
+from .loading_flags import chosen_loader, chosen_source, pruning_choice
+from .options import MISTAKE
 from .terminal import emit, say
 
 SAMPLING = ("temperature", "top_k", "top_p")
-
-
-def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("prompt", metavar="PROMPT", help="in single quotes; the operators are | ^ & / ~, and {} groups")
-    add_model_flag(parser, "any causal model, or one of ours")
-    parser.add_argument("--image", action="append", metavar="NAME=FILE", help="binds <image:NAME>; may be repeated")
-    parser.add_argument("--image-pruning", action="append", metavar="NAME=FILE", help="as --pruning, for one image")
-    parser.add_argument("--allow-urls", action="store_true", help="fetch images that are http or https addresses")
-    parser.add_argument("--chat", action="store_true", help="make each variant a user's turn")
-    parser.add_argument("--think", action="store_true", help="with --chat, let each variant reason alone first")
-    parser.add_argument("--max-thought-tokens", type=whole_number, default=2000, metavar="N", help="default: 2000")
-    parser.add_argument("--answer-marker", metavar="TEXT", help="what ends a thought (default: </think>, or gpt-oss's)")
-    parser.add_argument("--explain", action="store_true", help="print the variants and the formula, and load no model")
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming")
-    _add_merging_flags(parser.add_argument_group("merging"))
-    _add_sampling_flags(parser.add_argument_group("sampling", "Greedy, unless one of the first four is given."))
-    add_loading_flags(parser)
-    add_pruning_flags(parser)
-    add_limit_flags(parser, "image_pixels")
-
-
-def _add_merging_flags(group: _ArgumentGroup) -> None:
-    default = "default: %(default)s"
-    group.add_argument("--overlap-factor", type=float, default=OVERLAP_FACTOR, metavar="F", help=f"of |; {default}")
-    group.add_argument("--plausibility", type=float, metavar="SHARE", help="the cut-off of ~ and /, such as 0.1")
-    add_count(group, "--max-variants", MAX_VARIANTS)
-    group.add_argument("--max-depth", type=whole_number, default=MAX_DEPTH, metavar="N", help=f"of groups; {default}")
-
-
-def _add_sampling_flags(group: _ArgumentGroup) -> None:
-    group.add_argument("--sample", action="store_true", help="draw each token from the merged distribution")
-    group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
-    group.add_argument("--top-k", type=whole_number, metavar="K")
-    group.add_argument("--top-p", type=float, metavar="P")
-    group.add_argument("--seed", type=whole_number, metavar="N", help="makes sampling repeatable")
-    group.add_argument("--repetition-penalty", type=float, metavar="R")
-    group.add_argument("--bad-word", action="append", metavar="WORD", help="never write this; may be repeated")
-    add_count(group, "--sequences", 1, "continuations")
-    add_count(group, "--max-new-tokens", meaning=f"default: the model's, or {DEFAULT_NEW_TOKENS}")
 
 
 def run(arguments: Namespace) -> int:

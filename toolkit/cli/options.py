@@ -1,22 +1,20 @@
-"""Flags that several commands share, and what they mean."""
+"""Flags that several commands share."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+import json
+from argparse import ArgumentParser, ArgumentTypeError, _ActionsContainer
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from leanvlm.models.pruning.methods import METHODS
-from leanvlm.processors.media.input_limits import DEFAULT_LIMITS, Limits
-
-from ..files import Json
-from ..pruning_files import BUDGETS, PruningChoice
+from ..defaults import DTYPE_NAMES, LIMITS, METHOD_NAMES, QUANTIZATIONS, STRATEGIES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MISTAKE = 2  # the exit status after bad input
 SOME_FAILED = 1  # the exit status when some of many inputs were left out, and the rest is done
+EXAMPLE_MEMORY = "0=20GiB,cpu=60GiB"
+EXAMPLE_MAP = '{"model": 0, "lm_head": "cpu"}'
+Place = int | str  # an accelerator's number, a device's name, or "disk"
 MEANINGS = {
     "image_pixels": "of an image or a frame",
     "prompt_tokens": "with the media's",
@@ -55,8 +53,8 @@ def add_pruning_flags(parser: ArgumentParser, several: bool = False, methods: bo
     group = parser.add_argument_group(
         "pruning", "A budget without a method changes a converted model's, or SparseVLM's."
     )
-    count: Json = {"nargs": "+", "default": []} if several else {}
-    group.add_argument("--method", help=f"one of: {', '.join(METHODS)}", **(count if methods else {}))
+    count: dict[str, Any] = {"nargs": "+", "default": []} if several else {}
+    group.add_argument("--method", help=f"one of: {', '.join(METHOD_NAMES)}", **(count if methods else {}))
     group.add_argument("--pruning", metavar="FILE", help="settings from `leanvlm tune`, or a JSON object", **count)
     budget = group if several else group.add_mutually_exclusive_group()
     budget.add_argument("--keep", type=float, metavar="SHARE", help="share of visual-token work to keep", **count)
@@ -67,36 +65,66 @@ def add_pruning_flags(parser: ArgumentParser, several: bool = False, methods: bo
         group.add_argument("--skip-blank", action="store_const", const=True, help="for pages: leave out blank regions")
 
 
-def pruning_choice(arguments: Namespace) -> PruningChoice:
-    def listed(name: str) -> list[Any]:
-        value = getattr(arguments, name, None)
-        return [] if value is None else value if isinstance(value, list) else [value]
-
-    budgets = [{name: value} for name in BUDGETS for value in listed(name)]
-    extras = {name: value for name in ("audio_keep", "skip_blank") for value in listed(name)}
-    return PruningChoice(listed("method"), listed("pruning"), budgets, arguments.pruning_loc, extras)
-
-
 def add_limit_flags(parser: ArgumentParser, *names: str) -> None:
     """Those that are named, or all."""
     group = parser.add_argument_group("limits", "Larger input is refused.")
-    defaults = asdict(DEFAULT_LIMITS) | {"image_pixels": Image.MAX_IMAGE_PIXELS, "prompt_tokens": "the model's"}
+    defaults = LIMITS | {"image_pixels": Image.MAX_IMAGE_PIXELS, "prompt_tokens": "the model's"}
     for name in names or MEANINGS:
         meaning = f"{MEANINGS[name]} (default: {defaults[name]})"
         add_count(group, f"--max-{name.replace('_', '-')}", meaning=meaning)
 
 
-def chosen_limits(arguments: Namespace) -> Limits:
-    given = {name: getattr(arguments, f"max_{name}", None) for name in asdict(DEFAULT_LIMITS)}
-    return Limits(**{name: value for name, value in given.items() if value is not None})
+def add_model_flag(parser: _ActionsContainer, meaning: str = "a Hub id or a folder") -> None:
+    parser.add_argument("--model", default=DEFAULT_MODEL, help=f"{meaning} (default: %(default)s)")
 
 
-@contextmanager
-def pixel_limit(arguments: Namespace) -> Iterator[None]:
-    """Pillow takes this limit only as a setting of its own, which also holds within the processors."""
-    before = Image.MAX_IMAGE_PIXELS
-    Image.MAX_IMAGE_PIXELS = getattr(arguments, "max_image_pixels", None) or before
+def add_loading_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--revision", help="of a model on the Hub: a branch, a tag or a commit")
+    parser.add_argument("--device", default="auto", help="such as cpu or cuda:0 (default: the accelerator, if any)")
+    parser.add_argument(
+        "--dtype", default="auto", choices=["auto", *DTYPE_NAMES], help="default: the fastest sound one"
+    )
+    parser.add_argument("--quantize", default="auto", choices=QUANTIZATIONS, help="int8 is faster on a CPU")
+    group = parser.add_argument_group("loading", "These go to from_pretrained.")
+    group.add_argument(
+        "--device-map", type=device_map, metavar="MAP", help=f"{', '.join(STRATEGIES)}; or JSON, in place or in a file"
+    )
+    group.add_argument("--max-memory", type=max_memory, metavar=EXAMPLE_MEMORY, help="for --device-map auto")
+    group.add_argument("--offload-folder", metavar="FOLDER", help="for weights that --device-map sends to the disk")
+    group.add_argument("--attn-implementation", metavar="NAME", help="such as sdpa, eager or flash_attention_2")
+
+
+def device_map(text: str) -> str | dict[str, Place]:
+    """A strategy, a device, or a map as JSON: in place or in a file."""
+    if text in STRATEGIES:
+        return text
+    if not text.lstrip().startswith("{") and Path(text).suffix != ".json":
+        return {"": _place(text)}
+    from ..files import read_text  # here, as it imports filelock, which would slow `--help`
+
     try:
-        yield
-    finally:
-        Image.MAX_IMAGE_PIXELS = before
+        placement = json.loads(text if text.lstrip().startswith("{") else read_text(Path(text)))
+    except json.JSONDecodeError as error:
+        raise ArgumentTypeError(f"is not valid JSON ({error}). Write '{EXAMPLE_MAP}'") from None
+    except ValueError as error:
+        raise ArgumentTypeError(str(error).removesuffix(".")) from None
+    if (
+        not isinstance(placement, dict)
+        or not placement
+        or not all(type(one) in (int, str) for one in placement.values())
+    ):
+        raise ArgumentTypeError(f"must name a device for each module, such as '{EXAMPLE_MAP}'")
+    return {module: _place(str(place)) for module, place in placement.items()}
+
+
+def max_memory(text: str) -> dict[Place, str]:
+    """accelerate reads the sizes later, since it imports torch."""
+    try:
+        pairs = (pair.split("=") for pair in text.split(","))
+        return {_place(name.strip()): size.strip() for name, size in pairs}
+    except ValueError:
+        raise ArgumentTypeError(f"must be sizes with commas, such as {EXAMPLE_MEMORY}; got {text!r}") from None
+
+
+def _place(name: str) -> Place:
+    return int(name) if name.isdecimal() else name

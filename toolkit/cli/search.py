@@ -1,7 +1,7 @@
-"""Find the pages of an index, and the band of each, that fit a query best."""
+"""`leanvlm search`: the table of hits, and their pictures."""
 
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from pathlib import Path
 
 from leanvlm.conversions.staging import staged
@@ -9,21 +9,8 @@ from leanvlm.conversions.staging import staged
 from ..files import PICTURE_FORMATS, require_apart, require_writable
 from ..retrieval.page_index import Hit, PageIndex, file_of
 from ..retrieval.retriever import Retriever
-from .loading_flags import add_loading_flags, chosen_loader
-from .options import add_count, add_limit_flags, chosen_limits
+from .loading_flags import chosen_limits, chosen_loader
 from .terminal import emit, markdown_table, say
-
-
-def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("index", type=Path, metavar="INDEX", help="from leanvlm index")
-    parser.add_argument("query", metavar="QUERY", help="in quotes")
-    add_count(parser, "--top", 5)
-    parser.add_argument("--model", help="where the index's model is now, if it has moved")
-    meaning = "mark each hit on its page, in this folder (default: hits); or the best one, in this image file"
-    parser.add_argument("--draw", type=Path, nargs="?", const=Path("hits"), metavar="PATH", help=meaning)
-    parser.add_argument("--json", action="store_true", help="print one JSON object instead of the table")
-    add_loading_flags(parser)
-    add_limit_flags(parser, "image_pixels", "prompt_tokens")
 
 
 def run(arguments: Namespace) -> None:

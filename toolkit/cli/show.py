@@ -1,7 +1,7 @@
-"""Draw what was skipped, dropped, merged and kept of an image at each stage."""
+"""`leanvlm show`: answering, and saving the picture."""
 
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from operator import truediv
 from pathlib import Path
 
@@ -10,17 +10,9 @@ from leanvlm.conversions.staging import staged
 
 from ..evaluation.drawing import draw, panels
 from ..files import PICTURE_FORMATS, require_apart, require_writable
-from .asking import add_asking_flags, answer
-from .loading_flags import chosen_source
-from .options import add_limit_flags, pruning_choice
+from .asking import answer
+from .loading_flags import chosen_source, pruning_choice
 from .terminal import emit, say
-
-
-def add_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("image", metavar="IMAGE", help="an image file")
-    add_asking_flags(parser)
-    parser.add_argument("--out", type=Path, metavar="FILE", help="default: IMAGE-pruning.png in the current folder")
-    add_limit_flags(parser, "image_pixels", "prompt_tokens")
 
 
 def run(arguments: Namespace) -> None:

@@ -1,7 +1,7 @@
-"""Find the fastest settings that keep a share of the stock model's score on your own questions."""
+"""`leanvlm tune`: the search, and its report."""
 
 import json
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from pathlib import Path
 
 from leanvlm.conversions.loading import load_config
@@ -10,9 +10,8 @@ from ..evaluation import tuning
 from ..files import Json, require_writable
 from ..processes import ProcessGroup, process_group
 from ..pruning_files import named_settings, read_pruning, write_pruning
-from .evaluate import add_question_flags, chosen_evaluator, chosen_questions
-from .loading_flags import chosen_source
-from .options import add_count, pruning_choice
+from .evaluate import chosen_evaluator, chosen_questions
+from .loading_flags import chosen_source, pruning_choice
 from .terminal import emit, markdown_table, one_line, share_cell, speedup_cell
 
 VERDICTS = {
@@ -22,13 +21,6 @@ VERDICTS = {
         "give {share}. Add questions, or lower --quality."
     ),
 }
-
-
-def add_flags(parser: ArgumentParser) -> None:
-    add_question_flags(parser)
-    parser.add_argument("--quality", type=float, default=0.98, metavar="SHARE", help="default: %(default)s")
-    parser.add_argument("--out", type=Path, default=Path("pruning.json"), metavar="FILE", help="default: %(default)s")
-    add_count(parser, "--timed", 3, "questions of each file to time")
 
 
 def run(arguments: Namespace) -> None:

@@ -14,6 +14,7 @@ from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.pruning.settings import NoPruning
 from leanvlm.processors.media.image_reading import read_image
 
+from ..defaults import DEFAULT_QUESTION
 from ..engine import Engine
 from ..files import Json
 from ..hardware import describe, dtype_name
@@ -24,7 +25,6 @@ from .timing import Candidate, profile_request, stock_twin, time_request, weight
 from .work_folder import Journal
 from .workloads import Workload, chat_workload, synthetic_workload, visual_tokens
 
-DEFAULT_QUESTION = "What does this picture show?"
 Round = dict[str, dict[str, float]]  # candidate -> part -> seconds
 
 

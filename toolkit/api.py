@@ -1,0 +1,93 @@
+"""The public names. Importing this imports torch and transformers, and registers our classes with the Auto classes."""
+
+from leanvlm.processors import version_check  # noqa: F401 - before an unsupported version fails obscurely
+
+# isort: split
+from leanvlm.conversions.assembly import assemble
+from leanvlm.conversions.loading import load, load_processor
+from leanvlm.conversions.publishing import push
+from leanvlm.conversions.repository import convert
+from leanvlm.generation.custom_loop import merged_decoding
+from leanvlm.generation.expansion import PromptArray, expand
+from leanvlm.generation.generator import PromptArrayGenerator
+from leanvlm.generation.image_operands import PrunedImage
+from leanvlm.generation.lexing import PromptError, escape
+from leanvlm.models.chunked.configuration_chunked import ChunkedImageConfig
+from leanvlm.models.chunked.modeling_chunked import ChunkedImageModel
+from leanvlm.models.families import FAMILIES  # noqa: F401
+from leanvlm.models.idefics3.configuration_idefics3 import LeanIdefics3Config
+from leanvlm.models.idefics3.modeling_idefics3 import LeanIdefics3ForConditionalGeneration, LeanIdefics3Model
+from leanvlm.models.llama.modeling_llama import LeanLlamaDecoderLayer, LeanLlamaModel
+from leanvlm.models.llava.configuration_llava import LeanLlavaConfig
+from leanvlm.models.llava.modeling_llava import LeanLlavaForConditionalGeneration, LeanLlavaModel
+from leanvlm.models.llava_next.configuration_llava_next import LeanLlavaNextConfig
+from leanvlm.models.llava_next.modeling_llava_next import LeanLlavaNextForConditionalGeneration, LeanLlavaNextModel
+from leanvlm.models.llava_onevision.configuration_llava_onevision import LeanLlavaOnevisionConfig
+from leanvlm.models.llava_onevision.modeling_llava_onevision import (
+    LeanLlavaOnevisionForConditionalGeneration,
+    LeanLlavaOnevisionModel,
+)
+from leanvlm.models.megrezo.configuration_megrezo import MegrezOAudioConfig, MegrezOConfig
+from leanvlm.models.megrezo.megrezo_backbone import MegrezOModel
+from leanvlm.models.megrezo.modeling_megrezo import MegrezO
+from leanvlm.models.pruning.auto_recipe import Auto
+from leanvlm.models.pruning.dart import DART
+from leanvlm.models.pruning.divprune import DivPrune
+from leanvlm.models.pruning.downscale import Downscale
+from leanvlm.models.pruning.fastv import FastV
+from leanvlm.models.pruning.pyramiddrop import PyramidDrop
+from leanvlm.models.pruning.random_choice import RandomChoice
+from leanvlm.models.pruning.report import RowReport, StageReport
+from leanvlm.models.pruning.settings import NoPruning, PruningSettings
+from leanvlm.models.pruning.sparsevlm import SparseVLM
+from leanvlm.models.pruning.visionzip import VisionZip
+from leanvlm.models.qwen2_5_vl.configuration_qwen2_5_vl import LeanQwen2_5_VLConfig
+from leanvlm.models.qwen2_5_vl.modeling_qwen2_5_vl import LeanQwen2_5_VLForConditionalGeneration, LeanQwen2_5_VLModel
+from leanvlm.models.qwen3_vl.configuration_qwen3_vl import LeanQwen3VLConfig
+from leanvlm.models.qwen3_vl.modeling_qwen3_vl import LeanQwen3VLForConditionalGeneration, LeanQwen3VLModel
+from leanvlm.models.smallvlm.configuration_smallvlm import SmallVLMConfig
+from leanvlm.models.smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMModel
+from leanvlm.models.smolvlm.configuration_smolvlm import LeanSmolVLMConfig
+from leanvlm.models.smolvlm.modeling_smolvlm import LeanSmolVLMForConditionalGeneration, LeanSmolVLMModel
+from leanvlm.models.vision.tower_settings import TowerSettings
+from leanvlm.processors.conversations import ConvContent, Conversation
+from leanvlm.processors.image_chunks import ImageEncodingConfig, ImageInputMapper
+from leanvlm.processors.image_processing_megrezo import MegrezOImageProcessor
+from leanvlm.processors.media.audio_reading import read_audio
+from leanvlm.processors.media.image_reading import read_image
+from leanvlm.processors.media.input_limits import Limits
+from leanvlm.processors.media.video_reading import read_video
+from leanvlm.processors.megrezo_batches import AudioBatchFeature, ImageBatchFeature
+from leanvlm.processors.processing_chunked import ChunkedImageProcessor
+from leanvlm.processors.processing_megrezo import MegrezOProcessor, load_audio, load_image
+from leanvlm.processors.processing_smallvlm import SmallVLMProcessor
+from leanvlm.processors.smallvlm_collator import SmallVLMCollator
+
+from .answering.answerer import Answerer, Chat
+from .engine import Engine, Reply
+from .preprocessing import Sources
+from .pruning_files import read_pruning
+from .registration import register_auto_classes, register_earlier_names
+from .retrieval.page_index import PageIndex
+
+__all__ = [
+    "DART", "Answerer", "AudioBatchFeature", "Auto", "Chat", "ChunkedImageConfig", "ChunkedImageModel",
+    "ChunkedImageProcessor", "ConvContent", "Conversation", "DivPrune", "Downscale", "Engine", "FastV",
+    "ImageBatchFeature", "ImageEncodingConfig", "ImageInputMapper", "LeanIdefics3Config",
+    "LeanIdefics3ForConditionalGeneration", "LeanIdefics3Model", "LeanLlamaDecoderLayer", "LeanLlamaModel",
+    "LeanLlavaConfig", "LeanLlavaForConditionalGeneration", "LeanLlavaModel", "LeanLlavaNextConfig",
+    "LeanLlavaNextForConditionalGeneration", "LeanLlavaNextModel", "LeanLlavaOnevisionConfig",
+    "LeanLlavaOnevisionForConditionalGeneration", "LeanLlavaOnevisionModel", "LeanQwen2_5_VLConfig",
+    "LeanQwen2_5_VLForConditionalGeneration", "LeanQwen2_5_VLModel", "LeanQwen3VLConfig",
+    "LeanQwen3VLForConditionalGeneration", "LeanQwen3VLModel", "LeanSmolVLMConfig",
+    "LeanSmolVLMForConditionalGeneration", "LeanSmolVLMModel", "Limits", "MegrezO", "MegrezOAudioConfig",
+    "MegrezOConfig", "MegrezOImageProcessor", "MegrezOModel", "MegrezOProcessor", "NoPruning", "PageIndex",
+    "PromptArray", "PromptArrayGenerator", "PromptError", "PrunedImage", "PruningSettings", "PyramidDrop",
+    "RandomChoice", "Reply", "RowReport", "SmallVLMCollator", "SmallVLMConfig", "SmallVLMForConditionalGeneration",
+    "SmallVLMModel", "SmallVLMProcessor", "Sources", "SparseVLM", "StageReport", "TowerSettings", "VisionZip",
+    "assemble", "convert", "escape", "expand", "load", "load_audio", "load_image", "load_processor", "merged_decoding",
+    "push", "read_audio", "read_image", "read_pruning", "read_video",
+]  # fmt: skip
+
+register_auto_classes()
+register_earlier_names()
