@@ -27,10 +27,10 @@ def run(command, at_exit="open('modules', 'w').write(' '.join(sys.modules))"):
 
 
 @pytest.fixture
-def old_torch():
+def old_torch(here):
     """Stand-ins, so that importing the library fails at once."""
-    Path("torch.py").write_text("__version__ = '2.5.1'")
-    Path("transformers.py").write_text("__version__ = '5.27.1'")
+    (here / "torch.py").write_text("__version__ = '2.5.1'")
+    (here / "transformers.py").write_text("__version__ = '5.27.1'")
 
 
 @pytest.mark.parametrize(
