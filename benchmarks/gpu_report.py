@@ -13,13 +13,14 @@ from platform import python_version
 from time import monotonic
 
 ROOT = Path(__file__).parents[1]
-SECONDS, TEST_SECONDS = 450, 170  # the most for the whole report, and for its tests
+SECONDS, TEST_SECONDS = 570, 170  # the most for the whole report, and for its tests
 TESTS = ["tests/test_gpu.py", "tests/models/test_two_devices.py", "-m", "gpu and not compiles", "--grid", "values"]
 
 
 LLAVA, SMOLVLM = ("--retained-tokens", "192", "64"), ("--method", "auto")
 TIMINGS = [("llava-1.5-7b", LLAVA, (1, 32)), ("smolvlm-256m", SMOLVLM, (1, 8))]  # shape, flags and batch sizes
 DRY_TIMINGS = [("llava-1.5-tiny", LLAVA, (2,)), ("smolvlm-tiny", SMOLVLM, (1,))]
+COMPILED, DRY_COMPILED = ["smolvlm-256m", "llava-1.5-7b"], ["smolvlm-tiny"]  # last, because compiling takes long
 
 
 class Report:
@@ -69,6 +70,8 @@ def main() -> int:
             name = f"{shape}-batch-{batch}"
             journal = ["--journal", str(report.folder / f"{name}.json")]
             report.run(name, ["leanvlm", "bench", "--shape", shape, "--batch", str(batch), *flags, *sizes, *journal])
+    for shape in DRY_COMPILED if dry else COMPILED:
+        report.run(f"{shape}-compiled", ["benchmarks.compiled_decoding", shape, *sizes])
     report.add(f"Not done: {', '.join(report.failed)}." if report.failed else "All steps are done.")
     print(report.folder / "report.md")
     return bool(report.failed)

@@ -7,16 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import Cache, GenerationConfig, GenerationMixin
-from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
+from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedConfig, StaticCache
+from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput, GenerationMode
+from transformers.masking_utils import create_masks_for_generate
 
 from ..llama.pruned_cache import is_pruned
 from ..llama.pruning_decoder import ids_or_embeds
+from ..llama.static_cache import adopt_static, rounded_up, static_layers
 from ..pruning.methods import Pruning
 from ..pruning.report import RowReport
 from ..pruning.settings import ResolvedPruning
 from ..vision.image_output import repeat_rows
 from .modeling_pruned import PIXELS, LeanCausalLMOutput, ModelInputs, PrunedBackbone, has_pixels, within_prompt
+
+MASK_MULTIPLE = 4096  # a static cache's 2-D mask is small, so most requests can share one width
 
 
 @dataclass
@@ -65,7 +69,8 @@ class PrunedGenerationMixin(GenerationMixin):
         pruning = self.config.resolve_pruning(pruning)
         given = kwargs.get("attention_mask"), kwargs.get("inputs_embeds"), inputs, kwargs.get("input_ids")
         rows, length = next((tensor.shape[:2] for tensor in given if tensor is not None), (1, 1))
-        is_stock = not pruning.settings.prunes and not is_pruned(kwargs.get("cache", kwargs.get("past_key_values")))
+        cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        is_stock = not (pruning.settings.prunes or is_pruned(cache) or static_layers(cache))
         has_images = bool(kwargs.get("mm_encoder_outputs")) or any(map(has_pixels, map(kwargs.get, PIXELS.values())))
         call = GenerateCall(pruning, rows, length, is_stock, has_images, output_pruning)
         if kwargs.get("cache_implementation") == "paged":
@@ -96,7 +101,56 @@ class PrunedGenerationMixin(GenerationMixin):
             inputs["output_pruning"] = generate_call.wants_report and generate_call.report is None
             is_prefill = bool(kwargs.get("is_first_iteration")) or not kwargs.get("use_cache", True)
             _mark_prompt(inputs, generate_call, is_prefill)
+            if not is_prefill:
+                _fix_mask_width(inputs)
         return inputs
+
+    def create_masks_for_generate(
+        self, config: PreTrainedConfig, attention_mask: Tensor | None, cache: Cache, **kwargs: Any
+    ) -> object:
+        """transformers would make one 4-D mask for all layers of a static cache. Each of our stages makes its own."""
+        if static_layers(cache):
+            return attention_mask
+        return create_masks_for_generate(config=config, attention_mask=attention_mask, cache=cache, **kwargs)
+
+    def _prepare_static_cache(
+        self, cache_implementation: str, max_cache_len: int, model_kwargs: ModelInputs, **kwargs: object
+    ) -> Cache:
+        """The stock rule takes the longest earlier call's length, which would give every layer that much room."""
+        call = model_kwargs.get("generate_call")
+        if call is not None and not call.is_stock and "offloaded" not in cache_implementation:
+            return StaticCache(self.config, max_cache_len)
+        kwargs |= {"max_cache_len": max_cache_len, "model_kwargs": model_kwargs}
+        return super()._prepare_static_cache(cache_implementation, **kwargs)
+
+    def _prepare_cache_for_generation(
+        self,
+        generation_config: GenerationConfig,
+        model_kwargs: ModelInputs,
+        generation_mode: GenerationMode,
+        batch_size: int,
+        max_cache_length: int,
+    ) -> None:
+        """A static cache gets our layers before prefill, for which transformers would make a 4-D mask."""
+        super()._prepare_cache_for_generation(
+            generation_config, model_kwargs, generation_mode, batch_size, max_cache_length
+        )
+        call, cache = model_kwargs.get("generate_call"), model_kwargs.get("cache")
+        if call is None or call.is_stock or not isinstance(cache, StaticCache):
+            return
+        if generation_config.max_new_tokens:  # the ids may leave out what is cached
+            max_cache_length = call.prompt_length + generation_config.max_new_tokens - 1
+        reason = self._static_obstacle(cache, max_cache_length, generation_config)
+        kinds = {kind for kind, own in (model_kwargs.get("mm_encoder_outputs") or {}).items() if own is not None}
+        if reason is None:
+            adopt_static(cache)
+        elif kinds - {"audio"} or (kinds and call.pruning.audio) or static_layers(cache):
+            raise ValueError(reason)  # else there is nothing to prune, and the stock layers will do
+
+    def _static_obstacle(self, cache: Cache, length: int, generation_config: GenerationConfig) -> str | None:
+        if generation_config.prefill_chunk_size:
+            return "While pruning, a static cache is sized by the whole prompt. Leave out prefill_chunk_size."
+        return self.model.get_decoder().static_obstacle(cache, length)
 
     def _update_model_kwargs_for_generation(
         self, outputs: LeanCausalLMOutput, model_kwargs: ModelInputs, *args: object, **kwargs: object
@@ -160,6 +214,17 @@ def cached_tokens(cache: Cache | None) -> int:
     return 0 if cache is None else int(cache.get_seq_length())
 
 
+def _fix_mask_width(inputs: ModelInputs) -> None:
+    """Give all steps on a pruned static cache a mask of one shape, with or without padding, so they share a graph."""
+    layers = static_layers(inputs.get("cache"))
+    if layers and layers[0].is_initialized:
+        ids, mask = inputs["input_ids"], inputs.get("attention_mask")
+        width = rounded_up(layers[0].max_cache_len, MASK_MULTIPLE)
+        inputs["attention_mask"] = ids.new_ones((len(ids), width), dtype=torch.bool)
+        if mask is not None:
+            inputs["attention_mask"][:, : mask.shape[1]] = mask
+
+
 def _mark_prompt(inputs: ModelInputs, call: GenerateCall, is_prefill: bool) -> None:
     """Tell `forward` which of this step's tokens are the prompt, and where each row of the prompt ends."""
     given = inputs.pop("prompt_mask", None)
@@ -167,8 +232,8 @@ def _mark_prompt(inputs: ModelInputs, call: GenerateCall, is_prefill: bool) -> N
         return
     tokens = inputs["inputs_embeds"] if inputs["input_ids"] is None else inputs["input_ids"]
     rows, width = tokens.shape[:2]
-    past = cached_tokens(inputs.get("cache"))
-    unread = max(0, call.prompt_length - past) if is_prefill else 0
+    past = cached_tokens(inputs.get("cache")) if is_prefill else call.prompt_length  # a step must not wait for it
+    unread = max(0, call.prompt_length - past)
     if call.has_images and call.pruning.settings.prunes and width < unread:
         raise ValueError("Pruning needs the images and the question in one pass. Leave out prefill_chunk_size.")
     prompt = tokens.new_ones((rows, unread), dtype=torch.bool) if given is None else given[:, given.shape[1] - unread :]

@@ -65,6 +65,10 @@ class CacheMetadata:
         last = self.columns.masked_fill(~self.visible(attention_mask), EMPTY).argmax(1, keepdim=True)
         return self.position_delta.gather(1, last)
 
+    def used_width(self) -> int:
+        """The number of slots up to the last that any row fills."""
+        return int(((self.columns != EMPTY).any(0).flip(0).cumsum(0) > 0).sum())
+
     def cut_at(self, length: int) -> "CacheMetadata":
         """What is left of the first `length` columns."""
         if ((self.image_start < length) & (self.columns >= length)).any():
@@ -72,12 +76,10 @@ class CacheMetadata:
                 f"The cache cannot be cropped to {length} tokens: that cuts through images that were pruned together. "
                 "Crop to before the first of them or to after the last."
             )
-        columns = self.columns.masked_fill(self.columns >= length, EMPTY)
-        if columns.shape[1] == self.length:  # a full-length layer tells `generate` how many tokens were processed
-            width = length
-        else:
-            width = int(((columns != EMPTY).any(0).flip(0).cumsum(0) > 0).sum())
-        cut = replace(self, columns=columns, length=length).map(lambda tensor: tensor[:, :width])
+        cut = replace(self, columns=self.columns.masked_fill(self.columns >= length, EMPTY), length=length)
+        # A full-length layer tells `generate` how many tokens were processed.
+        width = length if self.columns.shape[1] == self.length else cut.used_width()
+        cut = cut.map(lambda tensor: tensor[:, :width])
         return replace(cut, has_empty=bool((cut.columns == EMPTY).any()))
 
 
@@ -137,11 +139,15 @@ def is_dynamic(cache: Cache | None) -> bool:
 
 def require_dynamic(cache: Cache) -> None:
     if not is_dynamic(cache):
-        kind = "an offloaded cache" if getattr(cache, "offloading", False) else f"this {type(cache).__name__}"
-        raise ValueError(
-            f"Pruning gives the cache's layers different lengths, which {kind} cannot follow. "
-            'Use the default DynamicCache, or pruning={"method": "none"}.'
-        )
+        raise ValueError(cannot_follow(cache))
+
+
+def cannot_follow(cache: Cache) -> str:
+    kind = "an offloaded cache" if getattr(cache, "offloading", False) else f"this {type(cache).__name__}"
+    return (
+        f"Pruning gives the cache's layers different lengths, which {kind} cannot follow. "
+        'Use a plain DynamicCache or StaticCache, or pruning={"method": "none"}.'
+    )
 
 
 def adopt(cache: Cache, depth: int, metadata: CacheMetadata | None) -> None:

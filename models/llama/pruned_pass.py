@@ -58,15 +58,21 @@ class PrunedPass:
         cache, attention_mask, position_ids = inputs.cache, inputs.attention_mask, inputs.position_ids
         self.config, self.cache, self.media, self.device = config, cache, media, embeddings.device
         self.batch, self.width = embeddings.shape[:2]
-        self.past = cache.get_seq_length() if cache is not None else 0
+        self.past = self._count_past()
         self._check_shapes(attention_mask)
         self.attention_mask = None if attention_mask is None else attention_mask.to(self.device, torch.bool)
-        self.real = None if self.attention_mask is None else self.attention_mask[:, self.past :]
+        self.real = None if self.attention_mask is None else self._new_columns_of(self.attention_mask)
         self.first_past = self._first_past(position_ids)
         self.axes: Tensor | None = None  # (3, batch, width), if the tokens have positions on three axes
         self.layout = Layout(self._own_metadata(position_ids, media.mrope_offsets))
         self.settings: PruningSettings | None = None
         self.by_layer: list[StageInputs] = []
+
+    def _count_past(self) -> int:
+        return self.cache.get_seq_length() if self.cache is not None else 0
+
+    def _new_columns_of(self, mask: Tensor) -> Tensor:
+        return mask[:, self.past :]
 
     def _check_shapes(self, mask: Tensor | None) -> None:
         expected = (self.batch, self.past + self.width)

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
-from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel
+from transformers import Cache, DynamicCache, PreTrainedConfig, PreTrainedModel, StaticCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils.deprecation import deprecate_kwarg
 from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
@@ -18,9 +18,11 @@ from ..batching import eager_only
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.report import StageReport
 from ..pruning.rows import PROFILER_LABEL
-from ..pruning.settings import ResolvedPruning
+from ..pruning.settings import NoPruning, ResolvedPruning
 from .pruned_cache import is_pruned, require_dynamic
 from .pruned_pass import DecoderInputs, MediaTokens, PrunedPass
+from .static_cache import adopt_static, cache_obstacle, move_to_static, static_layers, to_dynamic
+from .static_pass import StaticPass
 
 
 @dataclass
@@ -87,12 +89,62 @@ class PruningDecoder(PreTrainedModel):
         masks = visual_mask, prompt_mask, skipped_mask, audio_mask
         media = MediaTokens(*masks, attention_stats, mrope_offsets, deepstack_features)
         prunes = visual_mask is not None and read_settings(pruning).prunes
+        if static_layers(cache) or (prunes and isinstance(cache, StaticCache)):
+            return self._run_static(inputs, media, (pruning or {}) if prunes else None, **kwargs)
         if not prunes and not is_pruned(cache):
             return self.run_stock(inputs, media, **kwargs)
         if use_cache and cache is None:
             inputs = inputs._replace(cache=DynamicCache(config=self.config))
+        if inputs.cache is not None:
+            require_dynamic(inputs.cache)
         self._refuse_what_cannot_work(inputs.cache, kwargs)
         return self._run_pruned(inputs, media, (pruning or {}) if prunes else None, **kwargs)
+
+    def _run_static(
+        self, inputs: DecoderInputs, media: MediaTokens, pruning: Pruning | None, **kwargs: object
+    ) -> LeanLlamaOutput:
+        """Text after a prefill is a decoding step, which compiles to one graph."""
+        cache, layers = cast(Cache, inputs.cache), static_layers(inputs.cache)
+        self._refuse_what_cannot_work(cache, kwargs)
+        if not layers or not layers[0].is_initialized or media.visual is not None:
+            return self._prefill_static(inputs, media, pruning, **kwargs)
+        states = embed(self.embed_tokens, inputs.input_ids, inputs.inputs_embeds)
+        if states.device.type == "cpu" and not torch.compiler.is_compiling():  # elsewhere, reading the length would wait
+            self._require_static_fit(cache, states)
+        run = StaticPass(self.config, states, inputs, media)
+        return self._scatter_outputs(run, self._run_layers(run, states, return_dict=True, **kwargs))
+
+    @eager_only("Pruning reads the prompt to size each stage. Compile without fullgraph, or only the decoding steps.")
+    def _prefill_static(
+        self, inputs: DecoderInputs, media: MediaTokens, pruning: Pruning | None, **kwargs: object
+    ) -> LeanLlamaOutput:
+        cache = cast(Cache, inputs.cache)
+        self._require_static_fit(cache, ids_or_embeds(inputs.input_ids, inputs.inputs_embeds))
+        adopt_static(cache)
+        layers = static_layers(cache)
+        if pruning is None and not layers[0].is_initialized:  # the first call lays the rows out, also of text alone
+            pruning = NoPruning()
+        dynamic = to_dynamic(layers)
+        outputs = self._run_pruned(inputs._replace(cache=dynamic), media, pruning, **kwargs)
+        move_to_static(dynamic, layers)
+        outputs.cache = cache
+        return outputs
+
+    def _require_static_fit(self, cache: Cache, tokens: Tensor) -> None:
+        if reason := self.static_obstacle(cache, int(cache.get_seq_length()) + tokens.shape[1]):
+            raise ValueError(reason)
+
+    def static_obstacle(self, cache: Cache, length: int) -> str | None:
+        """Why this `StaticCache` cannot take a pruned sequence of `length` tokens, if it cannot."""
+        if self.config._attn_implementation not in ("sdpa", "eager"):
+            return (
+                f"While pruning, a static cache hides its empty slots by a 4-D mask, which "
+                f'{self.config._attn_implementation} does not take. Load with attn_implementation="sdpa".'
+            )
+        limit = cache.get_max_length()
+        if (reason := cache_obstacle(cache) or self._window_obstacle(max(length, limit))) or length <= limit:
+            return reason
+        return f"The StaticCache has max_cache_len={limit}, and the sequence needs {length}. Pruned tokens count too."
 
     @eager_only("Pruning reads the prompt to size each stage. Compile without fullgraph.")
     def _run_pruned(
@@ -100,7 +152,8 @@ class PruningDecoder(PreTrainedModel):
     ) -> LeanLlamaOutput:
         states = embed(self.embed_tokens, inputs.input_ids, inputs.inputs_embeds)
         run = PrunedPass(self.config, states, inputs, media)
-        self._require_full_attention(run.past + run.width)
+        if reason := self._window_obstacle(run.past + run.width):
+            raise ValueError(reason)
         if pruning is not None:
             if not isinstance(pruning, ResolvedPruning):
                 pruning = ResolvedPruning.of(read_settings(pruning), self.config.num_hidden_layers)
@@ -111,19 +164,18 @@ class PruningDecoder(PreTrainedModel):
     def run_stock(self, inputs: DecoderInputs, media: MediaTokens, **kwargs: object) -> BaseModelOutputWithPast:
         return super().forward(**inputs._asdict(), **kwargs, return_dict=True)
 
-    def _require_full_attention(self, length: int) -> None:
+    def _window_obstacle(self, length: int) -> str | None:
         window = getattr(self.config, "sliding_window", None)
         if window and length > window and (self.has_sliding_layers or not hasattr(self.config, "layer_types")):
-            raise ValueError(
+            return (
                 f"This language model attends within a sliding window of {window} tokens, and the sequence has "
                 f'{length}. Pruning works only within the window. Shorten it, or use pruning={{"method": "none"}}.'
             )
+        return None
 
     def _refuse_what_cannot_work(self, cache: Cache | None, kwargs: Mapping[str, object]) -> None:
-        if cache is not None:
-            require_dynamic(cache)
-            if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
-                raise ValueError("Checkpointed layers cannot write a cache. Pass no cache, or turn checkpointing off.")
+        if cache is not None and self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+            raise ValueError("Checkpointed layers cannot write a cache. Pass no cache, or turn checkpointing off.")
         if kwargs.get("cu_seq_lens_q") is not None:
             raise ValueError("cu_seq_lens_q marks packed samples. Pruning needs one sample per row: pad, do not pack.")
         if kwargs.get("is_causal") is False:

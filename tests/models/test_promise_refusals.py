@@ -12,7 +12,6 @@ FOUND_BY_BOUNDS = ("megrezo",)  # their other mismatches are in their own tests
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"cache_implementation": "static"}, "this StaticCache cannot follow"),
         ({"cache_implementation": "paged"}, "Continuous batching"),
         ({"prefill_chunk_size": 16}, "in one pass"),
         ({"pruning": {"pruning_loc": [8]}}, "layers are 0 to 7"),
@@ -45,7 +44,7 @@ def test_forward(toy):
         ({"cu_seq_lens_q": torch.tensor([0, 5, length])}, "packed samples"),
         ({"is_causal": False}, "causal attention"),
         ({"prompt_mask": torch.ones(1, 3)}, "prompt_mask must have the input's shape"),
-        ({"cache": StaticCache(model.config, 99)}, "StaticCache"),
+        ({"cache": StaticCache(model.config, 9)}, "max_cache_len=9"),
         ({"cache": offloaded}, "offloaded cache"),
         ({"input_ids": None}, "exactly one"),
     ]:

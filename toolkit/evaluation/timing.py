@@ -1,13 +1,14 @@
 """Measuring one request from outside the model."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from copy import copy
 from inspect import signature
 from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -31,11 +32,12 @@ PREFILL_LABEL = "leanvlm::prefill"
 
 
 class Candidate(NamedTuple):
-    """A model, and the settings to call it with. The stock class takes none."""
+    """A model, and the settings to call it with. The stock class takes none. `decoding` goes to `generate`."""
 
     name: str
     model: PrunedHead
     settings: PruningSettings | None = None
+    decoding: Mapping[str, object] = MappingProxyType({})
 
     @property
     def options(self) -> dict[str, PruningSettings]:
@@ -127,7 +129,7 @@ def _encode(candidate: Candidate, inputs: BatchFeature) -> ModelInputs:
 
 def _generate(candidate: Candidate, inputs: ModelInputs, new_tokens: int, **options: object) -> LeanGenerateOutput:
     greedy = {"do_sample": False, "num_beams": 1, "min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
-    return candidate.model.generate(**inputs, **candidate.options, **greedy, **options)
+    return candidate.model.generate(**inputs, **candidate.options, **candidate.decoding, **greedy, **options)
 
 
 @torch.no_grad()
