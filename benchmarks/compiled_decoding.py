@@ -1,6 +1,6 @@
 """Time decoding from the dynamic KV cache and, compiled, from a static one: the stock model beside a pruned one.
 
-The weights are random, and the pruning is the shape's default. On the CPU the steps are traced, but not compiled.
+The weights are random, and the pruning is the shape's default. On the CPU, `generate` does not compile.
 """
 
 from argparse import ArgumentParser
@@ -19,18 +19,15 @@ from leanvlm.hardware import describe, dtype_name, pick_device, pick_dtype
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.processors.media.image_reading import read_image
 
-BASELINE = "stock, compiled"
+BASELINE = "stock, static"
 
 
 def candidates(model: PrunedHead) -> list[Candidate]:
     """With `fullgraph`, a step that is not one graph is an error."""
-    config = CompileConfig(fullgraph=True)
-    if model.device.type == "cpu":
-        config = CompileConfig(fullgraph=True, backend="eager", mode=None)
-        config._compile_all_devices = True
+    config = None if model.device.type == "cpu" else CompileConfig(fullgraph=True)
     static, settings = {"cache_implementation": "static", "compile_config": config}, model.config.pruning_settings()
     plain = [Candidate("stock", stock_twin(model)), Candidate(settings.method, model, settings)]
-    return [*plain, *(one._replace(name=f"{one.name}, compiled", decoding=static) for one in plain)]
+    return [*plain, *(one._replace(name=f"{one.name}, static", decoding=static) for one in plain)]
 
 
 def cell(values: dict[str, float], scale: float = 1) -> str:
@@ -53,7 +50,8 @@ def main() -> None:
     model = random_model(config, device, pick_dtype(device, config.dtype))
     timed, everyone = partial(time_request, prepare=inputs.copy, new_tokens=arguments.new_tokens), candidates(model)
     print(f"{arguments.shape} with random weights; {describe(device)}; {dtype_name(model.dtype)}")
-    print(f"Batch {arguments.batch}, {arguments.new_tokens} new tokens. Median (least-most) of {arguments.rounds} rounds.\n")
+    print("Batch {batch}, {new_tokens} new tokens. Median (least-most) of {rounds} rounds.".format(**vars(arguments)))
+    print(f"Steps on the static cache are {'not ' * (device.type == 'cpu')}compiled.\n")
     for one in everyone:
         start = perf_counter()
         timed(one)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from accelerate.utils import send_to_device
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import BatchFeature
+from transformers import BatchFeature, CompileConfig
 from transformers import modeling_flash_attention_utils as flash
 from transformers.utils import is_flash_attn_2_available
 
@@ -138,6 +138,20 @@ def test_unpruned_a_static_cache_is_compiled_as_in_the_stock_model(family):
     expected = generate(model, inputs, 4)
     outputs = generate(model.cuda(), on_gpu(inputs), 4, cache_implementation="static")
     assert torch.equal(outputs.sequences.cpu(), expected.sequences)
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen3_vl"])
+@pytest.mark.compiles
+def test_pruned_steps_on_a_static_cache_are_one_cuda_graph(family):
+    toy, static = TOYS[family](depth=3), {"cache_implementation": "static"}
+    plain, model = toy.lean({"pruning_loc": [1]}), toy.lean({"pruning_loc": [1]}).cuda()
+    torch.compiler.reset()
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    for inputs in (toy.inputs(*toy.mixed_rows()), toy.inputs(toy.prompt(1, 200), toy.prompt(), text(3), text(4))):
+        outputs = generate(model, on_gpu(inputs), 6, **static, compile_config=CompileConfig(fullgraph=True))
+        expected = step_logits(generate(plain, inputs, 6))
+        torch.testing.assert_close(step_logits(outputs).cpu(), expected, atol=2e-3, rtol=1e-3)
+    assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ DYNAMIC_OPTIONS = (
 
 
 def static_options(model: PreTrainedModel, options: Mapping[str, object]) -> dict[str, str]:
-    """What to add to a request's `generate` options: a static cache if its steps compile and that pays, else nothing."""
+    """What to add to a request's `generate` options: a static cache if compiling works and pays, else nothing."""
     is_worthwhile = _can_compile(model) and _suits(model, options)
     return {"cache_implementation": "static"} if is_worthwhile else {}
 

@@ -132,15 +132,15 @@ class PrunedGenerationMixin(GenerationMixin):
         max_cache_length: int,
     ) -> None:
         """A static cache gets our layers before prefill, for which transformers would make a 4-D mask."""
-        super()._prepare_cache_for_generation(
-            generation_config, model_kwargs, generation_mode, batch_size, max_cache_length
-        )
-        call, cache = model_kwargs.get("generate_call"), model_kwargs.get("cache")
-        if call is None or call.is_stock or not isinstance(cache, StaticCache):
+        call, length = model_kwargs.get("generate_call"), max_cache_length
+        if call is not None and not call.is_stock:
+            if generation_config.max_new_tokens:  # the ids may leave out what is cached
+                length = call.prompt_length + generation_config.max_new_tokens - 1
+            length += generation_config.prompt_lookup_num_tokens or 0  # the last draft can go beyond the end
+        super()._prepare_cache_for_generation(generation_config, model_kwargs, generation_mode, batch_size, length)
+        if call is None or call.is_stock or not isinstance(cache := model_kwargs.get("cache"), StaticCache):
             return
-        if generation_config.max_new_tokens:  # the ids may leave out what is cached
-            max_cache_length = call.prompt_length + generation_config.max_new_tokens - 1
-        reason = self._static_obstacle(cache, max_cache_length, generation_config)
+        reason = self._static_obstacle(cache, length, generation_config)
         kinds = {kind for kind, own in (model_kwargs.get("mm_encoder_outputs") or {}).items() if own is not None}
         if reason is None:
             adopt_static(cache)

@@ -109,7 +109,9 @@ class PruningDecoder(PreTrainedModel):
         if not layers or not layers[0].is_initialized or media.visual is not None:
             return self._prefill_static(inputs, media, pruning, **kwargs)
         states = embed(self.embed_tokens, inputs.input_ids, inputs.inputs_embeds)
-        if states.device.type == "cpu" and not torch.compiler.is_compiling():  # elsewhere, reading the length would wait
+        if (
+            states.device.type == "cpu" and not torch.compiler.is_compiling()
+        ):  # elsewhere, reading the length would wait
             self._require_static_fit(cache, states)
         run = StaticPass(self.config, states, inputs, media)
         return self._scatter_outputs(run, self._run_layers(run, states, return_dict=True, **kwargs))

@@ -110,7 +110,9 @@ class LeanStaticLayer(StaticLayer):
         slots, self.batch_size, self.device = self.stage.metadata.columns.shape[1], len(keys), keys.device
         self.keys, self.values = written_to(self.keys, keys, slots), written_to(self.values, values, slots)
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object
+    ) -> tuple[Tensor, Tensor]:
         """Write the tokens that were last appended to `stage`."""
         slots = self.stage.last_slots(key_states.shape[2]).to(key_states.device)
         self.keys.index_copy_(2, slots, key_states.to(self.keys.dtype))

@@ -4,13 +4,15 @@ import copy
 
 import pytest
 import torch
+from accelerate.utils import send_to_device
 from torch.nn.functional import pad
 from transformers import CompileConfig, DynamicCache, StaticCache
 
 from leanvlm.models.pruning.methods import METHODS
-from tests.simulated_devices import FIRST, simulation
+from tests.device_maps import device_map, dispatched
+from tests.simulated_devices import FIRST, SECOND, simulation
 from tests.toy_families import TOYS, only_on
-from tests.toys import assert_close, generate, step_logits, text
+from tests.toys import VOCABULARY, Sample, Toy, assert_close, generate, step_logits, text
 
 STATIC = {"cache_implementation": "static"}
 EARLY = {"method": "random", "keep": 0.3}  # prunes before layer 0
@@ -34,13 +36,19 @@ def counting(graphs, backend=None):
     return STATIC | {"compile_config": config}
 
 
-def test_a_padded_batch(toy, side):
-    assert_as_dynamic(toy.lean(), toy.inputs(*toy.mixed_rows(), side=side), 3)
+def test_a_padded_batch(toy):
+    toy = TOYS[toy.family](depth=3)
+    assert_as_dynamic(toy.lean(LATE), toy.inputs(toy.prompt(), text(5)), 3)
+
+
+@pytest.mark.slow(cases=1)
+def test_rows_with_different_numbers_of_images(toy, side):
+    assert_as_dynamic(toy.lean(), toy.inputs(*toy.mixed_rows(), side=side))
 
 
 @only_on("llava", "qwen3_vl")
 @pytest.mark.parametrize("method", sorted(METHODS.keys() - {"auto", "downscale", "none"}))
-@pytest.mark.slow(cases=2)
+@pytest.mark.slow
 def test_each_method(toy, method):
     assert_as_dynamic(toy.lean({"method": method}), toy.inputs(toy.prompt(), toy.prompt(2)))
 
@@ -55,6 +63,7 @@ def test_renumbered_positions_and_skipped_tiles(family, pruning, attention):
 
 
 @only_on("llava", "qwen3_vl")
+@pytest.mark.slow(cases=1)
 def test_text_alone_padded_on_the_right(toy):
     assert_as_dynamic(toy.lean(), toy.inputs(text(9), text(4), side="right"))
 
@@ -72,16 +81,24 @@ def test_a_layer_holds_what_it_saw_and_room_for_the_answer(pruning):
 
 
 @only_on("llava", "qwen2_5_vl")
-@pytest.mark.parametrize("options", [{"num_beams": 3}, {"prompt_lookup_num_tokens": 3}], ids=["beams", "drafts"])
-def test_other_ways_to_decode(toy, options):
-    prompt = toy.prompt() + text(40, 5) + text(40, 5)  # so that there are drafts
+@pytest.mark.slow(cases=1)
+def test_beams(toy):
+    assert_as_dynamic(toy.lean(), toy.inputs(toy.prompt(), text(5)), num_beams=3)
+
+
+@only_on("llava", "qwen2_5_vl", "megrezo")
+@pytest.mark.parametrize("drafter", ["prompt", "assistant"])
+@pytest.mark.slow(cases=1)
+def test_drafts(toy, drafter):
+    prompt = toy.prompt() + Sample(torch.arange(10, VOCABULARY))  # so that every word has a draft
+    options = {"prompt_lookup_num_tokens": 3} if drafter == "prompt" else {"assistant_model": toy.lean(EARLY)}
     assert_as_dynamic(toy.lean(), toy.inputs(prompt), 6, **options)
 
 
 @only_on("llava", "qwen3_vl", "megrezo")
 @pytest.mark.parametrize("pruning", [EARLY, {}], ids=["before layer 0", "between layers"])
 @pytest.mark.parametrize("images", [0, 1])
-@pytest.mark.slow(cases=3)
+@pytest.mark.slow(cases=2)
 def test_a_second_turn(toy, side, pruning, images):
     model, results = toy.lean(pruning), []
     first = toy.inputs(toy.prompt(1, 9, seed=1), toy.prompt(2, 3, seed=3), side=side)
@@ -89,13 +106,14 @@ def test_a_second_turn(toy, side, pruning, images):
     later["attention_mask"] = torch.cat([pad(first["attention_mask"], (0, 3), value=1), later["attention_mask"]], 1)
     later["attention_mask"][1, first["input_ids"].shape[1]] = 0  # a token that the cache holds is hidden
     for cache in (StaticCache(model.config, 200), DynamicCache()):
-        earlier = generate(model, first, 3, past_key_values=cache).sequences
-        whole = toy.after(earlier, later) if images else later | {"input_ids": torch.cat([earlier, later["input_ids"]], 1)}
+        earlier = generate(model, first, 3, cache=cache).sequences
+        whole = (type(toy) if images else Toy).after(toy, earlier, later)  # Megrez-O's own rule needs an image
         results.append(step_logits(generate(model, whole, 3, cache=cache)))
     assert_close(*results)
 
 
 @only_on("llava", "qwen3_vl")
+@pytest.mark.slow(cases=1)
 def test_forward_crop_copy_and_reset(toy):
     model, inputs, results = toy.lean(EARLY), toy.inputs(toy.prompt(4)), []
     for cache in (StaticCache(model.config, 180), DynamicCache()):
@@ -130,10 +148,9 @@ def test_attentions_and_hidden_states_line_up_with_the_sequence():
     assert_close(outputs.hidden_states, expected.hidden_states)
 
 
-@pytest.mark.parametrize("family", ["idefics3", *sorted(TOYS.keys() - {"idefics3"})])
 @pytest.mark.slow(cases=1)
-def test_all_steps_of_all_requests_share_one_graph(family):
-    toy, graphs = TOYS[family](depth=3), []
+def test_all_steps_of_all_requests_share_one_graph(toy):
+    toy, graphs = TOYS[toy.family](depth=3), []
     model, static = toy.lean(LATE | {"renumber_positions": not toy.has_axes}), counting(graphs)
     shapes = set()
     for rows in [(toy.prompt(),) * 2, (toy.prompt(4), text(5)), (toy.prompt(1, 300), toy.prompt(2))]:
@@ -142,26 +159,36 @@ def test_all_steps_of_all_requests_share_one_graph(family):
     assert len(shapes) == 3 and len(graphs) == 1
 
 
-@pytest.mark.parametrize("backend", ["aot_eager"])
+@only_on("llava", "qwen3_vl")
 @pytest.mark.slow
-def test_writing_in_place_survives_functionalization(backend):
-    toy = TOYS["qwen3_vl"](depth=3)
-    assert_as_dynamic(toy.lean(LATE), toy.inputs(*toy.mixed_rows()), static=counting([], backend))
+def test_writing_in_place_survives_functionalization(toy):
+    toy = TOYS[toy.family](depth=3)
+    model = toy.lean(LATE | {"renumber_positions": not toy.has_axes})
+    assert_as_dynamic(model, toy.inputs(*toy.mixed_rows()), static=counting([], "aot_eager"))
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+def test_the_cache_under_its_earlier_name():
+    toy = TOYS["llava"](depth=3)
+    model = toy.lean(LATE)
+    assert_as_dynamic(model, toy.inputs(toy.prompt()), static={"past_key_values": StaticCache(model.config, 49)})
 
 
 @only_on("llava", "qwen3_vl", "megrezo")
-def test_a_step_never_waits_for_the_device(toy):
-    model, inputs = toy.lean(), toy.inputs(toy.prompt(), toy.prompt(2))
-    syncs = []
+@pytest.mark.slow(cases=1)
+def test_on_two_devices_a_step_waits_for_neither(toy):
+    toy = TOYS[toy.family](depth=3)
+    model, inputs = toy.lean({"pruning_loc": [0]}), toy.inputs(toy.prompt(), toy.prompt(2))
+    ids, mask = text(2).ids[:, None], pad(inputs["attention_mask"], (0, 1), value=1)
+    expected = model(ids, attention_mask=mask, cache=model(**inputs).cache).logits
     with simulation() as costs:
-        model.to(FIRST)
-        for static in ({"cache": StaticCache(model.config, 200)},):
-            model(**torch.utils._pytree.tree_map(lambda tensor: tensor.to(FIRST), inputs), **static)
-            mask, ids = pad(inputs["attention_mask"], (0, 99), value=1).to(FIRST), text(2).ids[:, None].to(FIRST)
-            before = costs.syncs
-            model(ids, attention_mask=mask, **static)
-            syncs.append(costs.syncs - before)
-    assert before > 0 and syncs == [0]
+        model = dispatched(model, device_map(model, FIRST, SECOND, 1))
+        cache = model(**send_to_device(inputs, FIRST), cache=StaticCache(model.config, 200)).cache
+        ids, mask, prefill_syncs = ids.to(FIRST), mask.to(FIRST), costs.syncs
+        logits = model(ids, attention_mask=mask, cache=cache).logits
+        assert costs.syncs == prefill_syncs > 0
+        logits = logits.cpu()
+    assert_close(logits, expected)
 
 
 def test_what_cannot_work_is_refused():
@@ -181,6 +208,8 @@ def test_what_cannot_work_is_refused():
             generate(model, inputs, **options)
     with pytest.raises(ValueError, match="holds 1 rows, but the input has 2"):
         model(text(2).ids[:, None], cache=pruned)
+    with pytest.raises(ValueError, match="max_cache_len=99, and the sequence needs 100"):
+        model(text(54).ids[None], cache=pruned)
     with pytest.raises(ValueError, match="2-D attention_mask"):
         model(text(1).ids[None], attention_mask=torch.zeros(1, 1, 1, 99), cache=pruned)
     model.config.text_config.sliding_window = 49
