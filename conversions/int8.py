@@ -119,6 +119,8 @@ def is_int8(model: nn.Module) -> bool:
 
 def with_int8(model: Model) -> Model:
     """A second model on the same tensors. Where int8 cannot run, it warns and gives `model` itself."""
+    if is_int8(model):
+        return model
     if getattr(model, "hf_quantizer", None) is not None:
         raise ValueError("These weights are quantized already. Leave out quantize, or load the original weights.")
     if cause := _obstacle(model):

@@ -4,7 +4,6 @@ BATCH_SIZE = 8
 NEW_TOKENS = 256
 DEFAULT_QUESTION = "What does this picture show?"
 DTYPE_NAMES = ("float32", "float16", "bfloat16")
-QUANTIZATIONS = ("auto", "none", "int8")
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
 # These repeat what is defined in modules that need torch. tests/toolkit/test_start_up.py compares them.
@@ -12,5 +11,6 @@ METHOD_NAMES = (
     "none", "auto", "sparsevlm", "fastv", "pyramiddrop", "visionzip", "dart", "divprune", "random", "downscale",
 )  # fmt: skip
 SHAPE_NAMES = ("llava-1.5-7b", "llava-1.5-narrow", "llava-1.5-tiny", "megrez-3b", "smolvlm-256m", "smolvlm-tiny")
+QUANTIZATIONS = ("none", "int8")
 LIMITS = {"images": 64, "audio_seconds": 7200, "video_seconds": 7200}
 FRAMES = 16

@@ -38,7 +38,9 @@ def cached_inputs(
     key = "inputs", start, pixels, processor.image_processor.to_json_string(), settings
     if (known := store.get(key, EncodedStart)) is not None:
         ids = torch.cat([known.input_ids, rest_ids], dim=1)
-        return BatchFeature({"input_ids": ids, "attention_mask": torch.ones_like(ids), "mm_encoder_outputs": known.encoded})
+        return BatchFeature(
+            {"input_ids": ids, "attention_mask": torch.ones_like(ids), "mm_encoder_outputs": known.encoded}
+        )
     inputs = make()
     length = inputs["input_ids"].shape[1] - rest_ids.shape[1]
     if found and inputs.keys() <= REUSED and torch.equal(inputs["input_ids"][:, length:], rest_ids):

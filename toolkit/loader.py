@@ -9,6 +9,7 @@ from accelerate.utils import check_device_map
 from transformers import PreTrainedConfig
 
 from leanvlm.conversions.hub_source import Source, with_options
+from leanvlm.conversions.int8 import read_quantize, with_int8
 from leanvlm.conversions.loading import fixed_dtype, load
 from leanvlm.conversions.staging import utf8_path
 from leanvlm.models.pruning.methods import Pruning
@@ -36,9 +37,11 @@ class Loader:
         device: str | torch.device | None = None,
         dtype: str | torch.dtype | None = None,
         processes: ProcessGroup = ALONE,
+        *,
+        quantize: str | None = None,
         **options: Any,
     ) -> None:
-        self.dtype, self.processes = dtype_name(dtype or "auto"), processes
+        self.dtype, self.processes, self.quantize = dtype_name(dtype or "auto"), processes, read_quantize(quantize)
         self.options = {name: value for name, value in options.items() if value is not None}
         require_known(self.dtype, ["auto", *DTYPES], "dtype")
         if (placement := options.get("device_map")) is None:
@@ -80,4 +83,4 @@ class Loader:
         model = read(source, **options) if read else load(source, pruning, **options)
         if isinstance(placement := options.get("device_map"), dict):
             check_device_map(model, placement)  # if it names one device, transformers leaves what it misses on the CPU
-        return model
+        return with_int8(model) if self.quantize else model

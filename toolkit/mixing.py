@@ -72,7 +72,8 @@ def _load_causal(source: Source, loader: Loader) -> tuple[PreTrainedModel, trans
         raise ValueError(f"{source} has no tokenizer. Save one beside the weights.")
     # Merging takes differences of logits, and those of models trained in float32 can be too large for half precision.
     if loader.dtype == "auto" and config.dtype in (None, torch.float32):
-        loader = Loader(None if "device_map" in loader.options else loader.device, torch.float32, **loader.options)
+        device = None if "device_map" in loader.options else loader.device
+        loader = Loader(device, torch.float32, quantize=loader.quantize, **loader.options)
 
     def read(source: Source, **options: object) -> PreTrainedModel:
         return load_exactly(AutoModelForCausalLM, source, may_hold_more=True, trust_remote_code=False, **options)[0]

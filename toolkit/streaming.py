@@ -6,8 +6,9 @@ from queue import SimpleQueue
 from threading import Event
 from typing import Any, Protocol, TypeVar
 
+from torch import Tensor
 from tqdm import tqdm
-from transformers import PreTrainedTokenizerBase, StoppingCriteriaList, TextStreamer
+from transformers import PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList, TextStreamer
 
 Result = TypeVar("Result")
 
@@ -33,12 +34,22 @@ class AnswerStreamer(TextStreamer):
         self.on_text(text + self.ending * stream_end)
 
 
+class Cancelled(StoppingCriteria):
+    """Stops all rows once `event` is set."""
+
+    def __init__(self, event: Event) -> None:
+        self.event = event
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: object) -> Tensor:
+        return input_ids.new_full((len(input_ids),), self.event.is_set()).bool()
+
+
 def stream_text(
     tokenizer: PreTrainedTokenizerBase, generate: Callable[..., list[Result]]
 ) -> Generator[str, None, Result]:
     """Run `generate` on a thread, yield its text, and return its only result. Closing the generator stops it."""
     pieces, closed, held = SimpleQueue[str | None](), Event(), ""
-    stops = StoppingCriteriaList([lambda ids, *_, **__: ids.new_full((len(ids),), closed.is_set()).bool()])
+    stops = StoppingCriteriaList([Cancelled(closed)])
     with ThreadPoolExecutor(1) as thread:
         result = thread.submit(generate, streamer=AnswerStreamer(tokenizer, pieces.put), stopping_criteria=stops)
         result.add_done_callback(lambda _: pieces.put(None))

@@ -1,5 +1,6 @@
 """What `generate` must know for a pruned model: this call's settings, where the prompt ends, and the report."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,7 @@ from ..pruning.report import RowReport
 from ..pruning.settings import ResolvedPruning
 from ..vision.image_output import repeat_rows
 from .modeling_pruned import PIXELS, LeanCausalLMOutput, ModelInputs, PrunedBackbone, has_pixels, within_prompt
+from .ngram_drafts import NgramCandidateGenerator
 
 MASK_MULTIPLE = 4096  # a static cache's 2-D mask is small, so most requests can share one width
 
@@ -44,6 +46,7 @@ class GenerateCall:
     has_images: bool
     wants_report: bool
     report: tuple[RowReport, ...] | None = None
+    draft_ids: Sequence[int] | None = None
 
 
 class PrunedGenerationMixin(GenerationMixin):
@@ -58,6 +61,7 @@ class PrunedGenerationMixin(GenerationMixin):
         *args: object,
         pruning: Pruning | None = None,
         output_pruning: bool = False,
+        draft_ids: Sequence[int] | None = None,
         **kwargs: Any,
     ) -> Any:
         """Generate as usual.
@@ -65,6 +69,7 @@ class PrunedGenerationMixin(GenerationMixin):
         Args:
             pruning: Settings for this call only, in place of the config's.
             output_pruning: Return an output object whose `pruning` holds a `RowReport` for each input row.
+            draft_ids: Decode one row speculatively, from the answer's own n-grams and from these tokens, if any.
         """
         pruning = self.config.resolve_pruning(pruning)
         given = kwargs.get("attention_mask"), kwargs.get("inputs_embeds"), inputs, kwargs.get("input_ids")
@@ -72,7 +77,9 @@ class PrunedGenerationMixin(GenerationMixin):
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         is_stock = not (pruning.settings.prunes or is_pruned(cache) or static_layers(cache))
         has_images = bool(kwargs.get("mm_encoder_outputs")) or any(map(has_pixels, map(kwargs.get, PIXELS.values())))
-        call = GenerateCall(pruning, rows, length, is_stock, has_images, output_pruning)
+        call = GenerateCall(pruning, rows, length, is_stock, has_images, output_pruning, draft_ids=draft_ids)
+        if draft_ids is not None:
+            kwargs["prompt_lookup_num_tokens"] = NgramCandidateGenerator.num_drafting_tokens
         if kwargs.get("cache_implementation") == "paged":
             raise ValueError("Continuous batching drops the images, so it cannot be pruned. Use the default cache.")
         if output_pruning and generation_config is not None:  # transformers wants options in one place or the other
@@ -204,10 +211,14 @@ class PrunedGenerationMixin(GenerationMixin):
         masks, media = self._unread(input_ids, model_kwargs)[1], model_kwargs["mm_encoder_outputs"]
         return {kind: repeat_rows(masks[kind], encoded, times, kind) for kind, encoded in media.items()}
 
-    def _get_candidate_generator(self, *args: object, model_kwargs: ModelInputs, **kwargs: object) -> object:
+    def _get_candidate_generator(
+        self, generation_config: GenerationConfig, input_ids: Tensor, model_kwargs: ModelInputs, **kwargs: object
+    ) -> object:
         """An assistant runs by its own settings."""
+        if (call := model_kwargs.get("generate_call")) and call.draft_ids is not None:
+            return NgramCandidateGenerator(call.draft_ids, input_ids.shape[1], generation_config.max_length)
         theirs = {name: value for name, value in model_kwargs.items() if name != "generate_call"}
-        return super()._get_candidate_generator(*args, model_kwargs=theirs, **kwargs)
+        return super()._get_candidate_generator(generation_config, input_ids, model_kwargs=theirs, **kwargs)
 
 
 def cached_tokens(cache: Cache | None) -> int:

@@ -95,7 +95,8 @@ class AnswerFile:
         digests = {"request": request.digest_with(json.dumps(request.id, sort_keys=True)), "content": request.digest}
         fields = {name: value for name, value in outcome.items() if name not in OWN_FIELDS}
         named = {"format": FORMAT_VERSION, "number": number, "id": request.id}
-        return {**named, **fields, "made_from": {**digests, **self.setup}}
+        setup = {name: value for name, value in self.setup.items() if value is not None}
+        return {**named, **fields, "made_from": {**digests, **setup}}
 
     def _resume(self) -> tuple[set[int], int]:
         """The numbers that have an answer, and how many answers left the file. Each is in a file at every moment."""

@@ -36,21 +36,19 @@ class Answerer(Preprocessor):
 
 
 class Chat:
-    """A conversation about the same media, which the feature cache holds.
-
-    No KV cache is kept: it would hold only the visual tokens that the first question chose.
-    """
+    """A conversation about the same media, which the engine's caches hold."""
 
     def __init__(self, model: PrunedHead, answerer: Answerer | Engine, media: Media) -> None:
         self.model, self.answerer, self.media = model, answerer, media
-        self.engine = Engine(model, processor=answerer.processor, max_new_tokens=answerer.max_new_tokens)
+        shared = ("processor", "max_new_tokens", "limits", "allow_urls")
+        self.engine = Engine(model, **{name: getattr(answerer, name) for name in shared})
         self.settings = self.engine.pruning
         self.turns: list[str] = []
 
     def ask(self, question: str, **options: Any) -> Reply:
         """A question that is refused leaves the conversation as it was. `options` go to `generate`."""
         turns = [*self.turns, question]
-        inputs = self.engine.encode(self.answerer.inputs([Dialogue(self.media, turns)]), self.settings)
+        inputs = self.engine.encoded_inputs([Dialogue(self.media, turns)], self.settings)
         (reply,) = self.engine.generate(inputs, self.settings, **options)
         self.turns = [*turns, without_control_tokens(self.answerer.processor, reply.text)]
         return reply

@@ -61,6 +61,7 @@ def answer_file(
         "model": identity(engine.source)[:16],
         "pruning": short_digest(engine.pruning.to_dict()),
         "dtype": dtype_name(engine.dtype),
+        "quantize": engine.loader.quantize,
         "max_new_tokens": engine.max_new_tokens,
         **({"frames": engine.frames} if engine.config.supports_video else {}),
     }

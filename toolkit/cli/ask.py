@@ -22,7 +22,7 @@ from ..hardware import cause_of, is_device_fault
 from ..preprocessing import Sources
 from ..processes import ProcessGroup, process_group
 from . import terminal
-from .asking import answer, printing_clock, result_of
+from .asking import answer, chosen_draft, printing_clock, result_of
 from .loading_flags import chosen_engine, pruning_choice
 from .options import SOME_FAILED
 from .terminal import emit, one_line, say
@@ -38,6 +38,8 @@ def run(arguments: Namespace) -> int:
         raise ValueError("--batch needs a file for the answers. Add --out answers.jsonl.")
     if not arguments.batch and (arguments.out or arguments.batch_size):
         raise ValueError("--out and --batch-size are for --batch. Add that, or leave them out.")
+    if arguments.batch and arguments.draft:
+        raise ValueError("--draft is for one answer, and --batch gives many. Leave out --draft.")
     with process_group() as processes:
         if arguments.batch:
             return _answer_batch(arguments, processes)
@@ -78,7 +80,7 @@ def _report(result: Json, arguments: Namespace) -> None:
 
 def _chat(images: list[str], arguments: Namespace) -> int:
     """A question that is refused does not end the chat."""
-    engine, status = chosen_engine(arguments), 0
+    draft, engine, status = chosen_draft(arguments), chosen_engine(arguments), 0
     media = engine.read(Sources(images, arguments.audio, arguments.video))
     engine.inputs([Dialogue(media, [arguments.question or "?"])])  # media that no question could fit with
     chat = Chat(engine.model, engine, media)
@@ -88,7 +90,7 @@ def _chat(images: list[str], arguments: Namespace) -> int:
             continue
         start, clock = perf_counter(), printing_clock(engine, arguments)
         try:
-            reply = chat.ask(question, streamer=clock)
+            reply = chat.ask(question, draft=draft, streamer=clock)
         except Exception as error:
             if isinstance(error, OSError) or is_device_fault(error):  # the former from printing
                 raise

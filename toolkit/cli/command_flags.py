@@ -8,7 +8,15 @@ from leanvlm.conversions.published_retriever import GETTING_A_RETRIEVER
 from leanvlm.generation.defaults import DEFAULT_NEW_TOKENS, MAX_DEPTH, MAX_VARIANTS, OVERLAP_FACTOR
 
 from ..defaults import BATCH_SIZE, DEFAULT_QUESTION, FRAMES, NEW_TOKENS, SHAPE_NAMES
-from .options import add_count, add_limit_flags, add_loading_flags, add_model_flag, add_pruning_flags, whole_number
+from .options import (
+    add_count,
+    add_limit_flags,
+    add_loading_flags,
+    add_model_flag,
+    add_pruning_flags,
+    add_quantize_flag,
+    whole_number,
+)
 
 ASKING = """%(prog)s [options] IMAGE... QUESTION
        %(prog)s [options] --video FILE [IMAGE...] QUESTION
@@ -44,6 +52,7 @@ def _add_asking_flags(parser: ArgumentParser, needs_question: bool = True) -> No
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming")
     parser.add_argument("--allow-urls", action="store_true", help="fetch media that are http or https addresses")
     add_loading_flags(parser)
+    add_quantize_flag(parser)
     add_pruning_flags(parser)
 
 
@@ -91,6 +100,7 @@ def add_bench_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--journal", type=Path, metavar="FILE", help="save each round here, and resume from it")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of the table")
     add_loading_flags(parser)
+    add_quantize_flag(parser)
     add_pruning_flags(parser, several=True)
     add_limit_flags(parser, "image_pixels")
 
@@ -98,6 +108,7 @@ def add_bench_flags(parser: ArgumentParser) -> None:
 def add_eval_flags(parser: ArgumentParser) -> None:
     """Score and time several settings beside the stock model, on your own questions."""
     _add_question_flags(parser)
+    add_quantize_flag(parser, several=True)
     timed = "questions of each file to time (default: %(default)s)"
     parser.add_argument("--timed", type=whole_number, default=5, metavar="N", help=timed)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw score against time, as .png, .svg or .pdf")
@@ -119,6 +130,7 @@ def _add_question_flags(parser: ArgumentParser) -> None:
 def add_tune_flags(parser: ArgumentParser) -> None:
     """Find the fastest settings that keep a share of the stock model's score on your own questions."""
     _add_question_flags(parser)
+    add_quantize_flag(parser)
     parser.add_argument("--quality", type=float, default=0.98, metavar="SHARE", help="default: %(default)s")
     parser.add_argument("--out", type=Path, default=Path("pruning.json"), metavar="FILE", help="default: %(default)s")
     add_count(parser, "--timed", 3, "questions of each file to time")
@@ -148,6 +160,7 @@ def add_mix_flags(parser: ArgumentParser) -> None:
     _add_merging_flags(parser.add_argument_group("merging"))
     _add_sampling_flags(parser.add_argument_group("sampling", "Greedy, unless one of the first four is given."))
     add_loading_flags(parser)
+    add_quantize_flag(parser)
     add_pruning_flags(parser)
     add_limit_flags(parser, "image_pixels")
 

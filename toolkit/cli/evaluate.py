@@ -3,6 +3,7 @@
 import json
 from argparse import Namespace
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 from leanvlm.conversions.loading import load_config
@@ -33,7 +34,8 @@ def chosen_questions(arguments: Namespace, output: Path | None, flag: str) -> li
 
 
 def chosen_evaluator(arguments: Namespace, questions: Sequence[Question], processes: ProcessGroup) -> Evaluator:
-    engine = chosen_engine(arguments, processes, NoPruning())
+    unquantized = Namespace(**vars(arguments) | {"quantize": None})  # each candidate is quantized or not
+    engine = chosen_engine(unquantized, processes, NoPruning())
     return Evaluator.for_questions(engine, questions, arguments.work, arguments.max_new_tokens, terminal)
 
 
@@ -51,7 +53,9 @@ def _evaluate(arguments: Namespace, processes: ProcessGroup) -> None:
     config = load_config(chosen_source(arguments))
     named = named_settings(config, pruning_choice(arguments).several(config) or baselines(config))
     evaluator = chosen_evaluator(arguments, questions, processes)
-    candidates = [evaluator.stock, *(evaluator.candidate(name, one) for name, one in named.items())]
+    candidates = [evaluator.stock]
+    for (name, settings), quantize in product(named.items(), dict.fromkeys(arguments.quantize or ["none"])):
+        candidates.append(evaluator.candidate(name if quantize == "none" else f"{name} {quantize}", settings, quantize))
     replies = evaluator.replies(candidates, questions)
     timed = spread_sample(questions, arguments.timed)
     results = scoreboard(questions, replies, timed, evaluator.times(candidates, timed))
@@ -60,7 +64,7 @@ def _evaluate(arguments: Namespace, processes: ProcessGroup) -> None:
     report = {
         **evaluator.summary(questions),
         "max_new_tokens": max(evaluator.decoding(question)["max_new_tokens"] for question in questions),
-        "pruning": {name: one.to_dict() for name, one in named.items()},
+        "pruning": {one.name: one.settings.to_dict() for one in candidates if one.settings},
         "results": results,
         "replies": [
             {"id": one.id, "set": one.group, "replies": {name: own[index]["text"] for name, own in replies.items()}}

@@ -34,7 +34,8 @@ def chosen_loader(arguments: Namespace, processes: ProcessGroup = ALONE) -> Load
             "Leave out the flag, or run the command without the launcher."
         )
     options = {name: getattr(arguments, name) or None for name in (*SPEED_OPTIONS, "offload_folder")}
-    return Loader(arguments.device, arguments.dtype, processes, **options)
+    quantize = vars(arguments).get("quantize")
+    return Loader(arguments.device, arguments.dtype, processes, quantize=quantize, **options)
 
 
 def chosen_engine(arguments: Namespace, processes: ProcessGroup = ALONE, pruning: Pruning | None = None) -> Engine:

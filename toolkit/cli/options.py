@@ -78,13 +78,17 @@ def add_model_flag(parser: _ActionsContainer, meaning: str = "a Hub id or a fold
     parser.add_argument("--model", default=DEFAULT_MODEL, help=f"{meaning} (default: %(default)s)")
 
 
+def add_quantize_flag(parser: ArgumentParser, several: bool = False) -> None:
+    meaning = "int8 is faster on a CPU" + "; the stock model is never quantized" * several
+    parser.add_argument("--quantize", nargs="+" if several else None, choices=QUANTIZATIONS, help=meaning)
+
+
 def add_loading_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--revision", help="of a model on the Hub: a branch, a tag or a commit")
     parser.add_argument("--device", default="auto", help="such as cpu or cuda:0 (default: the accelerator, if any)")
     parser.add_argument(
         "--dtype", default="auto", choices=["auto", *DTYPE_NAMES], help="default: the fastest sound one"
     )
-    parser.add_argument("--quantize", default="auto", choices=QUANTIZATIONS, help="int8 is faster on a CPU")
     group = parser.add_argument_group("loading", "These go to from_pretrained.")
     group.add_argument(
         "--device-map", type=device_map, metavar="MAP", help=f"{', '.join(STRATEGIES)}; or JSON, in place or in a file"

@@ -37,11 +37,11 @@ def _tune(arguments: Namespace, processes: ProcessGroup) -> None:
     config = load_config(chosen_source(arguments))
     named = named_settings(config, pruning_choice(arguments).several(config) or tuning.usual_candidates(config))
     evaluator = chosen_evaluator(arguments, questions, processes)
-    candidates = [evaluator.candidate(name, one) for name, one in named.items()]
+    candidates = [evaluator.candidate(name, one, arguments.quantize) for name, one in named.items()]
     tuned = tuning.tune(evaluator, candidates, questions, arguments.quality, arguments.timed)
     if not processes.leads:
         return
-    found = evaluator.summary(questions) | {"quality": arguments.quality}
+    found = evaluator.summary(questions) | {"quality": arguments.quality, "quantize": arguments.quantize}
     found |= {"name": tuned.name, "verdict": tuned.verdict, "tried": tuned.tried}
     write_pruning(arguments.out, tuned.settings, found)
     result = {"out": str(arguments.out), "pruning": tuned.settings.to_dict(), **found}

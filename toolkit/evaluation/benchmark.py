@@ -9,6 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 from statistics import median
 
+from leanvlm.conversions.int8 import with_int8
 from leanvlm.conversions.loading import load_config
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.pruning.settings import NoPruning
@@ -108,6 +109,7 @@ def run_benchmark(
         "hardware": describe(loader.device),
         "dtype": dtype_name(dtype),
         "revision": revision,
+        "quantize": loader.quantize,
         **loader.speed_options,
         "versions": {name: version(name) for name in ("leanvlm", "torch", "transformers")},
     }
@@ -115,6 +117,7 @@ def run_benchmark(
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or torch's profiler logs every start and stop
     say(f"loading {name}")
     model = engine.model if engine else random_model(config, loader.device, dtype)
+    model = with_int8(model) if loader.quantize else model
     candidates = [Candidate("stock", stock_twin(model)), *(Candidate(own, model, one) for own, one in settings.items())]
     results = Benchmark(candidates, workload, batch, new_tokens, say).run(rounds, done)
     return {**setup, "rounds": rounds, "weight_bytes": weight_bytes(model), "results": results}

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from importlib.metadata import version
 from itertools import chain, groupby
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
 from leanvlm.conversions.hub_source import Source
+from leanvlm.conversions.int8 import is_int8, read_quantize
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.pruning.settings import NoPruning, PruningSettings
 from leanvlm.models.vision.image_output import LeanImageOutput
@@ -66,6 +67,7 @@ class Evaluator:
         self.processes, self.stock = processes, Candidate("stock", stock_twin(model))
         self.engine = Engine(model, processor=processor, limits=limits)
         self.stock_engine = Engine(self.stock.model, processor=processor)
+        self.is_int8 = cache(is_int8)
         self.greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new_tokens}
         self.special_ids = {index for index, token in processor.tokenizer.added_tokens_decoder.items() if token.special}
         self.setup: dict[str, object] = {
@@ -100,8 +102,19 @@ class Evaluator:
         own.setup |= {name: value for name, value in engine.loader.speed_options.items() if value is not None}
         return own
 
-    def candidate(self, name: str, settings: PruningSettings) -> Candidate:
-        return Candidate(name, self.model, self.model.config.pruning_settings(settings))
+    @cached_property
+    def int8_engine(self) -> Engine:
+        return Engine(self.model, processor=self.processor, quantize="int8")
+
+    def candidate(self, name: str, settings: PruningSettings, quantize: str | None = None) -> Candidate:
+        model = self.int8_engine.model if read_quantize(quantize) else self.model
+        return Candidate(name, model, self.model.config.pruning_settings(settings))
+
+    def _engine(self, candidate: Candidate) -> Engine:
+        return self.int8_engine if self.is_int8(candidate.model) else self.engine
+
+    def _setup(self, candidate: Candidate) -> Json:
+        return self.setup | ({"quantize": "int8"} if self.is_int8(candidate.model) else {})
 
     contender = candidate
 
@@ -135,7 +148,7 @@ class Evaluator:
 
         def stored(one: Candidate) -> StoredReply:
             reply = partial(self._reply, one, question, inputs)
-            return self.work.value("replies", self._key(question, one.settings), reply)
+            return self.work.value("replies", self._key(question, one), reply)
 
         with _naming(question):
             return {one.name: stored(one) for one in candidates}
@@ -154,13 +167,13 @@ class Evaluator:
 
         rounds = []
         for turn, question in enumerate(self.progress(questions, "timing")):
-            key = describe(device_of(self.model)), {one.name: self._key(question, one.settings) for one in candidates}
+            key = describe(device_of(self.model)), {one.name: self._key(question, one) for one in candidates}
             rounds.append(self.work.value("times", key, partial(measure, turn, question)))
         return {one.name: [seconds[one.name] for seconds in rounds] for one in candidates}
 
-    def _key(self, question: Question, settings: PruningSettings | None) -> object:
-        values = settings and settings.to_dict()
-        return self.setup, self.decoding(question), question.image_digest, question.prompt, values
+    def _key(self, question: Question, candidate: Candidate) -> object:
+        values = candidate.settings and candidate.settings.to_dict()
+        return self._setup(candidate), self.decoding(question), question.image_digest, question.prompt, values
 
     def _inputs(self, question: Question) -> BatchFeature:
         return self.engine.inputs([Dialogue(Media([read_image(question.image)]), [question.prompt])])
@@ -172,7 +185,7 @@ class Evaluator:
         return " ".join(parts).strip()
 
     def _generate(self, candidate: Candidate, question: Question, inputs: BatchFeature) -> Reply:
-        engine = self.engine if candidate.settings else self.stock_engine
+        engine = self._engine(candidate) if candidate.settings else self.stock_engine
         return engine.generate(inputs, candidate.settings, **self.decoding(question))[0]
 
     def _time(self, candidate: Candidate, question: Question) -> float:
@@ -185,7 +198,8 @@ class Evaluator:
     def _reply(self, candidate: Candidate, question: Question, make_inputs: Callable[[], BatchFeature]) -> StoredReply:
         inputs, settings = make_inputs(), candidate.settings or NoPruning()
         if candidate.settings or not self.model.config.uses_mrope:  # a stock Qwen-VL cannot take our encoder outputs
-            inputs = self.engine.encode(inputs, settings, partial(self._stored_features, question, settings))
+            key = self.features_key(question, settings, self._setup(candidate))
+            inputs = self._engine(candidate).encode(inputs, settings, partial(self._stored_features, key))
         reply = self._generate(candidate, question, inputs)
         return {
             "text": self._text(reply),
@@ -195,16 +209,14 @@ class Evaluator:
             "is_cut": reply.finish_reason == "length",
         }
 
-    def features_key(self, question: Question, settings: PruningSettings) -> object:
+    def features_key(self, question: Question, settings: PruningSettings, setup: Json | None = None) -> object:
         """All that the encoder's output depends on. A method that selects its tokens there shares with no other."""
         selects = self.model.config.resolve_pruning(settings).encoder.selector is not None
         tower = settings.to_dict() if selects else settings.tower and asdict(settings.tower)
-        return self.setup, question.image_digest, tower, settings.changes_tower, settings.needs_attention_stats
+        return setup or self.setup, question.image_digest, tower, settings.changes_tower, settings.needs_attention_stats
 
-    def _stored_features(
-        self, question: Question, settings: PruningSettings, encode: Callable[[], LeanImageOutput]
-    ) -> LeanImageOutput:
-        stored = self.work.tensors("features", self.features_key(question, settings), partial(self._encode, encode))
+    def _stored_features(self, key: object, encode: Callable[[], LeanImageOutput]) -> LeanImageOutput:
+        stored = self.work.tensors("features", key, partial(self._encode, encode))
         return LeanImageOutput(**{name: [tensor.to(device_of(self.model))] for name, tensor in stored.items()})
 
     def _encode(self, encode: Callable[[], LeanImageOutput]) -> dict[str, Tensor]:
@@ -234,4 +246,5 @@ def _warn_of_cuts(cut: Sequence[Question]) -> None:
 
 def _unlike(candidates: Sequence[Candidate]) -> list[Candidate]:
     """One candidate for each way of encoding, which is enough to warm up."""
-    return list({bool(one.settings and one.settings.changes_tower): one for one in candidates}.values())
+    ways = {(is_int8(one.model), bool(one.settings and one.settings.changes_tower)): one for one in candidates}
+    return [*ways.values()]

@@ -46,6 +46,7 @@ class LeanVLM(lmms):
         dtype: str = "auto",
         max_batch_size: int | None = None,
         revision: str | None = None,
+        quantize: str | None = None,
         **fields: object,
     ) -> None:
         super().__init__()
@@ -53,7 +54,9 @@ class LeanVLM(lmms):
             raise ValueError(f"Give either the file {pruning} or the settings {', '.join(fields)}, not both.")
         processes, settings = PartialState(), (fields or None) if pruning is None else read_pruning(pruning)
         place = processes.device if processes.num_processes > 1 else device
-        self.engine = self.answerer = Engine(pretrained, settings, device=place, dtype=dtype, revision=revision)
+        self.engine = self.answerer = Engine(
+            pretrained, settings, device=place, dtype=dtype, revision=revision, quantize=quantize
+        )
         self.model, self.device, self.batch_size = self.engine.model, self.engine.loader.device, int(batch_size)
 
     def generate_until(self, requests: Sequence[Instance]) -> list[str]:

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from transformers import BatchFeature, PreTrainedModel
 from transformers.generation import BaseStreamer
 
+from leanvlm.conversions.int8 import Int8Linear
 from leanvlm.models.common.generation_pruned import LeanGenerateOutput
 from leanvlm.models.common.modeling_pruned import ModelInputs, PrunedBackbone, PrunedHead
 from leanvlm.models.families import find_family
@@ -87,9 +88,9 @@ def stock_twin(model: PrunedHead) -> PrunedHead:
 
 
 def _share(ours: nn.Module, twin: nn.Module) -> None:
-    """Linear layers are taken whole, since quantizers replace them. accelerate places the twin as it does ours."""
+    """Linear layers are taken whole, since transformers' quantizers replace them. accelerate places both alike."""
     for name, child in [*twin.named_children()]:
-        if isinstance(child, nn.Linear):
+        if isinstance(child, nn.Linear) and not isinstance(ours.get_submodule(name), Int8Linear):
             setattr(twin, name, ours.get_submodule(name))
         else:
             _share(ours.get_submodule(name), child)
