@@ -145,6 +145,12 @@ def tokenizer(image_token="<image>", tags=TAGS, video_token=None):
     )
 
 
+def answer_text(processor, ids):
+    """An answer keeps its markup, and loses only the tokens that end or pad it."""
+    dropped = PAD, processor.tokenizer.pad_token_id, processor.tokenizer.eos_token_id
+    return processor.decode([token for token in ids if token not in dropped]).strip()
+
+
 @cache
 def _weights(toy):
     with torch.random.fork_rng():

@@ -1,66 +1,39 @@
 """The engine: one loaded model that answers conversations."""
 
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, cast
 
-import torch
 from transformers import BatchFeature, ProcessorMixin
 
 from leanvlm.conversions.hub_source import HUB_OPTIONS, Source, with_options
 from leanvlm.conversions.int8 import with_int8
 from leanvlm.conversions.loading import load_config, load_processor, own_or_auto
-from leanvlm.generation.model_facts import as_ids
-from leanvlm.models.common.generation_pruned import LeanGenerateOutput
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.pruning.methods import Pruning
-from leanvlm.models.pruning.report import RowReport
+from leanvlm.models.pruning.settings import PruningSettings
 from leanvlm.models.vision.feature_cache import CACHE_BYTES, FeatureCache, Store
 from leanvlm.processors.chat_inputs import Dialogue
-from leanvlm.processors.checks import require_count
+from leanvlm.processors.checks import require_count, require_known
 from leanvlm.processors.conversations import Message
 from leanvlm.processors.media.input_limits import DEFAULT_LIMITS, Limits
 from leanvlm.processors.media.video_reading import FRAMES
 
+from .completions import Completion
+from .decoding import Decoder
 from .defaults import BATCH_SIZE, NEW_TOKENS
 from .files import Json
-from .hardware import to_model
 from .input_cache import cached_inputs
 from .loader import Loader
-from .prefix_cache import generate_from_prefix
 from .preprocessing import Preprocessor
-from .speculative_decoding import draft_options
-from .static_decoding import prefill_cache_bytes, static_options
+from .replies import Reply
+from .request_options import OPTION_FIELDS, UNSUPPORTED, RequestOptions, split_options
 from .streaming import stream_text
 
-GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True}  # whatever the checkpoint's generation config says
+__all__ = ["BATCH_SIZE", "NEW_TOKENS", "Engine", "Reply"]
 
-
-class _ReplyTuple(NamedTuple):
-    text: str
-    new_tokens: int
-    report: RowReport
-
-
-class Reply(_ReplyTuple):
-    """It unpacks to its first three fields."""
-
-    finish_reason: Literal["stop", "length"] = "stop"
-    token_ids: Sequence[int] = ()
-    cache_bytes: int = 0  # of one row of the KV cache after prefill
-
-    def to_dict(self) -> dict[str, object]:
-        report, audio = self.report, self.report.audio
-        return {
-            "answer": self.text,
-            "visual_tokens": len(report.visual),
-            "tokens_kept": report.tokens_per_layer[-1],
-            "keep": report.keep,
-            "tower_keep": report.tower_keep,
-            "new_tokens": self.new_tokens,
-            **({} if audio is None else {"audio_tokens": len(audio.visual), "audio_keep": audio.keep}),
-        }
+Request = Sequence[Message] | Mapping[str, object]  # a conversation, or {"messages": ..., "max_new_tokens": ...}
 
 
 class Engine(Preprocessor):
@@ -123,25 +96,59 @@ class Engine(Preprocessor):
         """Read the weights, if that is still to do."""
         return self.model
 
-    def answer(self, messages: Sequence[Message], **options: Any) -> Reply:
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self.model, self.processor, self.feature_cache)
+
+    def answer(self, messages: Request, **options: Any) -> Reply:
         """The reply to a conversation. `options` are those of `generate`."""
         return self.answer_batch([messages], **options)[0]
 
     def answer_batch(
-        self, conversations: Sequence[Sequence[Message]], batch_size: int = BATCH_SIZE, **options: Any
+        self, conversations: Sequence[Request], batch_size: int = BATCH_SIZE, **options: Any
     ) -> list[Reply]:
-        """A reply to each conversation, the same as it gets alone."""
+        """A reply to each conversation, the same as it gets alone. One given as a dict may have options of its own."""
         require_count("batch_size", batch_size)
-        replies = []
-        for start in range(0, len(conversations), batch_size):
-            dialogues = [*map(self.dialogue, conversations[start : start + batch_size])]
-            replies += self.generate(self.encoded_inputs(dialogues, options.get("pruning")), **options)
+        shared, options = split_options(options)
+        requests, replies = [self._request(one, shared) for one in conversations], []
+        for start in range(0, len(requests), batch_size):
+            dialogues = [self.dialogue(messages) for messages, _ in requests[start : start + batch_size]]
+            completions = [Completion(own) for _, own in requests[start : start + batch_size]]
+            replies += _checked(self.complete(dialogues, completions, **options), completions)
         return replies
 
-    def stream(self, messages: Sequence[Message], **options: Any) -> Generator[str, None, Reply]:
+    def stream(self, messages: Request, **options: Any) -> Generator[str, None, Reply]:
         """Yield `answer`'s text in pieces, and return its `Reply`. Closing the generator stops the model."""
-        inputs = self.encoded_inputs([self.dialogue(messages)], options.get("pruning"))
-        return stream_text(self.processor.tokenizer, partial(self.generate, inputs, **options))
+        shared, options = split_options(options)
+        conversation, own = self._request(messages, shared)
+        inputs = self.encoded_inputs([self.dialogue(conversation)], own.pruning)
+        return stream_text(own, lambda one: _checked(self._decode(inputs, [one], options), [one])[0])
+
+    def _request(self, request: Request, shared: RequestOptions) -> tuple[Sequence[Message], RequestOptions]:
+        if isinstance(request, Mapping) and "messages" in request:
+            shared = RequestOptions.read(request, shared)
+            for name in request.keys() - UNSUPPORTED.keys():
+                require_known(name, ("messages", *OPTION_FIELDS), "field of a request")
+            request = cast(Request, request["messages"])
+        self.settings_for(shared.pruning)
+        return cast(Sequence[Message], request), shared  # `dialogue` checks it
+
+    def settings_for(self, pruning: Pruning | None) -> PruningSettings:
+        """A request's pruning, checked against the model. No weights are needed."""
+        return self.config.pruning_settings(self.pruning if pruning is None else pruning)
+
+    def complete(self, dialogues: Sequence[Dialogue], completions: Sequence[Completion], **options: Any) -> list[Reply]:
+        """A reply to each dialogue, by its completion's options. Those that prune alike are one batch.
+
+        An answer that could not follow its schema has an `error` in its completion, and the others go on.
+        """
+        settings, replies = [self.settings_for(one.options.pruning) for one in completions], dict[int, Reply]()
+        for first, own in enumerate(settings):
+            if first not in replies:
+                rows = [row for row, other in enumerate(settings) if other == own]
+                inputs = self.encoded_inputs([dialogues[row] for row in rows], own)
+                replies |= zip(rows, self._decode(inputs, [completions[row] for row in rows], options), strict=True)
+        return [replies[row] for row in range(len(dialogues))]
 
     def encoded_inputs(self, dialogues: Sequence[Dialogue], pruning: Pruning | None = None) -> BatchFeature:
         """`inputs`, then `encode`. A further question on the same images needs neither."""
@@ -166,39 +173,30 @@ class Engine(Preprocessor):
         return BatchFeature(rest | ({"mm_encoder_outputs": encoded} if encoded else {}))
 
     def generate(
-        self, inputs: Mapping[str, Any], pruning: Pruning | None = None, draft: str | None = None, **options: Any
+        self,
+        inputs: Mapping[str, Any],
+        pruning: Pruning | None = None,
+        on_text: Callable[[str], object] | None = None,
+        **options: Any,
     ) -> list[Reply]:
-        """A reply for each row of `inputs`. `options` go to the model's `generate`; by default it is greedy.
+        """A reply for each row of `inputs`. By default it is greedy.
 
-        `draft` is text that the answer probably repeats. The model verifies each token, so it only saves time.
+        Args:
+            on_text: Gets the answer of a single row in pieces.
+            **options: The fields of `RequestOptions`. All others go to the model's `generate`.
         """
-        options = GREEDY | {"max_new_tokens": self.max_new_tokens} | options
-        if options.get("num_return_sequences", 1) != 1:
-            raise ValueError("A request has one reply. Leave out num_return_sequences, and repeat the request.")
-        if draft is not None and not isinstance(draft, str):
-            raise ValueError(f"draft is the text that the answer probably repeats; got {draft!r:.80}.")
-        batch = to_model(inputs if isinstance(inputs, BatchFeature) else BatchFeature(dict(inputs)), self.model)
-        options["return_dict_in_generate"] = True
-        if hasattr(self.model, "pruned_forward"):
-            settings = self.config.pruning_settings(self.pruning if pruning is None else pruning)
-            drafting = draft_options(self.model, self.processor.tokenizer, batch, settings, draft, options)
-            options |= drafting or static_options(self.model, options)
-            options |= {"pruning": settings, "output_pruning": True}
-            outputs = generate_from_prefix(self.model, batch, options, self.feature_cache)
-        else:  # `eval` also runs transformers' own class
-            outputs = self.model.generate(**batch, **options)
-        return self._replies(outputs, inputs["input_ids"].shape[1], options)
+        own, options = split_options(options | {"pruning": pruning})
+        completions = [Completion(own, on_text) for _ in inputs["input_ids"]]
+        if on_text and len(completions) > 1:
+            raise ValueError("on_text follows one answer. Give one row, or leave it out.")
+        return _checked(self._decode(BatchFeature(dict(inputs)), completions, options), completions)
 
-    def _replies(self, outputs: LeanGenerateOutput, prompt_length: int, options: Json) -> list[Reply]:
-        rows = outputs.sequences[:, prompt_length:].tolist()
-        ends = as_ids(options.get("eos_token_id", self.model.generation_config.eos_token_id))
-        unpruned = RowReport(torch.zeros(0, dtype=torch.long), (), self.config.text_config.num_hidden_layers)
-        size = prefill_cache_bytes(outputs.get("cache"), len(rows[0]))
-        replies = []
-        for row, report in zip(rows, outputs.get("pruning") or [unpruned] * len(rows), strict=True):
-            ids = row[: next((index + 1 for index, token in enumerate(row) if token in ends), len(row))]
-            reply = Reply(self.processor.decode(ids, skip_special_tokens=True).strip(), len(ids), report)
-            is_cut = len(ids) == options["max_new_tokens"] and ids[-1] not in ends
-            reply.finish_reason, reply.token_ids, reply.cache_bytes = "length" if is_cut else "stop", ids, size
-            replies.append(reply)
-        return replies
+    def _decode(self, inputs: BatchFeature, completions: Sequence[Completion], options: Json) -> list[Reply]:
+        settings = self.settings_for(completions[0].options.pruning)
+        return self._decoder.replies(inputs, completions, settings, {"max_new_tokens": self.max_new_tokens} | options)
+
+
+def _checked(replies: list[Reply], completions: Sequence[Completion]) -> list[Reply]:
+    if error := next(filter(None, (one.error for one in completions)), None):
+        raise ValueError(error)
+    return replies

@@ -52,7 +52,7 @@ def _prefix_length(model: PrunedHead, inputs: BatchFeature, options: Mapping[str
     """0 if no keys and values of this request would serve another."""
     ids, media = inputs["input_ids"], inputs.get("mm_encoder_outputs")
     is_plain = options["use_cache"] and options["num_beams"] == 1 and not any(name in options for name in OWN_PREFILL)
-    if not is_plain or len(ids) != 1 or not media or "audio" in media:
+    if not is_plain or len(ids) != 1 or not media or "audio" in media or not model.model.kinds:
         return 0
     pruning = model.config.resolve_pruning(options["pruning"])
     if pruning.tokens is not None and pruning.tokens.needs_question:

@@ -1,6 +1,6 @@
 """When the engine decodes speculatively."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from transformers import BatchFeature, PreTrainedTokenizerBase
 
@@ -10,11 +10,10 @@ from leanvlm.models.pruning.settings import PruningSettings
 
 from .files import Json
 from .hardware import device_of
-from .streaming import Cancelled
 
 LONG_ANSWER = 64  # the least `max_new_tokens` at which an answer is likely to repeat itself
 DRAFT_CHARACTERS = 100_000  # more are not searched
-# Any other option might act on each token as it comes, as a stop string or a grammar does, or bring its own cache.
+# Any other option might act on each token as it comes, as a sampler or a grammar does, or bring its own cache.
 PLAIN = {"do_sample", "num_beams", "use_cache", "max_new_tokens", "eos_token_id", "return_dict_in_generate", "streamer"}
 
 
@@ -35,7 +34,8 @@ def draft_options(
     if draft is not None:
         text = " " + " ".join(draft[:DRAFT_CHARACTERS].split())  # an answer does not break its lines as a page does
         ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-        return {"draft_ids": _without(ids, model.config.image_token_id)}
+        placeholders = {getattr(model.config, f"{kind}_token_id") for kind in model.model.kinds}
+        return {"draft_ids": [token for token in ids if token not in placeholders]}
     is_long = (options["max_new_tokens"] or 0) >= LONG_ANSWER
     return (
         {"draft_ids": []} if is_long and device_of(model).type == "cpu" and (settings.prunes or is_int8(model)) else {}
@@ -43,16 +43,10 @@ def draft_options(
 
 
 def _is_plain(options: Mapping[str, object]) -> bool:
-    stops = options.get("stopping_criteria") or []
-    only_cancels = isinstance(stops, list) and all(isinstance(one, Cancelled) for one in stops)
     is_greedy = not options["do_sample"] and options["num_beams"] == 1 and bool(options["use_cache"])
-    return is_greedy and only_cancels and options.keys() - {"stopping_criteria"} <= PLAIN
+    return is_greedy and options.keys() <= PLAIN
 
 
 def _can_verify(model: PrunedHead) -> bool:
     defaults = model.generation_config
     return not (defaults.stop_strings or defaults.cache_implementation or defaults.guidance_scale)
-
-
-def _without(ids: Sequence[int], placeholder: int) -> list[int]:
-    return [token for token in ids if token != placeholder]

@@ -100,8 +100,11 @@ class PrunedGenerationMixin(GenerationMixin):
         *args: object,
         inputs_embeds: Tensor | None = None,
         generate_call: GenerateCall | None = None,
-        **kwargs: object,
+        **kwargs: Any,
     ) -> ModelInputs:
+        if generate_call is not None and generate_call.draft_ids is not None and kwargs.get("is_first_iteration"):
+            # Assisted decoding would run the whole prompt after a cache that holds its start.
+            kwargs["next_sequence_length"] = generate_call.prompt_length - cached_tokens(kwargs.get("cache"))
         inputs = super().prepare_inputs_for_generation(input_ids, *args, inputs_embeds=inputs_embeds, **kwargs)
         if generate_call is not None:
             inputs["pruning"] = generate_call.pruning

@@ -3,6 +3,7 @@ import pytest
 import leanvlm
 from leanvlm.cli.main import main
 from tests.qwen_toys import save_published
+from tests.toolkit.requesting import save_speller
 from tests.toys import LlavaToy
 
 
@@ -25,6 +26,12 @@ def cli(capfd):
 def llava(tmp_path_factory):
     """A checkpoint for tests that do not depend on the family."""
     return LlavaToy().save(tmp_path_factory.mktemp("llava"))
+
+
+@pytest.fixture(scope="session")
+def speller(tmp_path_factory):
+    """A checkpoint that can write JSON."""
+    return save_speller(tmp_path_factory.mktemp("speller"))
 
 
 @pytest.fixture(scope="session")

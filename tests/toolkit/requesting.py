@@ -5,6 +5,10 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from tests.toys import SPECIAL, VOCABULARY, LlavaToy
 
 SIZES = [(30, 20), (90, 90), (20, 64)]
 
@@ -42,3 +46,24 @@ def model_flags(model):
 
 def batch_command(model, *flags, out="answers.jsonl"):
     return "ask", "--batch", "requests.jsonl", "--out", out, *model_flags(model), "--json", *flags
+
+
+def asking(seed, question="w20 w21"):
+    content = [{"type": "image", "image": picture(seed)}, {"type": "text", "text": question}]
+    return [{"role": "user", "content": content}]
+
+
+def save_speller(folder):
+    """A toy LLaVA whose tokens are characters, so that it can write JSON. `</s>` ends its answers."""
+    letters = [letter for letter in sorted(pre_tokenizers.ByteLevel.alphabet()) if "!" <= letter <= "~"]
+    letters = ["Ġ", *(letter for letter in letters if letter not in "#$%&*;=@^`|~")]  # the first is a space
+    words = [*SPECIAL, *letters, *(f"<unused{index}>" for index in range(VOCABULARY))][:VOCABULARY]
+    backend = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, [], unk_token="<unk>"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    named = {"pad_token": "<pad>", "unk_token": "<unk>", "eos_token": "</s>", "extra_special_tokens": SPECIAL[3:]}
+    toy = LlavaToy()
+    model = toy.stock()
+    model.generation_config.eos_token_id = words.index("</s>")
+    model.save_pretrained(folder)
+    toy.processor(PreTrainedTokenizerFast(tokenizer_object=backend, **named)).save_pretrained(folder)
+    return folder

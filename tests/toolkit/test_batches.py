@@ -17,6 +17,7 @@ from leanvlm.engine import Engine
 from leanvlm.processors.chat_inputs import chat_inputs
 from tests.sounds import babble, wav
 from tests.toolkit.requesting import batch_command, model_flags, picture, read_lines, requests, write_lines
+from tests.toys import answer_text
 
 pytestmark = pytest.mark.usefixtures("here")
 
@@ -59,7 +60,7 @@ def test_each_answer_is_that_of_a_plain_call(cli, checkpoint, rows):
     write_lines(asked := requests(5))
     assert cli(*batch_command(checkpoint, "--keep", 0.5))[0] == 0
     model, processor = leanvlm.load(checkpoint, {"keep": 0.5}), load_processor(checkpoint)
-    expected = [processor.decode(plain_tokens(model, processor, one), skip_special_tokens=True) for one in asked]
+    expected = [answer_text(processor, plain_tokens(model, processor, one)) for one in asked]
     assert [(one["id"], one["answer"]) for one in read_lines()] == [
         (f"r{number}", text.strip()) for number, text in enumerate(expected)
     ]
@@ -74,8 +75,9 @@ def test_a_row_that_ends_early_has_no_padding_in_its_answer(batch, llava):
     batch("--model", "ending")
     expected = [plain_tokens(model, processor, one) for one in asked]
     assert len({*map(len, expected)}) > 1
+    ends = model.generation_config.eos_token_id
     assert [(one["answer"], one["new_tokens"]) for one in read_lines()] == [
-        (processor.decode(tokens, skip_special_tokens=True).strip(), len(tokens)) for tokens in expected
+        (answer_text(processor, [one for one in tokens if one not in ends]), len(tokens)) for tokens in expected
     ]
 
 

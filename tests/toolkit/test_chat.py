@@ -10,9 +10,10 @@ import leanvlm
 from leanvlm.answering.answerer import Answerer, Chat
 from leanvlm.conversions.loading import load_processor
 from leanvlm.processors.chat_inputs import Media
+from leanvlm.processors.control_tokens import without_control_tokens
 from tests.sounds import babble, wav
 from tests.toolkit.requesting import model_flags, picture
-from tests.toys import Idefics3Toy, tokenizer
+from tests.toys import Idefics3Toy, answer_text, tokenizer
 
 pytestmark = pytest.mark.usefixtures("here")
 QUESTIONS = ["w20 w21", "w40 w41 w42 w43"]
@@ -29,7 +30,7 @@ def plain_call(model, processor, turns):
         chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
     outputs = model.generate(**inputs, max_new_tokens=4, output_pruning=True)
-    return processor.decode(outputs.sequences[0, -4:], skip_special_tokens=True).strip(), outputs.pruning[0]
+    return answer_text(processor, outputs.sequences[0, -4:]), outputs.pruning[0]
 
 
 def kept(report):
@@ -39,7 +40,7 @@ def kept(report):
 def talk(model, processor, monkeypatch):
     """Check two turns against plain calls, and give what each kept."""
     first = plain_call(model, processor, QUESTIONS[:1])
-    second = plain_call(model, processor, [QUESTIONS[0], first[0], QUESTIONS[1]])
+    second = plain_call(model, processor, [QUESTIONS[0], without_control_tokens(processor, first[0]), QUESTIONS[1]])
     chat = Chat(model, Answerer(model.config, processor, 4), Media([picture(1)]))
     replies = [chat.ask(QUESTIONS[0])]
     for name in ("encode_batch", "get_image_features"):

@@ -5,7 +5,7 @@ from PIL import Image
 
 from leanvlm.conversions.loading import load_processor
 from tests.toy_families import only_on
-from tests.toys import SAMPLE_IMAGE
+from tests.toys import SAMPLE_IMAGE, answer_text
 
 QUESTION = "w20 w21 w22"
 
@@ -27,7 +27,7 @@ def test_ask_without_pruning_gives_the_stock_answer(ask, toy, checkpoint, count)
     inputs = processor.apply_chat_template(
         [{"role": "user", "content": content}], tokenize=True, return_dict=True, return_tensors="pt"
     )
-    expected = processor.decode(toy.stock().generate(**inputs, max_new_tokens=6)[0, -6:], skip_special_tokens=True)
+    expected = answer_text(processor, toy.stock().generate(**inputs, max_new_tokens=6)[0, -6:])
     status, out, err = ask("--method", "none", images=[SAMPLE_IMAGE] * count)
     assert (status, out) == (0, expected + "\n")
     assert "100% on average" in err

@@ -8,9 +8,9 @@ import torch
 import leanvlm
 from leanvlm import Engine
 from tests.sounds import babble, wav
-from tests.toolkit.requesting import picture
+from tests.toolkit.requesting import asking, picture
 from tests.toy_families import only_on
-from tests.toys import Idefics3Toy, tokenizer
+from tests.toys import Idefics3Toy, answer_text, tokenizer
 
 ROLES = (
     "{% for message in messages %}{{ {'system': 'w12', 'user': 'w10', 'assistant': 'w13'}[message['role']] }} "
@@ -23,15 +23,11 @@ def words(text):
     return {"type": "text", "text": text}
 
 
-def asking(seed, question="w20 w21"):
-    return [{"role": "user", "content": [{"type": "image", "image": picture(seed)}, words(question)]}]
-
-
 def plain_answer(model, processor, messages, **options):
     inputs = processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
     )
-    return processor.decode(model.generate(**inputs, max_new_tokens=4, **options)[0, -4:], skip_special_tokens=True)
+    return answer_text(processor, model.generate(**inputs, max_new_tokens=4, **options)[0, -4:])
 
 
 @pytest.fixture

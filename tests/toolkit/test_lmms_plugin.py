@@ -14,7 +14,7 @@ import pytest
 import leanvlm
 from leanvlm.processors.chat_inputs import chat_inputs
 from tests.qwen_toys import page
-from tests.toys import LlavaToy
+from tests.toys import LlavaToy, answer_text
 
 QUESTIONS = ["w20 w21", "w22", "w23 w24 w25"]
 TASK = """
@@ -40,7 +40,7 @@ def plain_answers(folder, pruning):
     model, processor, answers = leanvlm.load(folder, pruning), leanvlm.load_processor(folder), []
     for seed, question in enumerate(QUESTIONS):
         tokens = model.generate(**chat_inputs(processor, [([page(30, 30, seed)], question)]), max_new_tokens=4)
-        answers.append(processor.decode(tokens[0, -4:], skip_special_tokens=True))
+        answers.append(answer_text(processor, tokens[0, -4:]))
     return answers
 
 

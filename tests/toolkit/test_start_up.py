@@ -10,6 +10,7 @@ import pytest
 from leanvlm import defaults
 from leanvlm.cli.main import FLAGS, build_parser
 from leanvlm.cli.running import COMMANDS
+from leanvlm.conversions.int8 import QUANTIZATIONS
 from leanvlm.evaluation.shapes import SHAPES
 from leanvlm.models.pruning.methods import METHODS
 from leanvlm.processors.media.input_limits import DEFAULT_LIMITS
@@ -74,10 +75,10 @@ def test_an_unsupported_version_exits_2_with_one_line():
 def test_help_shows_what_the_library_has():
     assert (tuple(METHODS), tuple(SHAPES), FRAMES) == (defaults.METHOD_NAMES, defaults.SHAPE_NAMES, defaults.FRAMES)
     assert asdict(DEFAULT_LIMITS) == defaults.LIMITS | {"prompt_tokens": None}
-    assert list(FLAGS) == list(COMMANDS)
+    assert (list(FLAGS), QUANTIZATIONS) == (list(COMMANDS), defaults.QUANTIZATIONS)
 
 
 def test_quantize_and_draft_are_parsed():
     given = build_parser().parse_args(["ask", "--quantize", "int8", "--draft", "page.txt"])
     plain = build_parser().parse_args(["ask"])
-    assert (given.quantize, given.draft, plain.quantize, plain.draft) == ("int8", Path("page.txt"), "auto", None)
+    assert (given.quantize, given.draft, plain.quantize, plain.draft) == ("int8", Path("page.txt"), None, None)

@@ -9,6 +9,7 @@ import leanvlm
 from tests.processors.films import film
 from tests.toolkit.requesting import batch_command, model_flags, picture, read_lines, write_lines
 from tests.toy_families import only_on
+from tests.toys import answer_text
 
 pytest.importorskip("torchvision", reason="needs the extra for video")
 pytestmark = [pytest.mark.usefixtures("here"), only_on("llava_onevision", "qwen2_5_vl", "qwen3_vl")]
@@ -20,7 +21,7 @@ def test_unpruned_it_is_the_stock_answer(cli, toy, checkpoint):
     inputs = processor(
         text=text, videos=[video.frames], video_metadata=[video.metadata], do_sample_frames=False, return_tensors="pt"
     )
-    expected = processor.decode(toy.stock().generate(**inputs, max_new_tokens=4)[0, -4:], skip_special_tokens=True)
+    expected = answer_text(processor, toy.stock().generate(**inputs, max_new_tokens=4)[0, -4:])
     asked = "ask", "--video", "a.mp4", "w20", "--frames", 4, *model_flags(checkpoint), "--json"
     status, out, said = cli(*asked, "--method", "none")
     assert status == 0, said

@@ -5,9 +5,9 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import partial
 from io import TextIOWrapper
 from itertools import chain
-from time import perf_counter
 
 from PIL import Image
 
@@ -22,7 +22,7 @@ from ..hardware import cause_of, is_device_fault
 from ..preprocessing import Sources
 from ..processes import ProcessGroup, process_group
 from . import terminal
-from .asking import answer, chosen_draft, printing_clock, result_of
+from .asking import answer, chosen_draft, printed, result_of
 from .loading_flags import chosen_engine, pruning_choice
 from .options import SOME_FAILED
 from .terminal import emit, one_line, say
@@ -88,9 +88,8 @@ def _chat(images: list[str], arguments: Namespace) -> int:
         if question == FORGET:
             chat.forget()
             continue
-        start, clock = perf_counter(), printing_clock(engine, arguments)
         try:
-            reply = chat.ask(question, draft=draft, streamer=clock)
+            reply, seconds = printed(partial(chat.ask, question, draft=draft), arguments)
         except Exception as error:
             if isinstance(error, OSError) or is_device_fault(error):  # the former from printing
                 raise
@@ -100,7 +99,7 @@ def _chat(images: list[str], arguments: Namespace) -> int:
             say(f"refused: {cause}" + f" {FORGET} forgets the earlier questions." * ("--max-prompt" in cause))
             status = SOME_FAILED
         else:
-            _report(result_of(engine, arguments, reply, clock.times[0] - start), arguments)
+            _report(result_of(engine, arguments, reply, seconds), arguments)
     return status
 
 

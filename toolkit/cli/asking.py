@@ -2,10 +2,10 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from transformers import BatchFeature
 
@@ -18,9 +18,10 @@ from ..evaluation.timing import TokenClock
 from ..files import Json, read_text
 from ..hardware import device_of, dtype_name
 from ..preprocessing import Sources
-from ..streaming import AnswerStreamer
 from .loading_flags import chosen_engine, chosen_limits
 from .terminal import emit
+
+Result = TypeVar("Result")
 
 
 class Answered(NamedTuple):
@@ -35,10 +36,13 @@ def chosen_draft(arguments: Namespace) -> str | None:
     return read_text(path) if (path := vars(arguments).get("draft")) else None
 
 
-def printing_clock(engine: Engine, arguments: Namespace) -> TokenClock:
-    """Without `--json`, it prints the answer as it comes."""
-    printer = AnswerStreamer(engine.processor.tokenizer, partial(emit, end=""), "\n")
-    return TokenClock(None if arguments.json else printer)
+def printed(generate: Callable[..., Result], arguments: Namespace) -> tuple[Result, float]:
+    """What `generate` returns, and the seconds to its first token. Without `--json`, text is printed as it comes."""
+    start, clock = perf_counter(), TokenClock()
+    result = generate(streamer=clock, on_text=None if arguments.json else partial(emit, end=""))
+    if not arguments.json:
+        emit("")
+    return result, clock.times[0] - start
 
 
 def result_of(engine: Engine, arguments: Namespace, reply: Reply, time_to_first_token: float) -> Json:
@@ -65,9 +69,8 @@ def answer(
     engine = chosen_engine(arguments)
     media, start = engine.read(Sources(images, clips, videos)), perf_counter()
     inputs = engine.inputs([Dialogue(media, [arguments.question])])
-    preparing, clock = perf_counter() - start, printing_clock(engine, arguments)
+    preparing = perf_counter() - start
     engine.load()
-    start = perf_counter()
-    (reply,) = engine.generate(inputs, draft=draft, streamer=clock)
-    result = result_of(engine, arguments, reply, preparing + clock.times[0] - start)
+    (reply,), seconds = printed(partial(engine.generate, inputs, draft=draft), arguments)
+    result = result_of(engine, arguments, reply, preparing + seconds)
     return Answered(result, engine, media, inputs, reply)

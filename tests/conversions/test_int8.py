@@ -1,0 +1,73 @@
+from copy import deepcopy
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import leanvlm
+from leanvlm.conversions.int8 import Int8Linear, is_int8, with_int8
+from tests.toys import Idefics3Toy
+
+
+def error(found, expected):
+    return float((found.float() - expected.float()).norm() / expected.float().norm())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [96, 50])
+@pytest.mark.parametrize("tokens", [1, 5, 70])
+def test_a_product_is_near_the_exact_one_for_tokens_of_any_size(tokens, width, dtype):
+    torch.manual_seed(0)
+    linear, inputs = nn.Linear(width, 40, dtype=dtype), torch.randn(1, tokens, width)
+    inputs = (inputs * torch.logspace(3, -2, tokens)[:, None]).to(dtype)
+    found = Int8Linear(linear)(inputs)
+    assert found.dtype == dtype and 0 < max(map(error, found[0], linear(inputs)[0])) < 0.03
+
+
+def test_an_outlier_channel_does_not_drown_the_others():
+    torch.manual_seed(0)
+    linear, inputs = nn.Linear(64, 64, bias=False), torch.randn(40, 64)
+    inputs[:, 3] = 100
+    scales = inputs.abs().amax(1, keepdim=True) / 127
+    unrotated = (inputs / scales).round() * scales
+    linear.weight.copy_(torch.eye(64))
+    assert error(Int8Linear(linear)(inputs), inputs) < error(unrotated, inputs) / 2
+
+
+def test_changed_weights_count_and_gradients_are_exact():
+    linear, inputs = nn.Linear(32, 8, bias=False), torch.randn(3, 32)
+    quantized = Int8Linear(linear)
+    before = quantized(inputs)
+    linear.weight.mul_(2)
+    torch.testing.assert_close(deepcopy(quantized)(inputs), 2 * before)
+    torch.testing.assert_close(quantized(inputs), 2 * before)
+    with torch.enable_grad():
+        assert torch.equal(quantized(inputs), linear(inputs))
+
+
+def test_every_family_stays_near_its_float_logits_and_the_original_is_untouched(toy):
+    model, inputs = toy.lean({"method": "none"}), toy.inputs(toy.prompt())
+    expected, twin = model(**inputs).logits, with_int8(model)
+    assert 0 < error(twin(**inputs).logits, expected) < 0.25
+    assert not is_int8(model) and torch.equal(model(**inputs).logits, expected)
+
+
+@pytest.mark.parametrize("method", ["auto", "sparsevlm", "fastv", "pyramiddrop", "visionzip", "dart", "divprune"])
+def test_every_method_prunes_as_much_in_int8(method):
+    toy = Idefics3Toy()
+    model, inputs = toy.lean({"method": method}), toy.inputs(*toy.mixed_rows())
+    found, expected = (
+        one.generate(**inputs, max_new_tokens=2, output_pruning=True).pruning for one in (with_int8(model), model)
+    )
+    assert [one.keep for one in found] == pytest.approx([one.keep for one in expected], abs=0.05)
+
+
+def test_it_saves_the_original_weights_and_refuses_other_names(tmp_path):
+    source = Idefics3Toy().save(tmp_path / "stock")
+    model = leanvlm.load(source, quantize="int8")
+    model.save_pretrained(tmp_path / "saved")
+    assert is_int8(model)
+    torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("saved", "stock")))
+    with pytest.raises(ValueError, match="Unknown quantize 'int4'"):
+        leanvlm.load(source, quantize="int4")

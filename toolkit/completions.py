@@ -1,0 +1,121 @@
+"""Following each answer of a batch as it is generated: its text so far, and its own end."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+from transformers import StoppingCriteria
+from transformers.generation import BaseStreamer
+
+from .request_options import RequestOptions
+
+Decode = Callable[[Sequence[int]], str]
+UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
+
+
+class Completion:
+    """One request's answer. The callbacks run on the thread that generates, and must not raise.
+
+    Args:
+        on_text: Gets the text in pieces, which join to `text`.
+        on_finish: Called as soon as this answer is whole or has an `error`, though its batch goes on.
+    """
+
+    def __init__(
+        self,
+        options: RequestOptions | None = None,
+        on_text: Callable[[str], object] | None = None,
+        on_finish: Callable[["Completion"], object] | None = None,
+    ) -> None:
+        self.options, self.on_text, self.on_finish = options or RequestOptions(), on_text, on_finish
+        self.seed = self.options.seed or 0
+        if self.options.temperature and self.options.seed is None:
+            self.seed = int(torch.randint(2**62, ()))
+        self.text, self.prompt_tokens, self.is_cancelled = "", 0, False
+        self.token_ids: list[int] = []
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.error: str | None = None
+        self._sent = ""
+
+    @property
+    def is_done(self) -> bool:
+        return self.is_cancelled or self.finish_reason is not None
+
+    def cancel(self) -> None:
+        """From any thread. No callback follows, and a batch ends when all its answers are done."""
+        self.is_cancelled = True
+
+    def start(self, decode: Decode, ends: Collection[int], limit: int | None, prompt_tokens: int) -> None:
+        """After a failed batch it may start again, and then sends only the text that is new."""
+        self._decode, self._ends, self.limit, self.prompt_tokens = decode, ends, limit, prompt_tokens
+        self.token_ids, self.finish_reason, self.error = [], None, None
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        for token in tokens:
+            if self.is_done:
+                return
+            self.token_ids.append(token)
+            if token in self._ends:
+                self.finish("stop")
+            elif len(self.token_ids) == self.limit:
+                self.finish("length")
+            elif self.options.stop or self.on_text:
+                self._advance()
+
+    def finish(self, reason: Literal["stop", "length"]) -> None:
+        if self.is_done:
+            return
+        text, has_stopped = self._text_before_stop()
+        self.text, self.finish_reason = text.rstrip(), "stop" if has_stopped else reason
+        self._send(self.text)
+        if self.on_finish:
+            self.on_finish(self)
+
+    def _advance(self) -> None:
+        """What may yet turn out to be a stop string, another character or the answer's last whitespace has to wait."""
+        text, has_stopped = self._text_before_stop()
+        if has_stopped:
+            return self.finish("stop")
+        text = text.rstrip(UNFINISHED)
+        held = (size for stop in self.options.stop for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        return self._send(text[: len(text) - max(held, default=0)].rstrip())
+
+    def _text_before_stop(self) -> tuple[str, bool]:
+        text = self._decode(self.token_ids).lstrip()
+        place = min((place for stop in self.options.stop if (place := text.find(stop)) >= 0), default=None)
+        return text[:place], place is not None
+
+    def _send(self, text: str) -> None:
+        if self.on_text and len(text) > len(self._sent):
+            piece, self._sent = text[len(self._sent) :], text
+            self.on_text(piece)
+
+
+class CompletionStreamer(BaseStreamer):
+    """Gives each row's tokens to its completion, and everything to `inner`."""
+
+    def __init__(self, completions: Sequence[Completion], inner: BaseStreamer | None = None) -> None:
+        self.completions, self.inner, self.has_prompt = completions, inner, False
+
+    def put(self, value: Tensor) -> None:
+        if self.inner is not None:
+            self.inner.put(value)
+        if self.has_prompt:
+            for completion, tokens in zip(self.completions, value.view(len(self.completions), -1), strict=True):
+                completion.extend(tokens.tolist())
+        self.has_prompt = True
+
+    def end(self) -> None:
+        if self.inner is not None:
+            self.inner.end()
+
+
+class CompletionsDone(StoppingCriteria):
+    """It keeps no state, since speculative decoding also asks it about tokens that are then rejected."""
+
+    def __init__(self, completions: Sequence[Completion]) -> None:
+        self.completions = completions
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: object) -> Tensor:
+        return torch.tensor([one.is_done for one in self.completions], device=input_ids.device)

@@ -1,0 +1,77 @@
+"""Answers that follow a JSON Schema, through llguidance."""
+
+import json
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+SCHEMA_CHARACTERS = 100_000
+# Left free, a small model fills its answer with whitespace.
+SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def grammar_for(schema: object) -> str:
+    """A schema that cannot be enforced in full is refused."""
+    if not isinstance(schema, Mapping):
+        raise ValueError(f'A schema is a JSON object, such as {{"type": "object"}}; got {schema!r:.80}.')
+    if find_spec("llguidance") is None:
+        raise ValueError("Following a schema needs llguidance. Run: pip install llguidance")
+    from llguidance import LLMatcher
+
+    try:
+        text = json.dumps({**schema, "x-guidance": SPACING}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"The schema is not JSON: {error}. Use only JSON's own values in it.") from error
+    if len(text) > SCHEMA_CHARACTERS:
+        raise ValueError(f"The schema has {len(text):,} characters, and {SCHEMA_CHARACTERS:,} are allowed. Shorten it.")
+    grammar = LLMatcher.grammar_from_lark(f'start: " "? answer\nanswer: %json {text}')  # many models start with a space
+    if fault := LLMatcher.validate_grammar(grammar):
+        raise ValueError(f"The schema cannot be followed: {_first_line(fault)}. Correct or remove that part.")
+    return grammar
+
+
+def grammar_tokenizer(tokenizer: PreTrainedTokenizerBase, size: int, ends: Sequence[int]) -> "LLTokenizer":
+    """It takes about a second to make. `size` is the number of the model's logits."""
+    from llguidance.hf import from_tokenizer
+
+    try:
+        return from_tokenizer(tokenizer, max(size, len(tokenizer)), [*ends])  # type: ignore[arg-type]
+    except ValueError as error:
+        raise ValueError(f"llguidance cannot use this tokenizer: {_first_line(str(error))}. Give no schema.") from error
+
+
+class SchemaMatcher:
+    """One answer's place in its schema."""
+
+    def __init__(self, schema: object, tokenizer: "LLTokenizer") -> None:
+        from llguidance import LLMatcher
+
+        self.matcher = LLMatcher(tokenizer, grammar_for(schema), log_level=0)
+
+    def accept(self, token: int) -> None:
+        if not self.matcher.is_stopped():
+            self.matcher.consume_token(token)
+
+    def masked(self, scores: Tensor) -> Tensor:
+        """Once the answer is whole, or on a fault, only the end token is left."""
+        allowed = torch.frombuffer(bytearray(self.matcher.compute_logit_bias()), dtype=torch.uint8)
+        return scores.masked_fill(allowed[: len(scores)].to(scores.device) == 0, -torch.inf)
+
+    @property
+    def fault(self) -> str | None:
+        if not self.matcher.is_error():
+            return None
+        return f"The answer could not follow the schema: {_first_line(self.matcher.get_error())}. Simplify the schema."
+
+
+def _first_line(message: str) -> str:
+    """llguidance goes on to quote the grammar."""
+    line = message.strip().splitlines()[0]
+    return (line.partition("): ")[2] if line.startswith("at ") else line).rstrip(".")[:300]
