@@ -87,9 +87,9 @@ def only_writer(lock: Path, what: str) -> Iterator[None]:
         yield
 
 
-def numbered_lines(path: Path, errors: str = "strict") -> list[tuple[int, str]]:
+def numbered_lines(text: str) -> list[tuple[int, str]]:
     """Those that are not blank. Files that were joined have a byte-order mark within."""
-    lines = (line.lstrip("\ufeff") for line in read_text(path, errors).split("\n"))
+    lines = (line.lstrip("\ufeff") for line in text.split("\n"))
     return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
 
 
@@ -104,6 +104,13 @@ def parse_object(line: str, **options: Any) -> Json:
     return fields
 
 
+def read_json(path: Path) -> object:
+    try:
+        return json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON ({error}). Correct it.") from error
+
+
 def refuse_slips(fields: Json, known: Collection[str]) -> None:
     """Other fields are the user's own, but a mistyped name must not lose its value."""
     for name in (name for name in fields if name not in known):
@@ -111,11 +118,11 @@ def refuse_slips(fields: Json, known: Collection[str]) -> None:
             raise ValueError(f"unknown field {name!r}. Did you mean {meant[0]!r}?")
 
 
-def file_named(name: str, listed_in: Path) -> Path:
-    """Relative to the list. Windows' backslashes, `~`, and accents as macOS stores them are tried too."""
+def file_named(name: str, listed_in: Path, folder: Path | None = None) -> Path:
+    """In `folder`, or beside the list. Windows' backslashes, `~`, and accents as macOS stores them are tried too."""
     spellings = [name, os.path.expanduser(name.replace("\\", "/"))]  # noqa: PTH111 - Path raises for an unknown user
     spellings += [normalize(form, spellings[1]) for form in ("NFC", "NFD")]
-    files = [listed_in.parent / one for one in spellings]
+    files = [(folder or listed_in.parent) / one for one in spellings]
     file = next(filter(os.path.isfile, files), files[0])
     if os.path.exists(file) and not file.is_file() and not file.is_dir():  # noqa: PTH110 - Path raises on long text
         raise ValueError(f"{file} is a pipe or a device, which cannot be read twice. Save it as a file.")

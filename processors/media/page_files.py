@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from math import sqrt
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -19,6 +19,7 @@ PDF_DPI, MOST_PDF_PIXELS = 150, 25_000_000
 class Pages(NamedTuple):
     total: int
     read: Callable[[int], Image.Image]  # takes a page's number, from 1
+    text: Callable[[int], str] | None = None  # a PDF's text layer
 
 
 def find_files(places: Sequence[Path], on_error: Callable[[OSError], None]) -> list[Path]:
@@ -103,6 +104,12 @@ def _open_pdf(file: BinaryIO, path: Path) -> Iterator[Pages]:
         except Exception as error:
             raise ValueError(f"{path} is damaged ({error}). Save or copy it again.") from error
 
+    def text(number: int) -> str:
+        """A page without a readable text layer has none."""
+        with suppress(pypdfium2.PdfiumError), closing(document[number - 1]) as page:
+            return page.get_textpage().get_text_bounded()
+        return ""
+
     with closing(document):
         document.init_forms()
-        yield Pages(len(document), read)
+        yield Pages(len(document), read, text)

@@ -94,7 +94,7 @@ def test_a_number_keeps_its_spelling(write):
         ({**GOOD, "metric": "words", "answers": ["no"]}, "Use 'contains' for short answers"),
         ({**GOOD, "question": " "}, "'question' is missing"),
         ({**GOOD, "answers": [None]}, "answers must be"),
-        ({"image": GOOD["image"], "question": "?", "answer": "1"}, "Did you mean 'answers'"),
+        ({"image": GOOD["image"], "question": "?", "anwers": "1"}, "Did you mean 'answers'"),
     ],
     ids=range(12),
 )

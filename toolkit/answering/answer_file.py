@@ -8,7 +8,7 @@ Answers whose requests are gone wait in a second file, in case those come back.
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -16,8 +16,8 @@ from typing import NamedTuple
 from leanvlm.conversions.staging import needing_space, write_text
 from leanvlm.processors.checks import require_format
 
-from ..files import Json, numbered_lines, only_writer, require_writable
-from .request_file import Request
+from ..files import Json, numbered_lines, only_writer, read_text, require_writable
+from .request import Request
 
 Record = dict[str, object]  # a line of the answers
 
@@ -90,13 +90,16 @@ class AnswerFile:
         records = {record["number"]: record for _, record in _read(self.path)}
         _write(self.path, (records[number] for number in sorted(records)))
 
+    def outcomes(self) -> dict[int, Record]:
+        """As they were appended."""
+        return {record["number"]: _outcome(record) for _, record in _read(self.path)}
+
     def _record(self, number: int, outcome: Mapping[str, object]) -> dict[str, object]:
         request = self.requests[number - 1]
         digests = {"request": request.digest_with(json.dumps(request.id, sort_keys=True)), "content": request.digest}
-        fields = {name: value for name, value in outcome.items() if name not in OWN_FIELDS}
         named = {"format": FORMAT_VERSION, "number": number, "id": request.id}
         setup = {name: value for name, value in self.setup.items() if value is not None}
-        return {**named, **fields, "made_from": {**digests, **setup}}
+        return {**named, **_outcome(outcome), "made_from": {**digests, **setup}}
 
     def _resume(self) -> tuple[set[int], int]:
         """The numbers that have an answer, and how many answers left the file. Each is in a file at every moment."""
@@ -105,9 +108,10 @@ class AnswerFile:
         found, unused = matched(self.requests, [*map(_stored, [*usable, *current])])
         if current and not found:
             raise ValueError(
-                f"{self.path} answers none of these requests: they, or the files that they name, are others. "
-                "Check --batch, or give another --out."
+                f"{self.path} answers none of these requests: their texts, options or media are others. "
+                "Check those, or give another --out."
             )
+        found = {number: one for number, one in found.items() if not _can_go_on(one, self.requests[number - 1])}
         idle = {id(one.record) for one in unused}
         aside, taken = [record for record in current if id(record) in idle], {*map(id, usable)} - idle
         if aside:
@@ -133,6 +137,16 @@ class AnswerFile:
         return [name for name, value in self.setup.items() if record["made_from"].get(name) != value]
 
 
+def _can_go_on(answer: Stored, request: Request) -> bool:
+    """Whether it was cut at a lower limit than the request has now. A page's digest leaves out the limit for this."""
+    length, limit = answer.record.get("new_tokens"), request.options.max_new_tokens or 0
+    return answer.record.get("finish_reason") == "length" and isinstance(length, int) and length < limit
+
+
+def _outcome(record: Mapping[str, object]) -> Record:
+    return {name: value for name, value in record.items() if name not in OWN_FIELDS}
+
+
 def _stored(record: Json) -> Stored:
     return Stored(record, record["made_from"].get("content"), record["made_from"]["request"])
 
@@ -146,7 +160,7 @@ def _write(path: Path, records: Iterable[Mapping[str, object]]) -> None:
 
 
 def _read(path: Path) -> Iterator[tuple[int, Json]]:
-    lines = numbered_lines(path) if path.exists() else []
+    lines = numbered_lines(read_text(path)) if path.exists() else []
     for place, line in lines:
         try:
             record = json.loads(line)
@@ -167,6 +181,14 @@ def _is_record(record: object) -> bool:
         return False
     texts = record.get("answer", ""), record["made_from"].get("request"), record["made_from"].get("content", "")
     return all(isinstance(text, str) for text in texts)
+
+
+def holds_answers(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(LINE_START)) == LINE_START.encode()
+    return False
 
 
 @contextmanager

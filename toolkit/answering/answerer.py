@@ -1,14 +1,15 @@
 """Fronts of the engine for a model that the caller holds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 from transformers import ProcessorMixin
 
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.common.modeling_pruned import PrunedHead
-from leanvlm.processors.chat_inputs import Dialogue, Media
+from leanvlm.processors.chat_inputs import Dialogue, Media, Turn
 from leanvlm.processors.control_tokens import without_control_tokens
 from leanvlm.processors.media.input_limits import DEFAULT_LIMITS, Limits
 from leanvlm.processors.media.video_reading import FRAMES
@@ -36,10 +37,16 @@ class Answerer(Preprocessor):
 
 
 class Chat:
-    """A conversation about the same media, which the engine's caches hold."""
+    """A conversation about the same media, which the engine's caches hold.
 
-    def __init__(self, model: PrunedHead, answerer: Answerer | Engine, media: Media) -> None:
-        self.model, self.answerer, self.media = model, answerer, media
+    Args:
+        opening: What stands before the first question, such as a system prompt. Its last turn is the user's.
+    """
+
+    def __init__(
+        self, model: PrunedHead, answerer: Answerer | Engine, media: Media, opening: Sequence[Turn] = ()
+    ) -> None:
+        self.model, self.answerer, self.media, self.opening = model, answerer, media, opening
         shared = ("processor", "max_new_tokens", "limits", "allow_urls")
         self.engine = Engine(model, **{name: getattr(answerer, name) for name in shared})
         self.settings = self.engine.pruning
@@ -48,10 +55,19 @@ class Chat:
     def ask(self, question: str, **options: Any) -> Reply:
         """A question that is refused leaves the conversation as it was. `options` go to `generate`."""
         turns = [*self.turns, question]
-        inputs = self.engine.encoded_inputs([Dialogue(self.media, turns)], self.settings)
+        inputs = self.engine.encoded_inputs([self._dialogue(turns)], self.settings)
         (reply,) = self.engine.generate(inputs, self.settings, **options)
         self.turns = [*turns, without_control_tokens(self.answerer.processor, reply.text)]
         return reply
+
+    def _dialogue(self, turns: Sequence[str]) -> Dialogue:
+        if not self.opening:
+            return Dialogue(self.media, turns)
+        self.engine.check_question(turns[-1])
+        first = Turn("user", [*self.opening[-1].parts, turns[0]])
+        later = (Turn(role, [text]) for role, text in zip(cycle(("assistant", "user")), turns[1:]))
+        layout = [*self.opening[:-1], first, *later]
+        return Dialogue(self.media, [part for turn in layout for part in turn.parts if isinstance(part, str)], layout)
 
     def forget(self) -> None:
         """Start a new conversation about the same media."""

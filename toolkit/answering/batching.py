@@ -1,46 +1,55 @@
 """Grouping requests of like size, and answering a group so that no fault costs more than its own request."""
 
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 from math import log2
 from pathlib import Path
+from typing import cast
 
 from accelerate.utils.memory import clear_device_cache
+from PIL.Image import Image
 
-from leanvlm.processors.chat_inputs import Dialogue
+from leanvlm.processors.chat_inputs import Dialogue, Turn
 from leanvlm.processors.media.image_reading import header_size
 
-from ..checkpoints import identity
+from ..completions import Completion
 from ..engine import Engine
-from ..hardware import cause_of, dtype_name, is_device_fault, is_out_of_memory
-from ..streaming import Reporter
-from .answer_file import opened_answers
-from .request_file import Request, short_digest
+from ..hardware import cause_of, is_device_fault, is_out_of_memory
+from ..speculative_decoding import LONG_ANSWER
+from .conversation import Conversation, dialogue_of
+from .documents import read_pages
+from .request import Request
+from .table import Outcomes
 
-Outcomes = dict[int, Mapping[str, object]]  # for a request's number, the fields of its reply, or an `error`
+PageReader = Callable[[Path, tuple[int, ...]], tuple[list[Image], str]]
 
 
 def like_sized(requests: Sequence[Request], size: int) -> list[list[Request]]:
-    """Batches with equal numbers of images, clips and videos, and with similar images and questions.
+    """Batches that prune alike, with equal numbers of images, clips and videos, and similar images and questions.
 
     Only the images' headers are read. The smallest come first, so a batch size that had to be halved is never too
-    small for what follows.
+    small for what follows. Requests about the same media stay together, for the feature cache.
     """
-    measure = cache(_image_size)
+    measure, shortest = cache(_image_size), dict[object, tuple[int, int]]()
+    for request in sorted(requests, key=lambda one: len(one.question)):
+        shortest.setdefault((request.media, *request.pages), (len(request.question), request.number))
 
-    def counts(request: Request) -> tuple[int, ...]:
-        return tuple(map(len, reversed(request.sources)))
+    def kind(request: Request) -> tuple[tuple[int, ...], int, str]:
+        return tuple(map(len, reversed(request.sources))), len(request.pages), repr(request.options.pruning)
 
-    def bulk(request: Request) -> tuple[tuple[int, ...], list[tuple[int, int]], int]:
+    def bulk(request: Request) -> tuple[object, ...]:
         sizes = sorted(measure(image) for image in request.sources.images if isinstance(image, str | Path))
-        return counts(request), sizes, len(request.question)
+        return kind(request), sizes, shortest[request.media, *request.pages], len(request.question)
 
-    groups = ([*group] for _, group in groupby(sorted(requests, key=bulk), counts))
-    return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
+    return [part for _, group in groupby(sorted(requests, key=bulk), kind) for part in in_order([*group], size)]
+
+
+def in_order(requests: Sequence[Request], size: int) -> list[list[Request]]:
+    return [[*requests[start : start + size]] for start in range(0, len(requests), size)]
 
 
 def _image_size(source: str | Path) -> tuple[int, int]:
@@ -52,49 +61,18 @@ def _image_size(source: str | Path) -> tuple[int, int]:
     return 0, 0
 
 
-def answer_file(
-    engine: Engine, requests: Sequence[Request], out: Path, batch_size: int, reporter: Reporter
-) -> Counter[str]:
-    """Answer those that `out` lacks, and count the outcomes. The leader alone has the requests, writes and counts."""
-    processes, runner, counts = engine.loader.processes, BatchRunner(engine, batch_size), Counter[str]()
-    setup = {  # all that an answer depends on beside its request
-        "model": identity(engine.source)[:16],
-        "pruning": short_digest(engine.pruning.to_dict()),
-        "dtype": dtype_name(engine.dtype),
-        "quantize": engine.loader.quantize,
-        "max_new_tokens": engine.max_new_tokens,
-        **({"frames": engine.frames} if engine.config.supports_video else {}),
-    }
-    processes.require_alike(setup)
-    if not processes.leads:
-        processes.help_with(runner.answer)
-        return counts
-    with opened_answers(out, requests, setup) as answers:
-        if answers.set_aside:
-            reporter.say(f"{answers.set_aside} answers fit no request now, and are kept in {answers.unused_path}")
-        counts.update(answered=0, earlier=len(answers.answered), failed=0)
-        rest = [request for request in requests if request.number not in answers.answered]
-        with reporter.progress_bar("answering", "request", total=len(requests), initial=counts["earlier"]) as bar:
-            for outcomes in processes.stream(like_sized(rest, batch_size), runner.answer):
-                answers.append(outcomes)
-                for outcome in outcomes.values():
-                    counts["failed" if "error" in outcome else "answered"] += 1
-                    if "error" in outcome:
-                        reporter.say(f"failed: {outcome['error']}")
-                bar.update(len(outcomes))
-        answers.finish()
-    return counts
-
-
 class BatchRunner:
-    """`size` is halved whenever memory runs out."""
+    """`size` is halved whenever memory runs out. Without `repeats`, no medium comes twice, so none is kept."""
 
-    def __init__(self, engine: Engine, size: int) -> None:
-        self.engine, self.size = engine, size
+    def __init__(self, engine: Engine, size: int, repeats: bool = True) -> None:
+        self.engine, self.size, self.repeats = engine, size, repeats
 
     def answer(self, requests: Sequence[Request]) -> Iterator[Outcomes]:
         """Yields each part as it is finished. A part that fails as a whole is tried again in halves."""
-        parts = [requests]
+        parts: list[Sequence[Request]] = []
+        for is_alone, group in groupby(requests, self._runs_alone):
+            parts += in_order([*group], 1 if is_alone else len(requests))
+        parts.reverse()
         while parts:
             part = parts.pop()
             if len(part) <= self.size and (outcomes := self._attempt(part)) is not None:
@@ -102,41 +80,74 @@ class BatchRunner:
             else:
                 middle = min(self.size, (len(part) + 1) // 2)
                 parts += [part[middle:], part[:middle]]
+            if not self.repeats:
+                self.engine.feature_cache.clear()
+
+    def _runs_alone(self, request: Request) -> bool:
+        """Drafts serve only a batch of one. On a CPU they get a document's page, and a request that brings one."""
+        options = request.options
+        is_long = (options.max_new_tokens or self.engine.max_new_tokens) >= LONG_ANSWER
+        can_draft = is_long and not (options.changes_scores or options.stop)
+        return can_draft and bool(options.draft or request.pages) and self.engine.loader.device.type == "cpu"
 
     def _attempt(self, requests: Sequence[Request]) -> Outcomes | None:
-        errors: Outcomes = {}
+        outcomes: Outcomes = {}
         try:
-            dialogues = dict(self._readable(requests, errors))
-            inputs = self.engine.inputs([*dialogues.values()]) if dialogues else None
-        except Exception as error:  # stock processors raise all kinds of errors for odd media
+            ready = [*self._readable(requests, outcomes)]
+        except Exception as error:  # decoders raise all kinds of errors for odd media
             return self._failed(requests, error)
-        if inputs is None:
-            return errors
+        if not ready:
+            return outcomes
         self.engine.load()  # its faults end the run
         try:
-            replies = self.engine.generate(inputs)
+            replies = self.engine.complete([one for _, one, _ in ready], [one for _, _, one in ready])
         except Exception as error:
             if is_device_fault(error):
                 raise
             return self._failed(requests, error)
-        return errors | {number: reply.to_dict() for number, reply in zip(dialogues, replies, strict=True)}
+        for (request, _, completion), reply in zip(ready, replies, strict=True):
+            outcomes[request.number] = _error(request, completion.error) if completion.error else reply.to_dict()
+        return outcomes
 
-    def _readable(self, requests: Sequence[Request], errors: Outcomes) -> Iterator[tuple[int, Dialogue]]:
+    def _readable(
+        self, requests: Sequence[Request], errors: Outcomes
+    ) -> Iterator[tuple[Request, Dialogue, Completion]]:
         """The others go into `errors`, so that the usual faults do not split a batch."""
+        read = cache(read_pages)
         for request in requests:
             try:
                 if request.error:
                     raise ValueError(request.error)
-                if request.question or not request.sources.clips:
-                    self.engine.check_question(request.question)
-                yield request.number, Dialogue(self.engine.read(request.sources), [request.question])
+                self.engine.settings_for(request.options.pruning)
+                whole = self._with_pages(request, read) if request.pages else request
+                yield request, self._dialogue(whole), Completion(whole.options)
             except ValueError as error:
                 errors[request.number] = _error(request, cause_of(error))
+
+    def _with_pages(self, request: Request, read: PageReader) -> Request:
+        """The pages take their file's place, and their text layer is the draft."""
+        *earlier, file = request.sources.images
+        self.engine.limits.check_count(len(earlier) + len(request.pages))
+        images, text = read(cast(Path, file), (*request.pages,))
+        last = Turn("user", [*[0] * len(images), request.question])
+        return request._replace(
+            sources=request.sources._replace(images=[*earlier, *images]),
+            layout=[*request.layout[:-1], last] if request.layout else (),
+            options=replace(request.options, draft=text) if text else request.options,
+        )
+
+    def _dialogue(self, request: Request) -> Dialogue:
+        if request.layout:
+            return dialogue_of(self.engine, Conversation(request.sources, request.layout))
+        if request.question or not request.sources.clips:
+            self.engine.check_question(request.question)
+        return Dialogue(self.engine.read(request.sources), [request.question])
 
     def _failed(self, requests: Sequence[Request], error: Exception) -> Outcomes | None:
         cause = cause_of(error)
         if is_out_of_memory(error):
             error.__traceback__ = None  # its frames hold the tensors
+            self.engine.feature_cache.clear()
             clear_device_cache(garbage_collection=True)
             cause = "Memory ran out for this request alone. Give fewer or smaller images, or prune more."
             if len(requests) > 1:
@@ -146,4 +157,4 @@ class BatchRunner:
 
 
 def _error(request: Request, cause: str) -> dict[str, str]:
-    return {"error": f"line {request.line}: {cause}"}
+    return {"error": cause if cause.startswith(f"{request.place} ") else f"{request.place}: {cause}"}

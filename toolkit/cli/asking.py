@@ -1,9 +1,11 @@
 """What `ask` and `show` share: putting one question to a model."""
 
+import json
 import os
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple, TypeVar
 
@@ -13,13 +15,18 @@ from leanvlm.conversions.int8 import is_int8
 from leanvlm.processors.chat_inputs import Dialogue, Media
 from leanvlm.processors.media.image_reading import header_size, read_image
 
+from ..answering.conversation import Conversation, dialogue_of
+from ..answering.request import Defaults
+from ..answering.request_fields import read_schema
+from ..answering.request_file import read_messages
 from ..engine import Engine, Reply
 from ..evaluation.timing import TokenClock
 from ..files import Json, read_text
 from ..hardware import device_of, dtype_name
 from ..preprocessing import Sources
+from ..request_options import RequestOptions
 from .loading_flags import chosen_engine, chosen_limits
-from .terminal import emit
+from .terminal import emit, say
 
 Result = TypeVar("Result")
 
@@ -32,8 +39,29 @@ class Answered(NamedTuple):
     reply: Reply
 
 
-def chosen_draft(arguments: Namespace) -> str | None:
-    return read_text(path) if (path := vars(arguments).get("draft")) else None
+def chosen_defaults(arguments: Namespace) -> Defaults:
+    """What the flags say beside the question. `show` has none of them."""
+    flags = vars(arguments)
+    fields = {name: flags.get(name) for name in ("temperature", "top_p", "top_k", "seed", "stop")}
+    fields["draft"] = read_text(path) if (path := flags.get("draft")) else None
+    fields["schema"] = None if flags.get("schema") is None else read_schema(flags["schema"], Path)
+    stored = read_messages(path, flags["image_folder"]) if (path := flags.get("messages")) else Defaults()
+    if flags.get("system") and stored.history.has_system:
+        raise ValueError(f"{path} has a system prompt already. Leave out --system, or that one.")
+    if stored.options.pruning is not None or stored.options.max_new_tokens is not None:
+        raise ValueError(f"{path} sets the pruning or the length limit. Give those as flags, or the file as --batch.")
+    return Defaults(flags.get("system"), stored.history, RequestOptions.read(fields, stored.options))
+
+
+def chosen_conversation(defaults: Defaults, sources: Sources, question: str) -> Conversation:
+    """`--messages` alone is answered as it is."""
+    if defaults.history.layout and not question and not any(sources):
+        return defaults.history.with_system(defaults.system)
+    return defaults.conversation(sources, question)
+
+
+def keywords(options: RequestOptions) -> dict[str, object]:
+    return {name: value for name, value in vars(options).items() if value is not None}
 
 
 def printed(generate: Callable[..., Result], arguments: Namespace) -> tuple[Result, float]:
@@ -57,20 +85,44 @@ def result_of(engine: Engine, arguments: Namespace, reply: Reply, time_to_first_
     }
 
 
+def require_question(word: str) -> None:
+    """A folder's bare name may also be a word that is asked."""
+    if os.path.isfile(word) or (os.sep in word and os.path.isdir(word)):  # noqa: PTH112, PTH113 - Path may raise
+        raise ValueError(f"The last argument, {word}, is a file or folder. Add a question after the images.")
+
+
 def answer(
     paths: Sequence[str], arguments: Namespace, clips: Sequence[str] = (), videos: Sequence[str] = ()
 ) -> Answered:
-    if os.path.isfile(arguments.question):  # noqa: PTH113 - Path.is_file raises on text too long for a file name
-        raise ValueError(f"The last argument, {arguments.question}, is a file. Add a question after the images.")
+    require_question(arguments.question)
     chosen_limits(arguments).check_count(len(paths) + len(clips) + len(videos))
-    draft = chosen_draft(arguments)
+    defaults = chosen_defaults(arguments)
     # Headers are checked before the model is downloaded. A URL or a pipe has to be read for that.
     images = [path if header_size(path) else read_image(path, allow_urls=arguments.allow_urls) for path in paths]
     engine = chosen_engine(arguments)
-    media, start = engine.read(Sources(images, clips, videos)), perf_counter()
-    inputs = engine.inputs([Dialogue(media, [arguments.question])])
+    sources = Sources(images, clips, videos)
+    if defaults.system or defaults.history.layout:
+        dialogue = dialogue_of(engine, chosen_conversation(defaults, sources, arguments.question))
+    else:
+        dialogue = Dialogue(engine.read(sources), [arguments.question])
+    start = perf_counter()
+    inputs = engine.inputs([dialogue])
     preparing = perf_counter() - start
     engine.load()
-    (reply,), seconds = printed(partial(engine.generate, inputs, draft=draft), arguments)
+    (reply,), seconds = printed(partial(engine.generate, inputs, **keywords(defaults.options)), arguments)
     result = result_of(engine, arguments, reply, preparing + seconds)
-    return Answered(result, engine, media, inputs, reply)
+    return Answered(result, engine, dialogue.media, inputs, reply)
+
+
+def report(result: Json, arguments: Namespace) -> None:
+    if arguments.json:
+        emit(json.dumps(result))
+    say(
+        "{tokens_kept} of {visual_tokens} visual tokens kept to the last layer, {keep:.0%} on average; "
+        "the tower ran on {tower_keep:.0%} of the patches; "
+        "first token after {time_to_first_token:.2f} s ({device}, {dtype})".format(**result)
+    )
+    if "audio_tokens" in result:
+        say("{audio_tokens} audio tokens, {audio_keep:.0%} kept on average".format(**result))
+    if result["finish_reason"] == "length":
+        say("warning: The answer was cut at {new_tokens} tokens. Raise --max-new-tokens for the rest.".format(**result))

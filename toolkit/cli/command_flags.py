@@ -7,9 +7,11 @@ from pathlib import Path
 from leanvlm.conversions.published_retriever import GETTING_A_RETRIEVER
 from leanvlm.generation.defaults import DEFAULT_NEW_TOKENS, MAX_DEPTH, MAX_VARIANTS, OVERLAP_FACTOR
 
-from ..defaults import BATCH_SIZE, DEFAULT_QUESTION, FRAMES, NEW_TOKENS, SHAPE_NAMES
+from ..defaults import DEFAULT_QUESTION, FRAMES, NEW_TOKENS, SHAPE_NAMES
+from .ask_flags import PAGE_TOKENS, add_request_flags, add_table_flags
 from .options import (
     add_count,
+    add_image_folder_flag,
     add_limit_flags,
     add_loading_flags,
     add_model_flag,
@@ -19,18 +21,21 @@ from .options import (
 )
 
 ASKING = """%(prog)s [options] IMAGE... QUESTION
+       %(prog)s [options] FOLDER|PDF|PATTERN... QUESTION [--out TABLE.csv]
+       %(prog)s [options] --messages FILE [IMAGE...] [QUESTION]
        %(prog)s [options] --video FILE [IMAGE...] QUESTION
        %(prog)s [options] --audio CLIP [IMAGE...] [QUESTION]
        %(prog)s [options] --chat IMAGE... [QUESTION]
-       %(prog)s [options] --batch REQUESTS.jsonl --out ANSWERS.jsonl"""
+       %(prog)s [options] --batch REQUESTS --out ANSWERS.jsonl"""
 CONVERTING, ASSEMBLING = "SOURCE OUT", "--family smallvlm --vision TOWER --text LM OUT"
 ENCODING = ("chunks", "min_pixels", "max_pixels")
 
 
 def add_ask_flags(parser: ArgumentParser) -> None:
-    """Answer a question about images, audio or video; or a file of requests; or chat."""
-    parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files").required = False
+    """Answer a question about images, documents, audio or video; or a file of requests; or chat."""
+    parser.add_argument("images", nargs="+", metavar="IMAGE", help="image files, PDFs or folders").required = False
     _add_asking_flags(parser, needs_question=False)
+    add_count(parser, "--max-new-tokens", meaning=f"default: {NEW_TOKENS}, or {PAGE_TOKENS} for a document's page")
     parser.add_argument("--audio", action="append", default=[], metavar="CLIP", help="an audio file; may be repeated")
     parser.add_argument("--video", action="append", default=[], metavar="FILE", help="a video file; may be repeated")
     add_count(parser, "--frames", FRAMES, "of each video")
@@ -38,9 +43,9 @@ def add_ask_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--draft", type=Path, metavar="FILE", help=meaning)
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--chat", action="store_true", help="read further questions from stdin, one per line")
-    mode.add_argument("--batch", type=Path, metavar="REQUESTS.jsonl", help="answer a file of requests")
-    parser.add_argument("--out", type=Path, metavar="ANSWERS.jsonl", help="for --batch; the same command resumes it")
-    add_count(parser, "--batch-size", meaning=f"default: {BATCH_SIZE}")
+    mode.add_argument("--batch", type=Path, metavar="REQUESTS", help="answer a file of JSON Lines, JSON or CSV")
+    add_request_flags(parser)
+    add_table_flags(parser)
     add_limit_flags(parser)
     parser.usage = ASKING
 
@@ -48,7 +53,6 @@ def add_ask_flags(parser: ArgumentParser) -> None:
 def _add_asking_flags(parser: ArgumentParser, needs_question: bool = True) -> None:
     parser.add_argument("question", metavar="QUESTION", help="in quotes").required = needs_question
     add_model_flag(parser)
-    add_count(parser, "--max-new-tokens", NEW_TOKENS)
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming")
     parser.add_argument("--allow-urls", action="store_true", help="fetch media that are http or https addresses")
     add_loading_flags(parser)
@@ -115,7 +119,11 @@ def add_eval_flags(parser: ArgumentParser) -> None:
 
 
 def _add_question_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("questions", nargs="+", type=Path, metavar="QUESTIONS.jsonl", help="one file for each set")
+    parser.add_argument(
+        "questions", nargs="+", type=Path, metavar="QUESTIONS", help="JSON Lines, JSON or CSV; a set each"
+    )
+    add_image_folder_flag(parser)
+    parser.add_argument("--metric", metavar="NAME", help="for the questions that name none (default: contains)")
     add_model_flag(parser)
     add_count(parser, "--sample", meaning="use only N questions of each file")
     add_count(parser, "--max-new-tokens", meaning="default: 16, or 1500 for the metric words")
@@ -140,6 +148,7 @@ def add_show_flags(parser: ArgumentParser) -> None:
     """Draw what was skipped, dropped, merged and kept of an image at each stage."""
     parser.add_argument("image", metavar="IMAGE", help="an image file")
     _add_asking_flags(parser)
+    add_count(parser, "--max-new-tokens", NEW_TOKENS)
     parser.add_argument("--out", type=Path, metavar="FILE", help="default: IMAGE-pruning.png in the current folder")
     add_limit_flags(parser, "image_pixels", "prompt_tokens")
 

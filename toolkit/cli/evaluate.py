@@ -23,7 +23,7 @@ from .terminal import emit, markdown_table, one_line, share_cell, speedup_cell
 
 def chosen_questions(arguments: Namespace, output: Path | None, flag: str) -> list[Question]:
     """`output` is the file that `flag` names, which must be none of the inputs."""
-    questions = read_questions(arguments.questions)
+    questions = read_questions(arguments.questions, arguments.image_folder, arguments.metric)
     if output:
         images = (question.image for question in questions)
         require_apart(output, flag, [*arguments.questions, *pruning_choice(arguments).files, *images])

@@ -1,6 +1,7 @@
 """Flags that several commands share."""
 
 import json
+import os
 from argparse import ArgumentParser, ArgumentTypeError, _ActionsContainer
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,17 @@ def add_limit_flags(parser: ArgumentParser, *names: str) -> None:
 
 def add_model_flag(parser: _ActionsContainer, meaning: str = "a Hub id or a folder") -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help=f"{meaning} (default: %(default)s)")
+
+
+def add_image_folder_flag(parser: _ActionsContainer) -> None:
+    meaning = "where the media that a file names are (default: beside that file)"
+    parser.add_argument("--image-folder", type=_folder, metavar="FOLDER", help=meaning)
+
+
+def _folder(text: str) -> Path:
+    if not os.path.isdir(text):  # noqa: PTH112 - Path raises on long text
+        raise ArgumentTypeError(f"must be a folder that exists; got {text!r}")
+    return Path(text)
 
 
 def add_quantize_flag(parser: ArgumentParser, several: bool = False) -> None:

@@ -1,20 +1,27 @@
-"""Files of questions: one JSON object per line. Everything is checked before any model is loaded."""
+"""Files of questions. Everything is checked before any model is loaded."""
 
 import json
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from hashlib import sha256
+from itertools import zip_longest
 from pathlib import Path
 from random import Random
-from typing import Any
 
 from leanvlm.processors.media.image_reading import read_image
 
-from ..files import Json, file_named, numbered_lines, parse_object, refuse_slips
+from ..dataset_layouts import LAYOUT_FIELDS, is_pope, with_own_names, without_placeholders
+from ..files import Json, file_named, refuse_slips
+from ..record_files import Record, read_records
+from ..request_options import OPTION_FIELDS
 from .metrics import METRICS, bag_of_words, yes_or_no
 
 DEFAULT_METRIC = "contains"
 FIELDS = ("id", "image", "question", "answers", "metric", "prompt")
+COLUMNS = (*FIELDS, *LAYOUT_FIELDS, "answer")
+OF_REQUESTS = ("system", "system_prompt", "messages", *OPTION_FIELDS)  # what only `ask --batch` honours
 
 
 @dataclass(frozen=True)
@@ -41,18 +48,29 @@ class Question:
         return self.score(reply, stock_reply) == 1
 
 
-def read_questions(paths: Sequence[Path]) -> list[Question]:
+def read_questions(
+    paths: Sequence[Path], image_folder: Path | None = None, metric: str | None = None
+) -> list[Question]:
+    """`metric` is for the questions that name none."""
     if len({path.resolve() for path in paths}) < len(paths):
         raise ValueError("A file of questions is given twice. Give each once.")
-    questions, digests = [], dict[Path, str]()
+    _checked_metric(metric or DEFAULT_METRIC)
+    questions, digest = [], cache(_image_digest)
     for path, group in zip(paths, _group_names(paths), strict=True):
-        if not (lines := numbered_lines(path)):
+        if not (records := read_records(path, COLUMNS, ["conversations"], str)):  # so that 30.90 keeps its zero
             raise ValueError(f'{path} has no questions. Write one per line: {{"image": "a.png", "question": "..."}}')
-        for number, line in lines:
+        for record in records:
             try:
-                questions.append(_question(_fields(line), path, number, group, digests))
+                for fields in _asked(record, f"{group}:{record.number}", metric):
+                    image = file_named(fields["image"], path, image_folder)
+                    known = digest(fields["image"] if "://" in fields["image"] else image)
+                    questions.append(_question(fields, group, f"{path}, {record.place}", image, known))
             except ValueError as error:
-                raise ValueError(f"{path}, line {number}: {error}") from error
+                raise ValueError(f"{path}, {record.place}: {error}") from error
+        if unused := sorted({name for record in records for name in record.fields} & {*OF_REQUESTS}):
+            warnings.warn(
+                f"Scoring asks one question, greedily, and does not use {', '.join(unused)} of {path}.", stacklevel=2
+            )
     return questions
 
 
@@ -62,36 +80,69 @@ def _group_names(paths: Sequence[Path]) -> list[str]:
     return next(names for names in choices if len(set(names)) == len(paths))
 
 
-def _fields(line: str) -> Json:
-    fields = parse_object(line, parse_float=str, parse_int=str)  # so that 30.90 keeps its zero
-    refuse_slips(fields, FIELDS)
-    for name in ("image", "question", *fields.keys() & {"prompt"}):
+def _asked(record: Record, name: str, metric: str | None) -> list[Json]:
+    """The fields of each of its questions, under our names. POPE's text is a bare question, and LLaVA's a prompt."""
+    if record.error:
+        raise ValueError(record.error)
+    fields = record.fields
+    refuse_slips({name: fields[name] for name in fields if name in FIELDS or name not in COLUMNS}, FIELDS)
+    defaults = {"id": name, "metric": metric or DEFAULT_METRIC, "answers": fields.get("answer")}
+    if is_pope(fields):
+        is_binary = str(fields["label"]).strip().lower() in ("yes", "no")
+        defaults |= {"answers": fields["label"], "metric": metric or ("yesno" if is_binary else DEFAULT_METRIC)}
+        fields = fields | {"question": fields["text"]}
+    fields = defaults | with_own_names(fields)
+    is_talk = "conversations" in fields and not fields.keys() & {"question", "prompt"}
+    return [*map(_checked, _exchanges(fields) if is_talk else [fields])]
+
+
+def _exchanges(fields: Json) -> list[Json]:
+    """Each of the user's turns is a question of its own, and the turn after it is the answer."""
+    messages = fields["messages"]
+    if any(one["role"] != ("user", "assistant")[place % 2] for place, one in enumerate(messages)):
+        raise ValueError("'conversations' must alternate between human and gpt, and start with human. Remove the rest.")
+    texts = [one["content"] for one in messages]
+    return [
+        fields
+        | {"prompt": without_placeholders(prompt), "answers": (answer or "").strip() or fields["answers"]}
+        | ({"id": f"{fields['id']}:{turn}"} if len(texts) > 2 else {})
+        for turn, (prompt, answer) in enumerate(zip_longest(texts[::2], texts[1::2]), 1)
+    ]
+
+
+def _checked(fields: Json) -> Json:
+    for name in ("image", *sorted(fields.keys() & {"question", "prompt"} or {"question"})):
         if not isinstance(fields.get(name), str) or not fields[name].strip():
             raise ValueError(f"{name!r} is missing or empty. Give it as text.")
     return fields
 
 
-def _question(fields: Json, path: Path, number: int, group: str, digests: dict[Path, str]) -> Question:
-    metric = DEFAULT_METRIC if fields.get("metric") is None else fields["metric"]
+def _checked_metric(metric: object) -> str:
     if not isinstance(metric, str) or metric not in METRICS:
         raise ValueError(f"unknown metric {metric!r}. Valid: {', '.join(METRICS)}.")
-    image = file_named(fields["image"], path)
-    if image not in digests:
-        read_image(fields["image"] if "://" in fields["image"] else image)
-        digests[image] = sha256(image.read_bytes()).hexdigest()
+    return metric
+
+
+def _image_digest(image: str | Path) -> str:
+    read_image(image)
+    return sha256(Path(image).read_bytes()).hexdigest()
+
+
+def _question(fields: Json, group: str, where: str, image: Path, image_digest: str) -> Question:
+    metric = _checked_metric(fields["metric"])
     return Question(
-        id=str(fields.get("id", f"{group}:{number}")),
+        id=str(fields["id"]),
         group=group,
-        where=f"{path}, line {number}",
+        where=where,
         image=image,
-        image_digest=digests[image],
+        image_digest=image_digest,
         prompt=fields.get("prompt") or METRICS[metric].prompt.format(question=fields["question"].strip()),
-        answers=_answers(fields.get("answers"), metric),
+        answers=_answers(fields["answers"], metric),
         metric=metric,
     )
 
 
-def _answers(given: Any, metric: str) -> tuple[str, ...]:
+def _answers(given: object, metric: str) -> tuple[str, ...]:
     answers = [] if given is None else given if isinstance(given, list) else [given]
     if not all(isinstance(answer, str) and answer.strip() for answer in answers):
         raise ValueError(f'answers must be texts or numbers, such as ["30.90"]; got {json.dumps(given)}.')

@@ -1,0 +1,121 @@
+"""From the fields of one record to a conversation and its options."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from ..dataset_layouts import LAYOUT_FIELDS, with_media
+from ..files import Json, read_json, refuse_slips
+from ..preprocessing import Sources
+from ..request_options import OPTION_FIELDS, UNSUPPORTED, RequestOptions
+from .conversation import Conversation, read_conversation
+from .request import Defaults
+
+Locate = Callable[[str], str | Path]
+
+MEDIA_FIELDS = {
+    "image": ("image", "images"),
+    "audio": ("audio", "audios"),
+    "video": ("video", "videos"),
+}  # as `Sources`
+SYSTEM_FIELDS = ("system", "system_prompt")
+BASIC_FIELDS = ("id", "question", "prompt", *(name for names in MEDIA_FIELDS.values() for name in names))
+FIELDS = (*BASIC_FIELDS, *SYSTEM_FIELDS, *OPTION_FIELDS, *LAYOUT_FIELDS, *UNSUPPORTED, "messages", "model")
+JSON_FIELDS = ({*OPTION_FIELDS, *UNSUPPORTED} - {"draft"}) | {"messages", "conversations"}  # in a table's cells
+EXAMPLE = '{"image": "a.png", "question": "..."}'
+LEAST_LETTERS = 9  # a user's own field may resemble a shorter option by chance, as "speed" does "seed"
+
+
+def check_names(fields: Json, model: str | None) -> None:
+    options = (*SYSTEM_FIELDS, *OPTION_FIELDS)
+    own = {name: value for name, value in fields.items() if name not in FIELDS}
+    likely = (*BASIC_FIELDS, *(name for name in options if len(name) >= LEAST_LETTERS))
+    refuse_slips(own, [name for name in likely if name not in fields])
+    if name := next((name for name in own if name.lower() in (*options, "messages")), None):
+        raise ValueError(f"unknown field {name!r}. Did you mean {name.lower()!r}?")
+    if model is not None and fields.get("model") not in (None, "", model):
+        raise ValueError(
+            f"it asks for the model {fields['model']!r:.80}, and --model is {model}. Remove or rename that."
+        )
+
+
+def options_of(fields: Json, defaults: RequestOptions, find: Callable[[str], Path]) -> RequestOptions:
+    """A `schema` may be a file's name, which `find` looks up."""
+    if isinstance(fields.get("schema"), str):
+        fields = fields | {"schema": read_schema(fields["schema"], find)}
+    return RequestOptions.read(fields, defaults)
+
+
+def read_schema(given: str, find: Callable[[str], Path]) -> object:
+    try:
+        schema = json.loads(given) if given.lstrip().startswith("{") else read_json(find(given))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise ValueError(f"The schema is not valid JSON ({error}). Correct it, or give a file's name.") from error
+    if not isinstance(schema, dict):
+        raise ValueError(f'{given} holds no JSON Schema. Write an object, such as {{"type": "object"}}.')
+    return schema
+
+
+def conversation_of(fields: Json, defaults: Defaults, locate: Locate) -> Conversation:
+    """Its own `messages` replace the default history. A question, with its media, comes after either."""
+    has_question = "prompt" in fields or "question" in fields
+    history = history_of(fields, locate, takes_media=not has_question)
+    if "messages" not in fields and history.layout:  # its own system prompt
+        turns = [turn for turn in defaults.history.layout if turn.role != "system"]
+        history = Conversation(defaults.history.sources, [*history.layout, *turns])
+    elif "messages" not in fields:
+        history = defaults.history
+    history = history.with_system(defaults.system)
+    if "messages" in fields and not has_question:
+        return _ending_in_a_question(history, has_reference="conversations" in fields)
+    if not history.layout or not (any(history.sources) or "messages" in fields):
+        _require_media(fields)
+    sources = Sources(*([*map(locate, names)] for names in _media_names(fields).values()))
+    question = fields.get("prompt", fields.get("question", "" if sources.clips else None))
+    if not isinstance(question, str):
+        raise ValueError("'question' is missing or not text. Give it as text.")
+    return history.asking(sources, question if "prompt" in fields else question.strip())
+
+
+def history_of(fields: Json, locate: Locate, takes_media: bool) -> Conversation:
+    """Its `messages` and its system prompt. With `takes_media`, the media of its other fields go into them."""
+    history, media = Conversation(), _media_names(fields)
+    if "messages" in fields:
+        messages = fields["messages"]
+        if takes_media and any(media.values()) and isinstance(messages, list) and messages:
+            messages = with_media(messages, media) if all(isinstance(one, dict) for one in messages) else messages
+        history = read_conversation(messages, locate)
+    for name in (name for name in SYSTEM_FIELDS if name in fields):
+        if not isinstance(fields[name], str):
+            raise ValueError(f"{name!r} must be text; got {fields[name]!r:.80}.")
+        if history.has_system and fields[name]:
+            raise ValueError(f"it has a system prompt beside {name!r}. Give one of them.")
+        history = history.with_system(fields[name])
+    return history
+
+
+def _ending_in_a_question(conversation: Conversation, has_reference: bool) -> Conversation:
+    """LLaVA's conversations end with the answer that is sought."""
+    layout = conversation.layout
+    if has_reference and layout[-1].role == "assistant":
+        layout = layout[:-1]
+    if not layout or layout[-1].role != "user":
+        raise ValueError("There is nothing to answer. End the messages with the user's, or add a 'question'.")
+    return conversation._replace(layout=layout)
+
+
+def _require_media(fields: Json) -> None:
+    if not any(name in fields for names in MEDIA_FIELDS.values() for name in names):
+        raise ValueError(f"""it names no image, audio or video. Write {EXAMPLE}, or "images": [] for text alone.""")
+
+
+def _media_names(fields: Json) -> dict[str, list[str]]:
+    return {kind: [name for field in own for name in _listed(fields, field)] for kind, own in MEDIA_FIELDS.items()}
+
+
+def _listed(fields: Json, field: str) -> list[str]:
+    given = fields.get(field, [])
+    names = given if isinstance(given, list) else [given]
+    if not all(isinstance(name, str) and name.strip() for name in names):
+        raise ValueError(f"{field!r} must be a file's name, or a list of them; got {json.dumps(given):.80}.")
+    return names

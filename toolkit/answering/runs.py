@@ -1,0 +1,123 @@
+"""Answering many requests: into a file of answers, into a table, or row by row. The leader alone has the requests."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..checkpoints import identity
+from ..engine import Engine
+from ..files import Json
+from ..hardware import dtype_name
+from ..streaming import Reporter
+from .answer_file import AnswerFile, opened_answers
+from .batching import BatchRunner, in_order, like_sized
+from .request import Request, short_digest
+from .table import Outcomes, Row, Table
+from .table_file import TableFile
+
+NAMED = 3  # of the answers that were cut
+
+
+@dataclass
+class Run:
+    """Each process calls the same method. `counts` tells the leader what became of the requests."""
+
+    engine: Engine
+    batch_size: int
+    reporter: Reporter
+
+    def __post_init__(self) -> None:
+        self.processes, self.counts = self.engine.loader.processes, Counter(answered=0, earlier=0, failed=0)
+
+    def to_file(self, requests: Sequence[Request], out: Path) -> None:
+        """Answer those that `out` lacks."""
+        if setup := self._setup_or_help(self.engine.max_new_tokens):
+            with opened_answers(out, requests, setup) as answers:
+                self._fill(answers)
+                self._report_cuts(requests, answers.outcomes(), "and give another --out")
+
+    def to_table(self, table: Table, out: TableFile, max_new_tokens: int | None = None) -> None:
+        """An interrupted run also writes the table. `max_new_tokens` is the limit, if it has to stay the same."""
+        if not (setup := self._setup_or_help(max_new_tokens)):
+            return
+        out.require_replaceable()
+        with opened_answers(out.journal, table.requests, setup) as answers:
+            try:
+                self._fill(answers)
+            finally:
+                out.write(table, outcomes := answers.outcomes())
+        for row in table.rows:
+            self._count_unfinished(table, row, outcomes)
+        then = "and give another --out" if max_new_tokens else "and the same command answers only those again"
+        self._report_cuts(table.requests, outcomes, then)
+
+    def to_listener(self, table: Table, on_row: Callable[[Row, Json], object]) -> None:
+        """Each row as soon as it and those before it are done. Nothing is stored."""
+        if not self._setup_or_help(None):
+            return
+        waiting, outcomes = deque(table.rows), Outcomes()
+        for new in self._outcomes(in_order(table.requests, self.batch_size)):
+            outcomes |= new
+            while waiting and all(request.number in outcomes for request in waiting[0].requests):
+                self._count_unfinished(table, row := waiting.popleft(), outcomes)
+                on_row(row, table.record(row, outcomes))
+        self._report_cuts(table.requests, outcomes, "for the rest")
+
+    def _setup_or_help(self, max_new_tokens: int | None) -> Mapping[str, object] | None:
+        """All that an answer depends on beside its request. The other processes do their share, and get None."""
+        engine = self.engine
+        setup = {
+            "model": identity(engine.source)[:16],
+            "pruning": short_digest(engine.pruning.to_dict()),
+            "dtype": dtype_name(engine.dtype),
+            "quantize": engine.loader.quantize,
+            "max_new_tokens": max_new_tokens,
+            **({"frames": engine.frames} if engine.config.supports_video else {}),
+        }
+        self.processes.require_alike(setup)
+        if self.processes.leads:
+            return setup
+        self.processes.help_with(self._runner([]).answer)
+        return None
+
+    def _runner(self, requests: Sequence[Request]) -> BatchRunner:
+        media = [(digest, *request.pages) for request in requests for digest in request.media]
+        return BatchRunner(self.engine, self.batch_size, self.processes.from_leader(lambda: len({*media}) < len(media)))
+
+    def _fill(self, answers: AnswerFile) -> None:
+        if answers.set_aside:
+            self.reporter.say(f"{answers.set_aside} answers fit no request now, and are kept in {answers.unused_path}")
+        self.counts["earlier"] = len(answers.answered)
+        rest = [request for request in answers.requests if request.number not in answers.answered]
+        total, earlier = len(answers.requests), len(answers.answered)
+        with self.reporter.progress_bar("answering", "request", total=total, initial=earlier) as bar:
+            for outcomes in self._outcomes(like_sized(rest, self.batch_size)):
+                answers.append(outcomes)
+                bar.update(len(outcomes))
+        answers.finish()
+
+    def _outcomes(self, batches: Sequence[Sequence[Request]]) -> Iterator[Outcomes]:
+        runner = self._runner([request for batch in batches for request in batch])
+        for outcomes in self.processes.stream(batches, runner.answer):
+            yield outcomes
+            for outcome in outcomes.values():
+                self.counts["failed" if "error" in outcome else "answered"] += 1
+                if "error" in outcome:
+                    self.reporter.say(f"failed: {outcome['error']}")
+
+    def _count_unfinished(self, table: Table, row: Row, outcomes: Outcomes) -> None:
+        """Unfinished JSON fills no cells, though it is an answer."""
+        record = table.record(row, outcomes)
+        for answer in record.get("answers", [record]):
+            if "answer" in answer and "error" in answer:
+                self.counts["unfinished"] += 1
+                self.reporter.say(f"failed: {answer['error']:.300}")
+
+    def _report_cuts(self, requests: Sequence[Request], outcomes: Outcomes, then: str) -> None:
+        if cut := [one.place for one in requests if outcomes[one.number].get("finish_reason") == "length"]:
+            places = "; ".join([*dict.fromkeys(cut)][:NAMED]) + "; ..." * (len({*cut}) > NAMED)
+            self.reporter.say(
+                f"warning: {len(cut)} of {len(requests)} answers were cut at their length limit ({places}). "
+                f"Raise --max-new-tokens {then}."
+            )

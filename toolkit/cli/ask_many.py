@@ -1,0 +1,98 @@
+"""`leanvlm ask` with many answers: to a file of requests, or about each page of documents."""
+
+import json
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from ..answering.answer_file import holds_answers
+from ..answering.conversation import require_system_prompt
+from ..answering.documents import find_documents, page_rows
+from ..answering.request_file import read_requests
+from ..answering.runs import Run
+from ..answering.table import Row, Table
+from ..answering.table_file import DELIMITERS, TableFile
+from ..engine import BATCH_SIZE, NEW_TOKENS, Engine
+from ..files import Json, require_apart
+from ..processes import ProcessGroup
+from . import terminal
+from .ask_flags import PAGE_TOKENS
+from .asking import chosen_defaults
+from .loading_flags import chosen_engine, pruning_choice
+from .options import SOME_FAILED
+from .terminal import emit, one_line
+
+
+def answer_batch(arguments: Namespace, processes: ProcessGroup) -> int:
+    defaults, out = chosen_defaults(arguments), arguments.out
+    read = partial(read_requests, arguments.batch, defaults, arguments.image_folder, arguments.model)
+    requests = read() if processes.leads else []
+    _require_apart(arguments, (file for request in requests for file in request.files))
+    run = _run(arguments, processes)
+    if out.suffix.lower() in DELIMITERS and not holds_answers(out):
+        rows = [Row({"id": one.id, "question": one.question}, [one]) for one in requests]
+        run.to_table(Table(rows), TableFile(out, arguments.delimiter), run.engine.max_new_tokens)
+    else:
+        run.to_file(requests, out)
+    return _summary(run, arguments, len(requests))
+
+
+def answer_documents(words: Sequence[str], arguments: Namespace, processes: ProcessGroup) -> int:
+    defaults, questions = chosen_defaults(arguments), arguments.questions or [arguments.question]
+    if len({*questions}) < len(questions):
+        raise ValueError("A --question is given twice. Give each once.")
+    out = TableFile(arguments.out, arguments.delimiter) if arguments.out else None
+    documents = find_documents(words, arguments.pages, out.own_files if out else ()) if processes.leads else []
+    if out:
+        _require_apart(arguments, [*defaults.history.files, *(one.source for one in documents)])
+    run = _run(arguments, processes)
+    for question in questions:
+        run.engine.check_question(question)
+    require_system_prompt(run.engine, defaults.system)
+    limits = arguments.max_new_tokens or NEW_TOKENS, arguments.max_new_tokens or page_tokens(run.engine)
+    table = Table(page_rows(documents, questions, defaults, arguments.per == "file", limits), questions)
+    if out is None:
+        run.to_listener(table, partial(_print_row, as_json=arguments.json, is_named=len(table.rows) > 1))
+        return _status(run)
+    run.to_table(table, out)
+    return _summary(run, arguments, len(table.requests))
+
+
+def page_tokens(engine: Engine) -> int:
+    return min(PAGE_TOKENS, engine.context // 2)
+
+
+def _run(arguments: Namespace, processes: ProcessGroup) -> Run:
+    return Run(chosen_engine(arguments, processes), arguments.batch_size or BATCH_SIZE, terminal)
+
+
+def _require_apart(arguments: Namespace, media: Iterable[str | Path]) -> None:
+    flagged = filter(None, (arguments.batch, arguments.messages, arguments.schema))
+    require_apart(arguments.out, "--out", chain(flagged, pruning_choice(arguments).files, media))
+
+
+def _print_row(row: Row, record: Json, as_json: bool, is_named: bool) -> None:
+    """Errors have gone to stderr."""
+    if as_json:
+        return emit(json.dumps(record))
+    if is_named:
+        emit(f"==> {one_line(row.requests[0].place)} <==")
+    for answer in record.get("answers", [record]):
+        if "answer" in answer:
+            emit((f"{one_line(answer['question'])}\t" if "question" in answer else "") + answer["answer"])
+    return None
+
+
+def _summary(run: Run, arguments: Namespace, count: int) -> int:
+    if run.processes.leads:
+        result = {"out": str(arguments.out), "requests": count, **run.counts}
+        summary = "{out}: {answered} answered, {earlier} answered earlier, {failed} failed".format(**result)
+        summary += f"; {run.counts['unfinished']} answers are unfinished JSON" * bool(run.counts["unfinished"])
+        emit(json.dumps(result) if arguments.json else one_line(summary))
+    return _status(run)
+
+
+def _status(run: Run) -> int:
+    return SOME_FAILED if run.counts["failed"] or run.counts["unfinished"] else 0
