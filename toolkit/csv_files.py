@@ -51,7 +51,8 @@ def _header(path: Path, text: str, columns: Collection[str]) -> tuple[str, int, 
 
 
 def _names(cells: Sequence[str]) -> list[str]:
-    return [re.sub(r"[\s-]+", "_", cell.lstrip("\ufeff").strip().lower()) for cell in cells]
+    names = [re.sub(r"[\s-]+", "_", cell.lstrip("\ufeff").strip().lower()) for cell in cells]
+    return names[: max((place for place, name in enumerate(names, 1) if name), default=0)]
 
 
 def _rows(path: Path, text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:

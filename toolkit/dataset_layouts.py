@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from .files import Json
 
 LAYOUT_FIELDS = ("question_id", "text", "label", "conversations")
+OWN_LAYOUT = {"question", "prompt", "messages", "audio", "audios"}  # beside these, those are the user's own fields
 SPEAKERS = {"human": "user", "gpt": "assistant"}
 PLACEHOLDER = re.compile(r"\n?<(image|audio|video)>\n?")
 
 
 def with_own_names(fields: Json) -> Json:
-    """Beside a `question`, a `prompt` or `messages`, a field such as `text` is the user's own."""
-    fields = ({"id": fields["question_id"]} if "question_id" in fields else {}) | fields
-    if fields.keys() & {"question", "prompt", "messages"}:
+    if fields.keys() & OWN_LAYOUT:
         return fields
+    fields = ({"id": fields["question_id"]} if "question_id" in fields else {}) | fields
     if "conversations" in fields:
         return fields | {"messages": _messages(fields["conversations"])}
     if isinstance(text := fields.get("text"), str):
@@ -23,7 +23,7 @@ def with_own_names(fields: Json) -> Json:
 
 
 def is_pope(fields: Json) -> bool:
-    return "text" in fields and "label" in fields and not fields.keys() & {"question", "prompt", "messages"}
+    return "text" in fields and "label" in fields and not fields.keys() & OWN_LAYOUT
 
 
 def without_placeholders(text: str) -> str:

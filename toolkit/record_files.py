@@ -1,6 +1,7 @@
 """Files of requests and of questions: JSON Lines, a JSON array, or a table. A faulty record spoils only itself."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -25,7 +26,7 @@ class Record(NamedTuple):
 def read_records(
     path: Path, columns: Collection[str], json_columns: Collection[str] = (), parse_number: NumberParser = None
 ) -> list[Record]:
-    """A file that starts as JSON does is JSON, whatever its name.
+    """The name and the start of the file tell its format.
 
     Args:
         columns: The known fields, by which a table's header is found.
@@ -34,12 +35,25 @@ def read_records(
     if path.suffix.lower() in WORKBOOKS:
         raise ValueError(f"{path} is not a text file. Save it as CSV UTF-8.")
     text = read_text(path, "surrogateescape")
-    if (start := text.lstrip()[:1]) and start not in "[{" and path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
+    is_sound = not NOT_UTF8.search(text)
+    if _is_table(path, text):
         rows = table_rows(path, text, columns, json_columns)
-        return [_record(line, f"line {line}", fields) for line, fields in rows]
+        return [_record(line, f"line {line}", fields, is_sound or _is_utf8(fields)) for line, fields in rows]
     if (items := _items(path, text, parse_number)) is not None:
-        return [_record(number, f"item {number}", item) for number, item in enumerate(items, 1)]
+        return [_record(at, f"item {at}", item, is_sound or _is_utf8(item)) for at, item in enumerate(items, 1)]
     return [*_json_lines(text, parse_number)]
+
+
+def _is_table(path: Path, text: str) -> bool:
+    if not text.strip() or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        return False
+    if path.suffix.lower() in (".csv", ".tsv"):
+        return not re.match(r"[\s\[]*\{", text)
+    return not re.search(r"^[ \t]*[\[{]", text, re.MULTILINE)
+
+
+def _is_utf8(value: object) -> bool:
+    return not NOT_UTF8.search(json.dumps(value, ensure_ascii=False, default=str))
 
 
 def _items(path: Path, text: str, parse_number: NumberParser) -> list[object] | None:
@@ -69,12 +83,12 @@ def _json_lines(text: str, parse_number: NumberParser) -> Iterator[Record]:
             fields = parse_object(content, parse_float=parse_number, parse_int=parse_number)
         except ValueError as error:
             fields = error
-        yield _record(line, f"line {line}", fields, content)
+        yield _record(line, f"line {line}", fields, not NOT_UTF8.search(content))
 
 
-def _record(number: int, place: str, fields: object, source: str | None = None) -> Record:
+def _record(number: int, place: str, fields: object, is_utf8: bool) -> Record:
     """`fields` may be the error of reading them."""
-    if NOT_UTF8.search(json.dumps(fields, ensure_ascii=False, default=str) if source is None else source):
+    if not is_utf8:
         return Record(number, place, {}, 'this is not UTF-8. Save the file as UTF-8; in Excel, that is "CSV UTF-8".')
     if isinstance(fields, ValueError):
         return Record(number, place, {}, str(fields))

@@ -1,5 +1,6 @@
 """Files of requests for toy models, and their answers."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -67,3 +68,23 @@ def save_speller(folder):
     model.save_pretrained(folder)
     toy.processor(PreTrainedTokenizerFast(tokenizer_object=backend, **named)).save_pretrained(folder)
     return folder
+
+
+def read_csv(name, **options):
+    with Path(name).open(encoding="utf-8-sig", newline="") as file:
+        return [*csv.DictReader(file, **options)]
+
+
+def save_pdf(name, texts):
+    """A small page for each text, with a text layer. PDFium does without the table of offsets."""
+    pages = " ".join(f"{3 + 2 * place} 0 R" for place in range(len(texts)))
+    objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Kids[{pages}]/Count {len(texts)}>>"]
+    for text in texts:
+        font, content = "<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>", f"BT /F 9 Tf 1 9 Td ({text}) Tj ET"
+        objects += [
+            f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 48 24]/Resources<</Font<</F {font}>>>>"
+            f"/Contents {len(objects) + 2} 0 R>>",
+            f"<</Length {len(content)}>>stream\n{content}\nendstream",
+        ]
+    body = "".join(f"{number} 0 obj\n{one}\nendobj\n" for number, one in enumerate(objects, 1))
+    Path(name).write_text(f"%PDF-1.4\n{body}trailer<</Root 1 0 R>>\n%%EOF")

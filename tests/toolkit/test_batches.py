@@ -40,14 +40,14 @@ def rows(monkeypatch):
         def fail(self, size):
             pass
 
-    seen, real = Rows(), Engine.generate
+    seen, real = Rows(), Engine.complete
 
-    def replies(self, inputs):
-        seen.append(len(inputs["input_ids"]))
+    def replies(self, dialogues, completions):
+        seen.append(len(dialogues))
         seen.fail(seen[-1])
-        return real(self, inputs)
+        return real(self, dialogues, completions)
 
-    monkeypatch.setattr(Engine, "generate", replies)
+    monkeypatch.setattr(Engine, "complete", replies)
     return seen
 
 
@@ -240,15 +240,15 @@ def test_a_file_that_holds_something_else_is_left_alone(batch, content, reason):
 def test_mistakes_exit_2_with_one_line(cli, llava):
     write_lines(requests(1))
     write_lines([""], "empty.jsonl")
-    write_lines(["[", "]"], "array.json")
+    write_lines(["[", "{]"], "array.json")
     with opened_answers(Path("taken.jsonl"), [], {}):
         for arguments, reason in [
             (["--batch", "requests.jsonl"], "Add --out"),
-            (["0.png", "w20", "--out", "a.jsonl"], "are for --batch"),
+            (["0.png", "w20", "--batch-size", 2], "is for --batch"),
             (["0.png", "--batch", "requests.jsonl", "--out", "a.jsonl"], "come from the file"),
             (["--batch", "absent.jsonl", "--out", "a.jsonl"], "Cannot read absent.jsonl"),
             (["--batch", "empty.jsonl", "--out", "a.jsonl"], "has no requests"),
-            (["--batch", "array.json", "--out", "a.jsonl"], "no valid request. Line 1: not valid JSON"),
+            (["--batch", "array.json", "--out", "a.jsonl"], "array.json, line 2: not valid JSON"),
             (["--batch", "requests.jsonl", "--out", "."], "not a plain file"),
             (["--batch", "requests.jsonl", "--out", "taken.jsonl"], "Another process is writing taken.jsonl"),
             (["--batch", "requests.jsonl", "--chat"], "not allowed with"),

@@ -84,14 +84,14 @@ def test_a_folder_without_permission_is_one_fault(here):
 
 @pytest.mark.parametrize("kind", [IndexError, RuntimeError])
 def test_any_error_of_the_model_belongs_to_its_request(cli, llava, monkeypatch, kind):
-    real, marked = Engine.generate, leanvlm.load_processor(llava).tokenizer.convert_tokens_to_ids("w50")
+    real, marked = Engine.encode, leanvlm.load_processor(llava).tokenizer.convert_tokens_to_ids("w50")
 
-    def replies(self, inputs):
+    def encoded(self, inputs, pruning):
         if (inputs["input_ids"] == marked).any():
             raise kind("odd")
-        return real(self, inputs)
+        return real(self, inputs, pruning)
 
-    monkeypatch.setattr(Engine, "generate", replies)
+    monkeypatch.setattr(Engine, "encode", encoded)
     first, second = requests(2)
     write_lines([first, first | {"question": "w50"}, second])
     assert cli(*batch_command(llava))[0] == 1
@@ -276,7 +276,7 @@ def test_every_command_says_that_it_reads_one_page_of_a_tiff(cli, llava):
     picture(0).save("a.tiff", save_all=True, append_images=[picture(1)])
     write_lines([{"image": "a.tiff", "question": "w20"}])
     for arguments in (
-        ("ask", "a.tiff", "w20"),
+        ("ask", "a.tiff", "a.tiff", "w20"),
         ("show", "a.tiff", "w20"),
         ("mix", "<image:a> w20", "--image", "a=a.tiff"),
         ("eval", "requests.jsonl", "--timed", 0),

@@ -63,6 +63,7 @@ def _with_digests(stored: Sequence[Stored], requests: Sequence[Request]) -> Iter
 
 FORMAT_VERSION = 1
 LINE_START = f'{{"format": {FORMAT_VERSION}, "number": '
+OTHER_OUT = "give another --out"
 OWN_FIELDS = ("format", "number", "id", "made_from")
 
 
@@ -71,10 +72,13 @@ class AnswerFile:
 
     Args:
         setup: All that the answers depend on beside their requests.
+        remedy: What to do if the file is that of another run.
     """
 
-    def __init__(self, path: Path, requests: Sequence[Request], setup: Mapping[str, object]) -> None:
-        self.path, self.requests, self.setup = path, requests, setup
+    def __init__(
+        self, path: Path, requests: Sequence[Request], setup: Mapping[str, object], remedy: str = OTHER_OUT
+    ) -> None:
+        self.path, self.requests, self.setup, self.remedy = path, requests, setup, remedy
         self.unused_path = path.with_name(f"{path.name}.unused")
         self.answered, self.set_aside = self._resume()
 
@@ -109,7 +113,7 @@ class AnswerFile:
         if current and not found:
             raise ValueError(
                 f"{self.path} answers none of these requests: their texts, options or media are others. "
-                "Check those, or give another --out."
+                f"Check those, or {self.remedy}."
             )
         found = {number: one for number, one in found.items() if not _can_go_on(one, self.requests[number - 1])}
         idle = {id(one.record) for one in unused}
@@ -129,7 +133,7 @@ class AnswerFile:
             if changed := self._other_settings(record):
                 raise ValueError(
                     f"{self.path}, line {line}: this was answered with other settings: {', '.join(changed)}. "
-                    "Keep to those, or give another --out."
+                    f"Keep to those, or {self.remedy}."
                 )
         return [record for _, record in answers]
 
@@ -192,9 +196,11 @@ def holds_answers(path: Path) -> bool:
 
 
 @contextmanager
-def opened_answers(path: Path, requests: Sequence[Request], setup: Mapping[str, object]) -> Iterator[AnswerFile]:
+def opened_answers(
+    path: Path, requests: Sequence[Request], setup: Mapping[str, object], remedy: str = OTHER_OUT
+) -> Iterator[AnswerFile]:
     require_writable(path)
     target = path.resolve() if path.is_symlink() else path
     require_writable(target)
     with only_writer(target.with_name(f".{target.name}.lock"), str(path)):
-        yield AnswerFile(target, requests, setup)
+        yield AnswerFile(target, requests, setup, remedy)

@@ -75,6 +75,11 @@ def source_named(name: str, listed_in: Path, folder: Path | None = None) -> str 
 
 
 def dialogue_of(engine: Preprocessor, conversation: Conversation) -> Dialogue:
+    """An empty question is refused, unless a clip may be the question. A turn of media alone is not one."""
+    parts = conversation.layout[-1].parts
+    texts = [one.strip() for one in parts if isinstance(one, str)]
+    if texts and not any(texts) and KINDS.index("audio") not in parts:
+        raise ValueError("The question is empty. Say what you want to know.")
     dialogue = engine.dialogue(conversation.messages())
     require_rendered(engine, dialogue)
     return dialogue

@@ -68,7 +68,7 @@ def conversation_of(fields: Json, defaults: Defaults, locate: Locate) -> Convers
     history = history.with_system(defaults.system)
     if "messages" in fields and not has_question:
         return _ending_in_a_question(history, has_reference="conversations" in fields)
-    if not history.layout or not (any(history.sources) or "messages" in fields):
+    if "messages" not in fields:
         _require_media(fields)
     sources = Sources(*([*map(locate, names)] for names in _media_names(fields).values()))
     question = fields.get("prompt", fields.get("question", "" if sources.clips else None))

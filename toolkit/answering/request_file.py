@@ -25,11 +25,9 @@ def read_requests(
         if record.error:
             return request
         try:
-            request = request._replace(
-                id=_checked_id(record.fields.get("id", record.fields.get("question_id", number)))
-            )
-            check_names(record.fields, model)
             fields = with_own_names(record.fields)
+            request = request._replace(id=_checked_id(fields.get("id", number)))
+            check_names(record.fields, model)
             conversation = conversation_of(fields, defaults, locate)
             request = request._replace(sources=conversation.sources)
             options = options_of(fields, defaults.options, partial(file_named, listed_in=path))
@@ -45,13 +43,13 @@ def read_requests(
     return requests
 
 
-def read_messages(path: Path, image_folder: Path | None = None) -> Defaults:
+def read_messages(path: Path, image_folder: Path | None = None, model: str | None = None) -> Defaults:
     """A list of messages, or an object that holds them, and may hold a system prompt and options too."""
     content = read_json(path)
     fields = content if isinstance(content, dict) else {"messages": content}
     try:
         fields = with_own_names({name: value for name, value in fields.items() if value is not None})
-        check_names(fields, None)
+        check_names(fields, model)
         if "messages" not in fields or fields.keys() & {"question", "prompt"}:
             raise ValueError('give the whole conversation as messages: [{"role": "user", "content": "..."}].')
         history = history_of(fields, partial(source_named, listed_in=path, folder=image_folder), takes_media=True)

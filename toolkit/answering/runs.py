@@ -42,7 +42,7 @@ class Run:
         if not (setup := self._setup_or_help(max_new_tokens)):
             return
         out.require_replaceable()
-        with opened_answers(out.journal, table.requests, setup) as answers:
+        with opened_answers(out.journal, table.requests, setup, "delete that file to start over") as answers:
             try:
                 self._fill(answers)
             finally:
@@ -82,7 +82,8 @@ class Run:
         return None
 
     def _runner(self, requests: Sequence[Request]) -> BatchRunner:
-        media = [(digest, *request.pages) for request in requests for digest in request.media]
+        media = [(digest, *one.pages) for one in requests for digest in one.media[-1:]]
+        media += [(digest,) for one in requests for digest in one.media[:-1]]
         return BatchRunner(self.engine, self.batch_size, self.processes.from_leader(lambda: len({*media}) < len(media)))
 
     def _fill(self, answers: AnswerFile) -> None:

@@ -44,11 +44,11 @@ class Table(NamedTuple):
         return "".join(f"{json.dumps(self.record(row, outcomes))}\n" for row in self.rows).encode()
 
     def csv(self, outcomes: Outcomes, delimiter: str) -> bytes:
-        """Excel needs the byte-order mark to read UTF-8."""
+        """Excel needs the byte-order mark to read UTF-8. Quotes keep a cell whole where several delimiters count."""
         rows = [self._cells(row, outcomes) for row in self.rows]
         header = [*dict.fromkeys(name for row in rows for name in row if name not in LAST_COLUMNS), *LAST_COLUMNS]
         text = StringIO()
-        writer = csv.writer(text, delimiter=delimiter)
+        writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_ALL)
         writer.writerow(map(as_cell, header))
         writer.writerows([as_cell(row.get(name)) for name in header] for row in rows)
         return text.getvalue().encode("utf-8-sig", "backslashreplace")

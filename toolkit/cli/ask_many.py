@@ -14,7 +14,7 @@ from ..answering.request_file import read_requests
 from ..answering.runs import Run
 from ..answering.table import Row, Table
 from ..answering.table_file import DELIMITERS, TableFile
-from ..engine import BATCH_SIZE, NEW_TOKENS, Engine
+from ..engine import BATCH_SIZE, NEW_TOKENS
 from ..files import Json, require_apart
 from ..processes import ProcessGroup
 from . import terminal
@@ -29,8 +29,9 @@ def answer_batch(arguments: Namespace, processes: ProcessGroup) -> int:
     defaults, out = chosen_defaults(arguments), arguments.out
     read = partial(read_requests, arguments.batch, defaults, arguments.image_folder, arguments.model)
     requests = read() if processes.leads else []
-    _require_apart(arguments, (file for request in requests for file in request.files))
+    _require_apart(arguments, chain(defaults.history.files, *(request.files for request in requests)))
     run = _run(arguments, processes)
+    require_system_prompt(run.engine, defaults.system)
     if out.suffix.lower() in DELIMITERS and not holds_answers(out):
         rows = [Row({"id": one.id, "question": one.question}, [one]) for one in requests]
         run.to_table(Table(rows), TableFile(out, arguments.delimiter), run.engine.max_new_tokens)
@@ -51,17 +52,14 @@ def answer_documents(words: Sequence[str], arguments: Namespace, processes: Proc
     for question in questions:
         run.engine.check_question(question)
     require_system_prompt(run.engine, defaults.system)
-    limits = arguments.max_new_tokens or NEW_TOKENS, arguments.max_new_tokens or page_tokens(run.engine)
+    limit = arguments.max_new_tokens or defaults.options.max_new_tokens
+    limits = limit or NEW_TOKENS, limit or min(PAGE_TOKENS, run.engine.context // 2)
     table = Table(page_rows(documents, questions, defaults, arguments.per == "file", limits), questions)
     if out is None:
         run.to_listener(table, partial(_print_row, as_json=arguments.json, is_named=len(table.rows) > 1))
         return _status(run)
     run.to_table(table, out)
     return _summary(run, arguments, len(table.requests))
-
-
-def page_tokens(engine: Engine) -> int:
-    return min(PAGE_TOKENS, engine.context // 2)
 
 
 def _run(arguments: Namespace, processes: ProcessGroup) -> Run:

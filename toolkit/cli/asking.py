@@ -45,11 +45,15 @@ def chosen_defaults(arguments: Namespace) -> Defaults:
     fields = {name: flags.get(name) for name in ("temperature", "top_p", "top_k", "seed", "stop")}
     fields["draft"] = read_text(path) if (path := flags.get("draft")) else None
     fields["schema"] = None if flags.get("schema") is None else read_schema(flags["schema"], Path)
-    stored = read_messages(path, flags["image_folder"]) if (path := flags.get("messages")) else Defaults()
+    stored = (
+        read_messages(path, flags["image_folder"], arguments.model) if (path := flags.get("messages")) else Defaults()
+    )
     if flags.get("system") and stored.history.has_system:
         raise ValueError(f"{path} has a system prompt already. Leave out --system, or that one.")
-    if stored.options.pruning is not None or stored.options.max_new_tokens is not None:
-        raise ValueError(f"{path} sets the pruning or the length limit. Give those as flags, or the file as --batch.")
+    if stored.options.pruning is not None:
+        raise ValueError(f"{path} sets the pruning. Give that as --pruning, or the file as --batch.")
+    if stored.options.max_new_tokens is not None:  # otherwise the flag is the engine's limit
+        fields["max_new_tokens"] = arguments.max_new_tokens
     return Defaults(flags.get("system"), stored.history, RequestOptions.read(fields, stored.options))
 
 

@@ -90,7 +90,7 @@ def _asked(record: Record, name: str, metric: str | None) -> list[Json]:
     if is_pope(fields):
         is_binary = str(fields["label"]).strip().lower() in ("yes", "no")
         defaults |= {"answers": fields["label"], "metric": metric or ("yesno" if is_binary else DEFAULT_METRIC)}
-        fields = fields | {"question": fields["text"]}
+        fields = {"id": fields.get("question_id", name)} | fields | {"question": fields["text"]}
     fields = defaults | with_own_names(fields)
     is_talk = "conversations" in fields and not fields.keys() & {"question", "prompt"}
     return [*map(_checked, _exchanges(fields) if is_talk else [fields])]
