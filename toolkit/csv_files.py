@@ -16,6 +16,7 @@ DELIMITERS = ",;\t|"
 TITLE_ROWS = 20  # the most that may stand above the header
 LIST_COLUMNS = ("images", "audios", "videos", "answers", "stop", "stop_strings")
 DECIMAL_COMMA = re.compile(r"-?\d+,\d{1,2}|-?0,\d+")  # but not 1,000
+ONE_OR_THOUSAND = re.compile(r"[1-9]\d{0,2}\.000")
 
 
 def table_rows(
@@ -95,9 +96,8 @@ def _as_list(cell: str) -> object:
 
 
 def _as_value(cell: str) -> object:
-    """What is not JSON stays text, for the field's own check to refuse."""
+    """What is not JSON, or is ambiguous, stays text, for the field's own check to refuse."""
     spelled = cell.replace(",", ".") if DECIMAL_COMMA.fullmatch(cell) else cell
     with suppress(ValueError, RecursionError):
-        value = json.loads(spelled.lower() if cell.isalpha() else spelled)
-        return int(value) if isinstance(value, float) and value.is_integer() else value  # pandas writes 16.0
+        return cell if ONE_OR_THOUSAND.fullmatch(cell) else json.loads(spelled.lower() if cell.isalpha() else spelled)
     return cell

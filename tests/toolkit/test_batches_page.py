@@ -25,12 +25,12 @@ def test_the_page(cli, llava, here, monkeypatch, capfd):
     batch, launched, chat = (shlex.split(block) for block in blocks("sh"))
     flags = ["--model", str(llava), "--max-new-tokens", "16", "--dtype", "float32"]
 
-    assert cli(*batch[1:], *flags)[:2] == (0, "answers.jsonl: 2 answered, 0 answered earlier, 0 failed\n")
+    assert cli(*batch[1:], *flags)[:2] == (0, "answers.jsonl: 3 answered, 0 answered earlier, 0 failed\n")
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--main_process_port", str(free_port())]
     done = subprocess.run(
         [*launcher, *launched[2:], *flags], env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=PATIENCE
     )
-    assert (done.returncode, done.stdout.count("2 answered")) == (0, 1), done.stderr
+    assert (done.returncode, done.stdout.count("3 answered")) == (0, 1), done.stderr
     assert read_lines("shared.jsonl") == read_lines()
 
     monkeypatch.setattr("sys.stdin", StringIO("What colour is it?"))

@@ -1,7 +1,9 @@
 """`ask` about folders, patterns and documents, and its tables."""
 
 import json
+import shlex
 import shutil
+from io import StringIO
 from pathlib import Path
 
 import jsonschema
@@ -17,7 +19,8 @@ from leanvlm.request_options import RequestOptions
 from tests.toolkit.requesting import asking, model_flags, picture, read_csv, read_lines, save_pdf, write_lines
 
 pytestmark = pytest.mark.usefixtures("here")
-SCHEMA = Path(__file__).parents[2] / "examples" / "receipt.schema.json"
+ROOT = Path(__file__).parents[2]
+SCHEMA = ROOT / "examples" / "receipt.schema.json"
 
 
 @pytest.fixture(autouse=True)
@@ -200,6 +203,19 @@ def test_no_file_but_our_own_table_is_replaced(ask):
     assert Path("a.csv").read_bytes() == written
     Path(".a.csv.checksums").write_text('{"format": 2}')
     assert "Upgrade leanvlm" in ask("scans", "w20", "--out", "a.csv", status=2)
+
+
+def test_the_manuals_first_commands(ask):
+    save_pdf("report.pdf", ["w30", "w31"])
+    block = (ROOT / "docs" / "documents.md").read_text().split("```")[1]
+    assert all(ask(*shlex.split(line)[2:]) for line in block.splitlines()[1:])
+    assert len(read_csv("dates.csv")) == 3
+    assert [(row["page"], len(row["answers"])) for row in read_lines("a.jsonl")] == [(1, 2)] * 2
+
+
+def test_a_chat_sees_the_chosen_pages(ask, alone, monkeypatch):
+    monkeypatch.setattr("sys.stdin", StringIO("w20"))
+    assert ask("--chat", "scans/more/b.tiff") == f"{alone(1, 2)}\n"
 
 
 def test_mistakes_exit_2_with_one_line(ask):

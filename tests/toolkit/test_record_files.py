@@ -79,6 +79,12 @@ def test_a_bad_first_line_or_row_fails_alone():
         assert [bool(one.error) for one in read_requests(Path(name))] == [True, False]
 
 
+def test_a_count_may_have_a_point_unless_that_is_ambiguous():
+    Path("a.csv").write_text("image;question;max_tokens\n" + "".join(f"0.png;a;{one}\n" for one in ("16.0", "1.000")))
+    plain, unclear = read_requests(Path("a.csv"))
+    assert (repr(plain.options.max_new_tokens), "got '1.000'" in unclear.error) == ("16", True)
+
+
 def turns(*texts):
     return [{"from": ("human", "gpt")[place % 2], "value": text} for place, text in enumerate(texts)]
 

@@ -22,6 +22,7 @@ SYSTEM_FIELDS = ("system", "system_prompt")
 BASIC_FIELDS = ("id", "question", "prompt", *(name for names in MEDIA_FIELDS.values() for name in names))
 FIELDS = (*BASIC_FIELDS, *SYSTEM_FIELDS, *OPTION_FIELDS, *LAYOUT_FIELDS, *UNSUPPORTED, "messages", "model")
 JSON_FIELDS = ({*OPTION_FIELDS, *UNSUPPORTED} - {"draft"}) | {"messages", "conversations"}  # in a table's cells
+COUNTS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "top_k", "seed")
 EXAMPLE = '{"image": "a.png", "question": "..."}'
 LEAST_LETTERS = 9  # a user's own field may resemble a shorter option by chance, as "speed" does "seed"
 
@@ -40,7 +41,10 @@ def check_names(fields: Json, model: str | None) -> None:
 
 
 def options_of(fields: Json, defaults: RequestOptions, find: Callable[[str], Path]) -> RequestOptions:
-    """A `schema` may be a file's name, which `find` looks up."""
+    """A `schema` may be a file's name, which `find` looks up. A count may be 16.0, as pandas writes it."""
+    fields = fields | {
+        name: int(one) for name in COUNTS if isinstance(one := fields.get(name), float) and one.is_integer()
+    }
     if isinstance(fields.get("schema"), str):
         fields = fields | {"schema": read_schema(fields["schema"], find)}
     return RequestOptions.read(fields, defaults)
