@@ -87,7 +87,11 @@ def only_writer(lock: Path, what: str) -> Iterator[None]:
         yield
 
 
-def numbered_lines(text: str) -> list[tuple[int, str]]:
+def numbered_lines(path: Path, errors: str = "strict") -> list[tuple[int, str]]:
+    return filled_lines(read_text(path, errors))
+
+
+def filled_lines(text: str) -> list[tuple[int, str]]:
     """Those that are not blank. Files that were joined have a byte-order mark within."""
     lines = (line.lstrip("\ufeff") for line in text.split("\n"))
     return [(number, line) for number, line in enumerate(lines, 1) if line.strip()]

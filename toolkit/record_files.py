@@ -10,7 +10,7 @@ from typing import NamedTuple
 from leanvlm.conversions.staging import NOT_UTF8
 
 from .csv_files import table_rows
-from .files import Json, numbered_lines, parse_object, read_text
+from .files import Json, filled_lines, parse_object, read_text
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet")
 NumberParser = Callable[[str], object] | None
@@ -77,7 +77,7 @@ def _items(path: Path, text: str, parse_number: NumberParser) -> list[object] | 
 
 
 def _json_lines(text: str, parse_number: NumberParser) -> Iterator[Record]:
-    for line, content in numbered_lines(text):
+    for line, content in filled_lines(text):
         fields: Json | ValueError
         try:
             fields = parse_object(content, parse_float=parse_number, parse_int=parse_number)

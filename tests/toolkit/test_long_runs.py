@@ -84,14 +84,14 @@ def test_a_folder_without_permission_is_one_fault(here):
 
 @pytest.mark.parametrize("kind", [IndexError, RuntimeError])
 def test_any_error_of_the_model_belongs_to_its_request(cli, llava, monkeypatch, kind):
-    real, marked = Engine.encode, leanvlm.load_processor(llava).tokenizer.convert_tokens_to_ids("w50")
+    real, marked = Engine._decode, leanvlm.load_processor(llava).tokenizer.convert_tokens_to_ids("w50")
 
-    def encoded(self, inputs, pruning):
+    def replies(self, inputs, *rest):
         if (inputs["input_ids"] == marked).any():
             raise kind("odd")
-        return real(self, inputs, pruning)
+        return real(self, inputs, *rest)
 
-    monkeypatch.setattr(Engine, "encode", encoded)
+    monkeypatch.setattr(Engine, "_decode", replies)
     first, second = requests(2)
     write_lines([first, first | {"question": "w50"}, second])
     assert cli(*batch_command(llava))[0] == 1

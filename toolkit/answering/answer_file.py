@@ -16,7 +16,7 @@ from typing import NamedTuple
 from leanvlm.conversions.staging import needing_space, write_text
 from leanvlm.processors.checks import require_format
 
-from ..files import Json, numbered_lines, only_writer, read_text, require_writable
+from ..files import Json, numbered_lines, only_writer, require_writable
 from .request import Request
 
 Record = dict[str, object]  # a line of the answers
@@ -94,7 +94,7 @@ class AnswerFile:
         records = {record["number"]: record for _, record in _read(self.path)}
         _write(self.path, (records[number] for number in sorted(records)))
 
-    def outcomes(self) -> dict[int, Record]:
+    def outcomes(self) -> dict[int, Mapping[str, object]]:
         """As they were appended."""
         return {record["number"]: _outcome(record) for _, record in _read(self.path)}
 
@@ -164,7 +164,7 @@ def _write(path: Path, records: Iterable[Mapping[str, object]]) -> None:
 
 
 def _read(path: Path) -> Iterator[tuple[int, Json]]:
-    lines = numbered_lines(read_text(path)) if path.exists() else []
+    lines = numbered_lines(path) if path.exists() else []
     for place, line in lines:
         try:
             record = json.loads(line)

@@ -64,7 +64,7 @@ def chosen_conversation(defaults: Defaults, sources: Sources, question: str) -> 
     return defaults.conversation(sources, question)
 
 
-def keywords(options: RequestOptions) -> dict[str, object]:
+def keywords(options: RequestOptions) -> Json:
     return {name: value for name, value in vars(options).items() if value is not None}
 
 

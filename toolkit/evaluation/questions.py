@@ -143,8 +143,9 @@ def _question(fields: Json, group: str, where: str, image: Path, image_digest: s
 
 
 def _answers(given: object, metric: str) -> tuple[str, ...]:
-    answers = [] if given is None else given if isinstance(given, list) else [given]
-    if not all(isinstance(answer, str) and answer.strip() for answer in answers):
+    listed = [] if given is None else given if isinstance(given, list) else [given]
+    answers = [answer for answer in listed if isinstance(answer, str) and answer.strip()]
+    if len(answers) < len(listed):
         raise ValueError(f'answers must be texts or numbers, such as ["30.90"]; got {json.dumps(given)}.')
     if metric == "yesno" and not all(map(yes_or_no, answers)):
         raise ValueError(f"metric 'yesno' needs the answer yes or no; got {json.dumps(given)}.")
