@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("questions", type=Path, metavar="QUESTIONS")
     parser.add_argument("--work", type=Path, default=Path("leanvlm-receipts"), help="the folder for the tables")
     arguments, flags = parser.parse_known_args()
-    questions, body = read_questions([arguments.questions]), []
+    questions, body = read_questions([arguments.questions]), list[list[str]]()
     for method in reversed(METHODS):
         rows = extract(arguments.images, arguments.work / f"{method}.csv", ["--method", method, *flags])
         body.insert(0, [method, *scores(rows, questions)])

@@ -137,6 +137,7 @@ def test_a_template_without_system_prompts_is_named(cli, llava, start, reason):
     assert [reason in one.get("error", "") for one in read_lines()] == [True, False]
 
 
+@pytest.mark.slow(cases=2)
 def test_every_familys_template_is_checked_without_fault(checkpoint):
     answerer = leanvlm.Answerer(load_config(checkpoint), load_processor(checkpoint))
     require_system_prompt(answerer, "w20")

@@ -205,6 +205,7 @@ def test_no_file_but_our_own_table_is_replaced(ask):
     assert "Upgrade leanvlm" in ask("scans", "w20", "--out", "a.csv", status=2)
 
 
+@pytest.mark.slow
 def test_the_manuals_first_commands(ask):
     save_pdf("report.pdf", ["w30", "w31"])
     block = (ROOT / "docs" / "documents.md").read_text().split("```")[1]
