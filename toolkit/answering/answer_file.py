@@ -8,7 +8,7 @@ Answers whose requests are gone wait in a second file, in case those come back.
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from leanvlm.conversions.staging import needing_space, write_text
 from leanvlm.processors.checks import require_format
 
 from ..files import Json, numbered_lines, only_writer, require_writable
-from .request_file import Request
+from .request import Request
 
 Record = dict[str, object]  # a line of the answers
 
@@ -63,6 +63,7 @@ def _with_digests(stored: Sequence[Stored], requests: Sequence[Request]) -> Iter
 
 FORMAT_VERSION = 1
 LINE_START = f'{{"format": {FORMAT_VERSION}, "number": '
+OTHER_OUT = "give another --out"
 OWN_FIELDS = ("format", "number", "id", "made_from")
 
 
@@ -71,10 +72,13 @@ class AnswerFile:
 
     Args:
         setup: All that the answers depend on beside their requests.
+        remedy: What to do if the file is that of another run.
     """
 
-    def __init__(self, path: Path, requests: Sequence[Request], setup: Mapping[str, object]) -> None:
-        self.path, self.requests, self.setup = path, requests, setup
+    def __init__(
+        self, path: Path, requests: Sequence[Request], setup: Mapping[str, object], remedy: str = OTHER_OUT
+    ) -> None:
+        self.path, self.requests, self.setup, self.remedy = path, requests, setup, remedy
         self.unused_path = path.with_name(f"{path.name}.unused")
         self.answered, self.set_aside = self._resume()
 
@@ -90,13 +94,16 @@ class AnswerFile:
         records = {record["number"]: record for _, record in _read(self.path)}
         _write(self.path, (records[number] for number in sorted(records)))
 
+    def outcomes(self) -> dict[int, Mapping[str, object]]:
+        """As they were appended."""
+        return {record["number"]: _outcome(record) for _, record in _read(self.path)}
+
     def _record(self, number: int, outcome: Mapping[str, object]) -> dict[str, object]:
         request = self.requests[number - 1]
         digests = {"request": request.digest_with(json.dumps(request.id, sort_keys=True)), "content": request.digest}
-        fields = {name: value for name, value in outcome.items() if name not in OWN_FIELDS}
         named = {"format": FORMAT_VERSION, "number": number, "id": request.id}
         setup = {name: value for name, value in self.setup.items() if value is not None}
-        return {**named, **fields, "made_from": {**digests, **setup}}
+        return {**named, **_outcome(outcome), "made_from": {**digests, **setup}}
 
     def _resume(self) -> tuple[set[int], int]:
         """The numbers that have an answer, and how many answers left the file. Each is in a file at every moment."""
@@ -105,9 +112,10 @@ class AnswerFile:
         found, unused = matched(self.requests, [*map(_stored, [*usable, *current])])
         if current and not found:
             raise ValueError(
-                f"{self.path} answers none of these requests: they, or the files that they name, are others. "
-                "Check --batch, or give another --out."
+                f"{self.path} answers none of these requests: their texts, options or media are others. "
+                f"Check those, or {self.remedy}."
             )
+        found = {number: one for number, one in found.items() if not _can_go_on(one, self.requests[number - 1])}
         idle = {id(one.record) for one in unused}
         aside, taken = [record for record in current if id(record) in idle], {*map(id, usable)} - idle
         if aside:
@@ -125,12 +133,22 @@ class AnswerFile:
             if changed := self._other_settings(record):
                 raise ValueError(
                     f"{self.path}, line {line}: this was answered with other settings: {', '.join(changed)}. "
-                    "Keep to those, or give another --out."
+                    f"Keep to those, or {self.remedy}."
                 )
         return [record for _, record in answers]
 
     def _other_settings(self, record: Json) -> list[str]:
         return [name for name, value in self.setup.items() if record["made_from"].get(name) != value]
+
+
+def _can_go_on(answer: Stored, request: Request) -> bool:
+    """Whether it was cut at a lower limit than the request has now. A page's digest leaves out the limit for this."""
+    length, limit = answer.record.get("new_tokens"), request.options.max_new_tokens or 0
+    return answer.record.get("finish_reason") == "length" and isinstance(length, int) and length < limit
+
+
+def _outcome(record: Mapping[str, object]) -> Record:
+    return {name: value for name, value in record.items() if name not in OWN_FIELDS}
 
 
 def _stored(record: Json) -> Stored:
@@ -169,10 +187,20 @@ def _is_record(record: object) -> bool:
     return all(isinstance(text, str) for text in texts)
 
 
+def holds_answers(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(LINE_START)) == LINE_START.encode()
+    return False
+
+
 @contextmanager
-def opened_answers(path: Path, requests: Sequence[Request], setup: Mapping[str, object]) -> Iterator[AnswerFile]:
+def opened_answers(
+    path: Path, requests: Sequence[Request], setup: Mapping[str, object], remedy: str = OTHER_OUT
+) -> Iterator[AnswerFile]:
     require_writable(path)
     target = path.resolve() if path.is_symlink() else path
     require_writable(target)
     with only_writer(target.with_name(f".{target.name}.lock"), str(path)):
-        yield AnswerFile(target, requests, setup)
+        yield AnswerFile(target, requests, setup, remedy)
