@@ -54,7 +54,8 @@ class Int8Weight:
     @cached_property
     def _onednn(self) -> Callable[[Tensor], Tensor]:
         weights = torch.ops.onednn.qlinear_prepack(self.values, None), self.scales, self.zero_points
-        output = None, 1.0, 0, torch.float32, "none", [], ""  # no bias, no quantizing and no activation function
+        # No bias, no quantizing and no activation function.
+        output: tuple[object, ...] = None, 1.0, 0, torch.float32, "none", [], ""
         return lambda values: torch.ops.onednn.qlinear_pointwise.default(values, 1.0, ZERO_POINT, *weights, *output)
 
     @cached_property

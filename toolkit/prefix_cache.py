@@ -3,14 +3,16 @@
 from collections.abc import Hashable, Mapping
 from copy import copy
 from hashlib import sha256
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
+from torch import Tensor
 from transformers import BatchFeature, Cache, DynamicCache, DynamicLayer
 
 from leanvlm.models.common.generation_pruned import LeanGenerateOutput
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.llama.pruned_cache import LeanCacheLayer
+from leanvlm.models.llama.static_cache import keys_and_values
 from leanvlm.models.lru_cache import LRUCache
 from leanvlm.models.pruning.report import RowReport
 from leanvlm.models.vision.image_output import any_of
@@ -42,9 +44,11 @@ def generate_from_prefix(model: PrunedHead, inputs: BatchFeature, options: Json,
     if _can_be_cropped(cache := outputs.get("cache")):
         cache = _copied(cache)
         cache.crop(length - (outputs.sequences.shape[1] - 1))
-        for layer in cache.layers:  # a view would keep the answer's part in memory
-            layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
-        store.put(key, Prefix(cache, outputs.pruning), sum(one.keys.nbytes + one.values.nbytes for one in cache.layers))
+        size = 0
+        for layer in cast(list[DynamicLayer], cache.layers):  # a view would keep the answer's part in memory
+            layer.keys, layer.values = map(Tensor.clone, keys_and_values(layer))
+            size += sum(part.nbytes for part in keys_and_values(layer))
+        store.put(key, Prefix(cache, outputs.pruning), size)
     return outputs
 
 

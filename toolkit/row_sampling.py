@@ -35,7 +35,7 @@ class RowSampling(LogitsProcessor):
             if one.options.schema is not None
         }
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         answers = input_ids[:, self.prompt_length :]
         return torch.stack([self._row(row, answers[row], own) for row, own in enumerate(scores)])
 

@@ -77,7 +77,7 @@ class QwenVLGenerationMixin(PrunedGenerationMixin):
                     "Use the default cache, or pass position_ids with three axes."
                 )
 
-    def _get_candidate_generator(self, *args: object, **kwargs: Any) -> object:
+    def _get_candidate_generator(self, *args: Any, **kwargs: Any) -> object:
         assistant = kwargs.get("assistant_model")
         if assistant is not None and assistant.config.model_type == self.config.stock_model_type:
             raise ValueError("A stock assistant cannot read this model's encoded images. Load it with leanvlm.load.")
