@@ -1,6 +1,6 @@
 """The manual's examples run as they are written. Folders named like the Hub's models hold toy ones.
 
-The pages on batches and prompt arrays have tests of their own.
+The pages on batches, prompt arrays and serving have tests of their own.
 """
 
 import re
@@ -66,7 +66,7 @@ def test_links_lead_somewhere_and_commands_parse(name):
 
 def test_every_page_with_python_is_run():
     here = {f"{name.removeprefix('test_')}.md".replace("readme", "README") for name in globals()}
-    assert {name for name in PAGES if blocks(name, "python")} - here == {"batches.md", "prompt-arrays.md"}
+    assert {name for name in PAGES if blocks(name, "python")} - here == {"batches.md", "prompt-arrays.md", "serving.md"}
 
 
 def test_readme(smolvlm, capfd):

@@ -2,6 +2,7 @@
 
 BATCH_SIZE = 8
 NEW_TOKENS = 256
+QUEUE_LENGTH, BODY_BYTES = 64, 32 << 20  # of the server
 DEFAULT_QUESTION = "What does this picture show?"
 DTYPE_NAMES = ("float32", "float16", "bfloat16")
 STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -14,3 +15,4 @@ SHAPE_NAMES = ("llava-1.5-7b", "llava-1.5-narrow", "llava-1.5-tiny", "megrez-3b"
 QUANTIZATIONS = ("none", "int8")
 LIMITS = {"images": 64, "audio_seconds": 7200, "video_seconds": 7200}
 FRAMES = 16
+CACHE_BYTES = 512 << 20

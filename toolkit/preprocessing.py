@@ -8,7 +8,7 @@ from transformers import BatchFeature, PreTrainedConfig, ProcessorMixin
 
 from leanvlm.processors.chat_inputs import KINDS, Dialogue, Media, Turn, check_question, dialogue_inputs
 from leanvlm.processors.checks import require_known
-from leanvlm.processors.control_tokens import require_plain_text, without_control_tokens
+from leanvlm.processors.control_tokens import require_plain_text, require_valid_text, without_control_tokens
 from leanvlm.processors.conversations import Message, as_batch
 from leanvlm.processors.media.audio_reading import AudioSource
 from leanvlm.processors.media.image_limits import require_fitting_images
@@ -79,13 +79,17 @@ class Preprocessor:
     def context(self) -> int:
         return self.config.text_config.max_position_embeddings
 
-    def read(self, sources: Sources) -> Media:
+    def check_sources(self, sources: Sources) -> None:
+        """All that can be told without decoding them."""
         self.limits.check_count(sum(map(len, sources)))
         if sources.clips and not self.config.supports_audio:
             raise ValueError("This model takes no audio. Leave it out, or give a converted Megrez-O as --model.")
         if sources.videos and not self.config.supports_video:
             raise ValueError("This model takes no video. Give some of its frames as images, or another --model.")
         require_fitting_images(self.processor, sources.images, self.limits, self.context)
+
+    def read(self, sources: Sources) -> Media:
+        self.check_sources(sources)
         return Media(
             [read_image(image, allow_urls=self.allow_urls) for image in sources.images],
             sources.clips,
@@ -98,17 +102,25 @@ class Preprocessor:
         check_question(self.processor, question)
         self.limits.check_tokens(len(self.processor.tokenizer.tokenize(question)), self.context, "The question")
 
-    def dialogue(self, messages: Sequence[Message]) -> Dialogue:
-        """Check a conversation, and read its media. Earlier answers lose any special tokens that they spell."""
+    def checked_messages(self, messages: Sequence[Message]) -> tuple[Sources, list[Turn]]:
+        """`parse_messages`, with the texts checked."""
         sources, layout = parse_messages(messages)
         texts = [(role, part) for role, parts in layout for part in parts if isinstance(part, str)]
         self.limits.check_characters("".join(text for _, text in texts), self.context)
         for role, text in texts:
-            if role != "assistant":
+            if role == "assistant":
+                require_valid_text(text, "earlier answer")
+            else:
                 require_plain_text(self.processor, text)
+        return sources, layout
+
+    def dialogue(self, messages: Sequence[Message]) -> Dialogue:
+        """Check a conversation, and read its media. Earlier answers lose any special tokens that they spell."""
+        sources, layout = self.checked_messages(messages)
+        texts = [part for _, parts in layout for part in parts if isinstance(part, str)]
         plain = partial(without_control_tokens, self.processor)
         layout = [Turn(role, [plain(one) if isinstance(one, str) else one for one in parts]) for role, parts in layout]
-        return Dialogue(self.read(sources), [text for _, text in texts], layout)
+        return Dialogue(self.read(sources), texts, layout)
 
     def inputs(self, dialogues: Sequence[Dialogue]) -> BatchFeature:
         """A batch on the CPU. Far too many words or images are refused without processing them all."""

@@ -13,6 +13,7 @@ from leanvlm.cli.running import COMMANDS
 from leanvlm.conversions.int8 import QUANTIZATIONS
 from leanvlm.evaluation.shapes import SHAPES
 from leanvlm.models.pruning.methods import METHODS
+from leanvlm.models.vision.feature_cache import CACHE_BYTES
 from leanvlm.processors.media.input_limits import DEFAULT_LIMITS
 from leanvlm.processors.media.video_reading import FRAMES
 from tests.toolkit.launching import environment_with
@@ -74,6 +75,7 @@ def test_an_unsupported_version_exits_2_with_one_line():
 
 def test_help_shows_what_the_library_has():
     assert (tuple(METHODS), tuple(SHAPES), FRAMES) == (defaults.METHOD_NAMES, defaults.SHAPE_NAMES, defaults.FRAMES)
+    assert CACHE_BYTES == defaults.CACHE_BYTES
     assert asdict(DEFAULT_LIMITS) == defaults.LIMITS | {"prompt_tokens": None}
     assert (list(FLAGS), QUANTIZATIONS) == (list(COMMANDS), defaults.QUANTIZATIONS)
 

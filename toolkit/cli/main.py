@@ -10,12 +10,13 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from ..interrupts import INTERRUPTED, cleaning_up_on_signals
-from . import command_flags
+from . import command_flags, serve_flags
 from .options import MISTAKE
 from .terminal import drop_unwritable_output, one_line, say
 
 FLAGS = {
     "ask": command_flags.add_ask_flags,
+    "serve": serve_flags.add_serve_flags,
     "convert": command_flags.add_convert_flags,
     "bench": command_flags.add_bench_flags,
     "eval": command_flags.add_eval_flags,

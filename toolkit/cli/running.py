@@ -14,11 +14,11 @@ from transformers.utils import logging
 from leanvlm.conversions.staging import needing_space
 
 from ..hardware import cause_of, is_out_of_memory
-from . import ask, bench, convert, evaluate, index, mix, search, show, tune
+from . import ask, bench, convert, evaluate, index, mix, search, serve, show, tune
 from .options import EXAMPLE_MEMORY, MISTAKE, Place
 from .terminal import say
 
-MODULES = ask, convert, bench, evaluate, tune, show, mix, index, search
+MODULES = ask, serve, convert, bench, evaluate, tune, show, mix, index, search
 COMMANDS = {"eval" if one is evaluate else one.__name__.rpartition(".")[2]: one for one in MODULES}
 
 

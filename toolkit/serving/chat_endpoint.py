@@ -1,0 +1,89 @@
+"""`POST /v1/chat/completions`, from the first byte to the last."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from concurrent.futures import Executor
+from time import perf_counter
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from ..files import Json
+from .checking import Checker
+from .connections import check_headers, read_body, require_key, until_disconnect
+from .downloads import Downloader
+from .errors import api_error
+from .jobs import Job
+from .responses import DONE, STREAM_HEADERS, chunk_bodies, completion_body, error_response, event, json_response
+from .scheduler import Scheduler
+
+OK, HUNG_UP = 200, 499  # the latter as nginx logs it
+
+
+class ChatEndpoint:
+    """An ASGI application, since a request holds its place and its job until its stream has ended.
+
+    Args:
+        checking: The one thread that parses and checks requests, so that the event loop does not.
+    """
+
+    def __init__(self, scheduler: Scheduler, checking: Executor) -> None:
+        self.scheduler, self.settings, self.metrics = scheduler, scheduler.settings, scheduler.metrics
+        self.checker, self.checking = Checker(scheduler.engine, self.settings.model_name), checking
+        self.downloader = Downloader(self.settings.allow_urls, self.settings.max_body_bytes)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            require_key(request, self.settings.api_key)
+            check_headers(request, self.settings.max_body_bytes)
+            with self.scheduler.place():
+                status = await self._answer(request, send)
+        except ClientDisconnect:
+            status = HUNG_UP
+        except Exception as error:
+            response = error_response(api_error(error))
+            status, error.__traceback__ = response.status_code, None  # its frames and the request hold each other
+            await response(scope, receive, send)
+        self.metrics.requests.labels(status).inc()
+
+    async def _answer(self, request: Request, send: Send) -> int:
+        """Nothing is sent before the first token, so every refusal has its own status, even of a stream."""
+        arrival, name, run = perf_counter(), self.settings.model_name, asyncio.get_running_loop().run_in_executor
+        body = await read_body(request, self.settings.max_body_bytes)
+        async with until_disconnect(request):
+            chat = await run(self.checking, self.checker.request, body)
+            del body
+            contents = await self.downloader.contents(chat.attachments)
+            job = Job(await run(self.checking, self.checker.prompt, chat, contents), chat.options, chat.stream)
+            with self.scheduler.submitted(job):
+                piece, status = await job.next_piece(), OK
+                if chat.stream:
+                    status = await _stream(chunk_bodies(job, piece, name, chat.include_usage), send)
+                else:
+                    await json_response(completion_body(job, name))(request.scope, request.receive, send)
+        if status == OK:
+            self._record(job, arrival)
+        return status
+
+    def _record(self, job: Job, arrival: float) -> None:
+        now = perf_counter()
+        self.metrics.duration.observe(now - arrival)
+        self.metrics.first_token.observe((job.first_token_time or now) - arrival)
+        self.metrics.prompt_tokens.inc(job.prompt_tokens)
+        self.metrics.completion_tokens.inc(len(job.token_ids))
+
+
+async def _stream(chunks: AsyncIterator[Json], send: Send) -> int:
+    """A later failure is the last event, in place of `[DONE]`. Returns the status that the request counts as."""
+    await send({"type": "http.response.start", "status": OK, "headers": STREAM_HEADERS})
+    status, last = OK, DONE
+    try:
+        async for chunk in chunks:
+            await send({"type": "http.response.body", "body": event(chunk), "more_body": True})
+    except Exception as error:
+        failure = api_error(error)
+        status, last = failure.status, event(failure.body)
+    await send({"type": "http.response.body", "body": last})
+    return status

@@ -1,0 +1,51 @@
+"""Failures, as OpenAI's API reports them."""
+
+import logging
+from collections.abc import Mapping
+
+from jinja2 import TemplateError
+
+from ..files import Json
+from ..hardware import cause_of, is_out_of_memory
+
+LONGEST_MESSAGE = 2000  # a message may quote the request
+TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+logger = logging.getLogger(__name__)
+
+
+class ApiError(Exception):
+    """`param` is the field of the request that is at fault."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message[:LONGEST_MESSAGE])
+        self.status, self.code, self.param, self.headers = status, code, param, headers
+
+    @property
+    def body(self) -> Json:
+        kind = "server_error" if self.status >= 500 else TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def api_error(error: Exception) -> ApiError:
+    """What the caller is told. The server's own faults go to the log, since they may name its files."""
+    if isinstance(error, ApiError):
+        return error
+    if is_out_of_memory(error):
+        logger.warning("Memory ran out for a request alone.")
+        message = "Memory ran out for this request alone. Give fewer or smaller images, or prune more."
+        return ApiError(500, message, "out_of_memory")
+    if isinstance(error, ValueError | TemplateError):  # a chat template refuses a conversation by the latter
+        return ApiError(400, cause_of(error))
+    logger.error("A request failed.", exc_info=error)
+    return ApiError(500, "The server failed on this request. Its log has the cause.", "internal_error")
+
+
+def worker_stopped() -> ApiError:
+    return ApiError(503, "The model's worker has stopped. See the server's log, and restart it.", "worker_stopped")
