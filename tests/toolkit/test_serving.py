@@ -2,6 +2,7 @@
 
 import json
 import re
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from leanvlm.serving.batch_size import CpuBatching
+from tests.sounds import babble, wav
 from tests.toolkit.requesting import picture
 from tests.toolkit.served import about, file_of, reference, served, until, uri_of, with_part, with_url
 from tests.toolkit.test_request_options import SCHEMA
@@ -226,6 +228,15 @@ def test_the_manuals_example(server, alone, here, capsys):
     code = "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)).replace("http://127.0.0.1:8000", server.url)
     exec(code, names := {})
     assert capsys.readouterr().out.startswith(alone(names["messages"], max_tokens=16).text + "\n")
+
+
+@pytest.mark.slow
+def test_audio_is_served(converted_megrez):
+    clip = {"data": b64encode(wav(babble(1))).decode(), "format": "wav"}
+    messages = with_part({"type": "input_audio", "input_audio": clip})
+    with served(converted_megrez) as server:
+        answer, expected = server.create(messages), reference(converted_megrez).answer(messages)
+    assert (text_of(answer), answer.usage.prompt_tokens) == (expected.text, expected.prompt_tokens)
 
 
 @pytest.mark.slow(cases=1)

@@ -1,7 +1,11 @@
 """What the server refuses. Every connection here goes to a loopback server that the test started."""
 
 import json
+import shutil
 import socket
+import ssl
+import subprocess
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from ipaddress import ip_address
 from pathlib import Path
@@ -46,13 +50,22 @@ class Site(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def site():
+@contextmanager
+def opened_site(tls=None):
     with HTTPServer(("127.0.0.1", 0), Site) as site:
+        site.socket = tls.wrap_socket(site.socket, server_side=True) if tls else site.socket
         site.seen, site.url = [], f"http://127.0.0.1:{site.server_port}"
         Thread(target=site.serve_forever, args=(0.005,)).start()
+        try:
+            yield site
+        finally:
+            site.shutdown()
+
+
+@pytest.fixture
+def site():
+    with opened_site() as site:
         yield site
-        site.shutdown()
 
 
 @pytest.fixture
@@ -198,6 +211,21 @@ def test_the_address_that_was_checked_is_the_one_connected_to(fetching, site, sp
     assert answer.choices[0].message.content == reference(speller).answer(about(1)).text
     assert site.seen == [(f"localhost:{site.server_port}", path) for path in ("/moved", "/a.png")]
     assert [host for host in asked if host not in ("127.0.0.1", b"127.0.0.1")] == ["localhost"] * 2
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="no openssl to make a certificate")
+@pytest.mark.usefixtures("public_loopback", "here")
+def test_a_certificate_must_name_the_host_and_not_its_address(speller, monkeypatch):
+    making = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -subj /CN=a"
+    subprocess.run([*making.split(), "-addext", "subjectAltName=DNS:localhost"], check=True, capture_output=True)
+    tls, look_up = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), socket.getaddrinfo
+    tls.load_cert_chain("cert", "key")
+    monkeypatch.setenv("SSL_CERT_FILE", "cert")
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest, **options: look_up("127.0.0.1", *rest, **options))
+    with opened_site(tls) as site, served(speller, allow_urls=True) as server:
+        urls = (f"https://{host}:{site.server_port}/a.png" for host in ("localhost", "127.0.0.1"))
+        named, other = (server.post(messages=with_url(url)) for url in urls)
+    assert (named.status_code, "no valid certificate" in refusal(other), len(site.seen)) == (200, True, 1)
 
 
 def test_a_redirect_is_checked_too(fetching, site, monkeypatch):
