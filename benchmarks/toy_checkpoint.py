@@ -30,8 +30,7 @@ def save_toy(folder: Path) -> Path:
     processor.save_pretrained(folder)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     tokens = {"vocab_size": len(words), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
-    config = transformers.AutoConfig.for_model(
-        "llava",
+    config = transformers.LlavaConfig(
         text_config=sizes | tokens | {"num_hidden_layers": 4, "initializer_range": 0.2},
         vision_config=sizes | {"num_hidden_layers": 2, "image_size": SIDE, "patch_size": PATCH},
         image_token_index=2,

@@ -57,15 +57,15 @@ class WatchedEngine(Engine):
     on_step = None
 
     def complete(self, dialogues, completions):
-        steps = []
+        on_step, steps = self.on_step, []  # a test may set the next batch's while this one runs
 
         def watch(_, scores):
-            self.on_step(completions, len(steps))
+            on_step(completions, len(steps))
             steps.append(1)
             return scores
 
         self.batches.append(completions)
-        return super().complete(dialogues, completions, **({"logits_processor": [watch]} if self.on_step else {}))
+        return super().complete(dialogues, completions, **({"logits_processor": [watch]} if on_step else {}))
 
 
 @cache

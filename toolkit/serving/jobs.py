@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Collection, Sequence
-from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
@@ -12,6 +11,8 @@ from leanvlm.processors.conversations import Message
 from ..completions import Completion, Decode
 from ..request_options import RequestOptions
 from .errors import ApiError
+
+Event = str | ApiError | None  # a piece of the answer, its failure or its end
 
 
 class Prompt(NamedTuple):
@@ -25,10 +26,13 @@ class Job(Completion):
     """Made and read on the event loop, and written by the model's thread."""
 
     def __init__(self, prompt: Prompt, options: RequestOptions, stream: bool) -> None:
-        self._events = asyncio.Queue[str | ApiError | None]()
-        notify = partial(asyncio.get_running_loop().call_soon_threadsafe, self._events.put_nowait)
+        loop, events = asyncio.get_running_loop(), asyncio.Queue[Event]()
+
+        def notify(event: Event) -> None:  # as a method, it would keep the job and its files until a collection
+            loop.call_soon_threadsafe(events.put_nowait, event)
+
         super().__init__(options, notify if stream else None, lambda _: notify(None))
-        self.prompt, self._notify, self.attempts = prompt, notify, 0
+        self.prompt, self._events, self._notify, self.attempts = prompt, events, notify, 0
         self.first_token_time: float | None = None
         self._pieces: list[str] = []
 
