@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from jinja2 import TemplateError
 from transformers import BatchFeature, PreTrainedConfig, ProcessorMixin
 
-from leanvlm.processors.chat_inputs import KINDS, Dialogue, Media, Turn, check_question, dialogue_inputs
+from leanvlm.processors.chat_inputs import KINDS, Dialogue, Media, Turn, check_question, dialogue_inputs, dialogue_text
 from leanvlm.processors.checks import require_known
 from leanvlm.processors.control_tokens import require_plain_text, require_valid_text, without_control_tokens
 from leanvlm.processors.conversations import Message, as_batch
@@ -68,6 +69,21 @@ def _part(part: object) -> tuple[str, object]:
     return TYPES[name], value
 
 
+def _require_rendered(processor: ProcessorMixin, dialogue: Dialogue) -> None:
+    """Some chat templates skip a system message. Each one's text is replaced by a mark, which must come through."""
+    marks = {place: f"system{place}mark" for place, turn in enumerate(dialogue.layout) if turn.role == "system"}
+    layout = [
+        Turn(role, [marks.get(place, part) if isinstance(part, str) else part for part in parts])
+        for place, (role, parts) in enumerate(dialogue.layout)
+    ]
+    try:
+        text = dialogue_text(processor, dialogue._replace(layout=layout))
+    except TemplateError as error:
+        raise ValueError(f"The chat template refuses this conversation: {error}. Change its messages.") from error
+    if not all(mark in text for mark in marks.values()):
+        raise ValueError("This model's chat template drops the system prompt. Put that text into the question.")
+
+
 class Preprocessor:
     config: PreTrainedConfig
     processor: ProcessorMixin
@@ -120,7 +136,9 @@ class Preprocessor:
         texts = [part for _, parts in layout for part in parts if isinstance(part, str)]
         plain = partial(without_control_tokens, self.processor)
         layout = [Turn(role, [plain(one) if isinstance(one, str) else one for one in parts]) for role, parts in layout]
-        return Dialogue(self.read(sources), texts, layout)
+        dialogue = Dialogue(self.read(sources), texts, layout)
+        _require_rendered(self.processor, dialogue)
+        return dialogue
 
     def inputs(self, dialogues: Sequence[Dialogue]) -> BatchFeature:
         """A batch on the CPU. Far too many words or images are refused without processing them all."""

@@ -75,6 +75,12 @@ def test_both_spellings_of_a_conversation(engine, tmp_path):
         assert engine.answer(messages).text == plain_answer(engine.model, engine.processor, theirs)
 
 
+def test_a_system_prompt_that_the_template_drops_is_refused(llava):
+    processor = leanvlm.load_processor(llava, chat_template=ROLES.replace("in messages", "in messages[-1:]"))
+    with pytest.raises(ValueError, match="drops the system prompt"):
+        Engine(llava, processor=processor, lazy=True).answer([{"role": "system", "content": "w50"}, *asking(0)])
+
+
 def test_audio_as_openai_spells_it(converted_megrez, monkeypatch):
     engine, clip = Engine(converted_megrez, dtype="float32", max_new_tokens=4), wav(babble(1))
     expected = engine.model.chat([{"role": "user", "content": {"audio": clip, "text": "a b"}}], max_new_tokens=4)

@@ -5,9 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self, cast
 
-from jinja2 import TemplateError
-
-from leanvlm.processors.chat_inputs import KINDS, Dialogue, Turn, dialogue_text
+from leanvlm.processors.chat_inputs import KINDS, Dialogue, Turn
 from leanvlm.processors.conversations import Message
 from leanvlm.processors.media.media_sources import is_base64
 
@@ -80,27 +78,10 @@ def dialogue_of(engine: Preprocessor, conversation: Conversation) -> Dialogue:
     texts = [one.strip() for one in parts if isinstance(one, str)]
     if texts and not any(texts) and KINDS.index("audio") not in parts:
         raise ValueError("The question is empty. Say what you want to know.")
-    dialogue = engine.dialogue(conversation.messages())
-    require_rendered(engine, dialogue)
-    return dialogue
+    return engine.dialogue(conversation.messages())
 
 
 def require_system_prompt(engine: Preprocessor, system: str | None) -> None:
     """Refuse once what would fail every request."""
     if system:
         dialogue_of(engine, Conversation().with_system(system).asking(Sources(), "?"))
-
-
-def require_rendered(engine: Preprocessor, dialogue: Dialogue) -> None:
-    """Some chat templates skip a system message. Each one's text is replaced by a mark, which must come through."""
-    marks = {place: f"system{place}mark" for place, turn in enumerate(dialogue.layout) if turn.role == "system"}
-    layout = [
-        Turn(role, [marks.get(place, part) if isinstance(part, str) else part for part in parts])
-        for place, (role, parts) in enumerate(dialogue.layout)
-    ]
-    try:
-        text = dialogue_text(engine.processor, dialogue._replace(layout=layout))
-    except TemplateError as error:
-        raise ValueError(f"The chat template refuses this conversation: {error}. Change its messages.") from error
-    if not all(mark in text for mark in marks.values()):
-        raise ValueError("This model's chat template drops the system prompt. Put that text into the question.")
