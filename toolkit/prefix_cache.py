@@ -45,7 +45,7 @@ def generate_from_prefix(model: PrunedHead, inputs: BatchFeature, options: Json,
         cache = _copied(cache)
         cache.crop(length - (outputs.sequences.shape[1] - 1))
         size = 0
-        for layer in cast(list[DynamicLayer], cache.layers):  # a view would keep the answer's part in memory
+        for layer in cast(list[LeanCacheLayer], cache.layers):  # a view would keep the answer's part in memory
             layer.keys, layer.values = map(Tensor.clone, keys_and_values(layer))
             size += sum(part.nbytes for part in keys_and_values(layer))
         store.put(key, Prefix(cache, outputs.pruning), size)
