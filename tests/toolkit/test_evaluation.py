@@ -71,6 +71,17 @@ def calls(monkeypatch):
     return seen
 
 
+@only_on("idefics3")
+def test_eval_runs_each_setting_with_and_without_int8(command, checkpoint, calls):
+    status, out, _ = command("eval", "--method", "none", "--quantize", "none", "int8", "--timed", 0, "--json")
+    model = leanvlm.load(checkpoint, {"method": "none"}, quantize="int8")
+    found = [one["replies"] for one in json.loads(out)["replies"]]
+    assert (status, [*found[0]], calls.count("_encode")) == (0, ["stock", "none", "none int8"], 4)
+    assert [one["none int8"] for one in found[::2]] == [
+        reply(model, checkpoint, picture(n), PROMPTS[0]) for n in (0, 1)
+    ]
+
+
 @pytest.mark.slow(cases=5)
 def test_eval_gives_the_replies_of_plain_calls(command, toy, checkpoint, tmp_path):
     flags = "--method", "visionzip", "none", "--keep", 0.2, "--pruning", '{"method": "auto"}', "--timed", 1, "--json"
