@@ -15,6 +15,7 @@ from leanvlm.cli.main import build_parser, main
 from tests.conversions.test_assembly import save_llama, save_tower
 from tests.qwen_toys import page, save_published
 from tests.sounds import babble, wav
+from tests.toolkit.requesting import save_speller
 from tests.toys import Idefics3Toy
 
 ROOT = Path(__file__).parent.parent
@@ -76,9 +77,10 @@ def test_readme(smolvlm, capfd):
     assert capfd.readouterr().out.split()[:4] == answer[:4]
 
 
-def test_engine(smolvlm, capfd):
+def test_engine(capfd):
+    save_speller(Path(SMOLVLM))
     names = run("engine.md")
-    assert capfd.readouterr().out.endswith("\n" + names["reply"].text)
+    assert f'\n{names["reply"].text}{{"animal": "' in capfd.readouterr().out
     assert [len(reply.report.visual) > 0 for reply in names["replies"]] == [True, False]
 
 
@@ -109,7 +111,7 @@ def test_devices(smolvlm):
 def test_quantization(smolvlm):
     pytest.importorskip("bitsandbytes")
     assert run("quantization.md")["model"].is_loaded_in_4bit
-    assert [main([*words, "--max-new-tokens", "2"]) for words in commands("quantization.md")] == [0]
+    assert [main([*words, "--max-new-tokens", "2"]) for words in commands("quantization.md")] == [0, 0]
 
 
 @torch.enable_grad()

@@ -77,6 +77,7 @@ def test_every_method_on_a_padded_batch(toy, two_devices):
     assert_as_on_the_cpu(plain, device_map(plain, *devices, cut=0), context, *calls)
 
 
+@pytest.mark.slow(cases=8)
 def test_every_place_where_an_automatic_map_can_end_the_first_device(toy, two_devices):
     """Up to the language model. VisionZip reaches furthest into the tower."""
     *devices, context = two_devices

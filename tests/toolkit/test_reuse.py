@@ -16,6 +16,7 @@ def input_lengths(engine, monkeypatch):
     return lengths
 
 
+@pytest.mark.slow(cases=14)
 @pytest.mark.parametrize("method", ["none", "sparsevlm", "visionzip"])
 def test_drafts_and_further_questions_give_the_plain_answers(checkpoint, method):
     engine = Engine(checkpoint, {"method": method}, dtype="float32", max_new_tokens=8)
