@@ -7,7 +7,7 @@ it is and spreads outliers over their neighbours, so no calibration is needed.
 import warnings
 from collections.abc import Callable
 from copy import copy
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from math import gcd
 from typing import TypeVar
 
@@ -85,6 +85,8 @@ class Int8Linear(nn.Linear):
         needs_gradient = torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad)
         if needs_gradient or not input.is_cpu or not input.numel() or torch.compiler.is_compiling():
             return super().forward(input)
+        if input.dtype == torch.bfloat16 and input.numel() > FEW_TOKENS * self.in_features and has_amx():
+            return super().forward(input)  # sooner done than the quantizing of the input
         if torch.is_autocast_enabled("cpu"):
             with torch.autocast("cpu", enabled=False):
                 return self.forward(input)
@@ -96,6 +98,11 @@ class Int8Linear(nn.Linear):
 
     def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"quantized": None}  # packed weights cannot be copied
+
+
+@cache
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
 
 
 def hadamard(size: int) -> Tensor:

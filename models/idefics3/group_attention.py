@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionAttention
 
 from ..batching import length_mask, send
 
 LENGTHS = 4  # to which an accelerator's tiles are padded: cuDNN makes a new plan for every shape that it meets
 ALIGNMENT = 16  # CUDA's memory-efficient kernel wants each row of the bias to start at a multiple of this
+CPU_KEYS = 32  # in bfloat16, a CPU's kernel is up to twice as fast on a multiple of this many keys
 
 
 class TileBatches(NamedTuple):
@@ -65,6 +66,9 @@ class GroupAttention(Idefics3VisionAttention):
     def _attend(self, bias: Tensor, *states: Tensor) -> Tensor:
         """Always SDPA, which is fused too: flash attention's own kernel takes no bias."""
         queries, keys, values = (x.view(len(bias), bias.shape[3], -1, self.head_dim).transpose(1, 2) for x in states)
+        if queries.is_cpu and queries.dtype == torch.bfloat16 and (spare := -bias.shape[3] % CPU_KEYS):
+            keys, values = (pad(x, (0, 0, 0, spare)) for x in (keys, values))
+            bias = pad(bias, (0, spare), value=-torch.inf)
         dropout = self.dropout if self.training else 0.0
         mixed = scaled_dot_product_attention(queries, keys, values, bias.to(queries), dropout, scale=self.scale)
         return mixed.transpose(1, 2).reshape(states[0].shape)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import Idefics3VisionConfig
-from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
+from transformers.activations import GELUTanh
+from transformers.models.idefics3.modeling_idefics3 import Idefics3EncoderLayer, Idefics3VisionTransformer
 
 from ..batching import length_mask, send
 from ..vision.patch_groups import find_anchors
@@ -27,15 +28,32 @@ class GroupedStates(NamedTuple):
     work: Tensor  # one over the size of the group
 
 
-class MergingTower(Idefics3VisionTransformer):
-    """The stock encoder, with the stock `forward` and weights, and `run_groups`."""
+class GroupLayer(Idefics3EncoderLayer):
+    """On a CPU in bfloat16, the tanh approximation of GELU takes a quarter of the layer's time.
 
-    _no_split_modules = ["Idefics3VisionEmbeddings", "Idefics3EncoderLayer"]
+    There groups get the exact GELU, which is several times as fast, and differs by less than 0.0005.
+    """
 
     def __init__(self, config: Idefics3VisionConfig) -> None:
         super().__init__(config)
-        for layer in self.encoder.layers:
-            layer.self_attn = GroupAttention(config)
+        self.self_attn = GroupAttention(config)
+
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor | None, **kwargs: object) -> Tensor:
+        is_slow = hidden_states.is_cpu and hidden_states.dtype == torch.bfloat16
+        if not (is_slow and "tile_batches" in kwargs and isinstance(self.mlp.activation_fn, GELUTanh | nn.GELU)):
+            return super().forward(hidden_states, attention_mask, **kwargs)
+        states = hidden_states + self.self_attn(self.layer_norm1(hidden_states), attention_mask, **kwargs)[0]
+        return states + self.mlp.fc2(torch.ops.aten.gelu_(self.mlp.fc1(self.layer_norm2(states))))
+
+
+class MergingTower(Idefics3VisionTransformer):
+    """The stock encoder, with the stock `forward` and weights, and `run_groups`."""
+
+    _no_split_modules = ["Idefics3VisionEmbeddings", "GroupLayer"]
+
+    def __init__(self, config: Idefics3VisionConfig) -> None:
+        super().__init__(config)
+        self.encoder.layers = nn.ModuleList(GroupLayer(config) for _ in self.encoder.layers)
         self.post_init()
 
     @torch.no_grad()

@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import leanvlm
+from leanvlm.conversions import int8
 from leanvlm.conversions.int8 import Int8Linear, is_int8, with_int8
 from tests.toys import Idefics3Toy
 
@@ -17,12 +18,23 @@ def error(found, expected):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("width", [96, 50])
 @pytest.mark.parametrize("tokens", [1, 5, 70])
-def test_a_product_is_near_the_exact_one_for_tokens_of_any_size(tokens, width, dtype):
+def test_a_product_is_near_the_exact_one_for_tokens_of_any_size(tokens, width, dtype, monkeypatch):
+    monkeypatch.setattr(int8, "has_amx", lambda: False)
     torch.manual_seed(0)
     linear, inputs = nn.Linear(width, 40, dtype=dtype), torch.randn(1, tokens, width)
     inputs = (inputs * torch.logspace(3, -2, tokens)[:, None]).to(dtype)
     found = Int8Linear(linear)(inputs)
     assert found.dtype == dtype and 0 < max(map(error, found[0], linear(inputs)[0])) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "is_exact"),
+    [(torch.bfloat16, 33, True), (torch.bfloat16, 32, False), (torch.float32, 33, False)],
+)
+def test_with_amx_many_tokens_stay_in_bfloat16(dtype, tokens, is_exact, monkeypatch):
+    monkeypatch.setattr(int8, "has_amx", lambda: True)
+    linear, inputs = nn.Linear(64, 40, dtype=dtype), torch.randn(1, tokens, 64, dtype=dtype)
+    assert torch.equal(Int8Linear(linear)(inputs), linear(inputs)) == is_exact
 
 
 def test_an_outlier_channel_does_not_drown_the_others():
