@@ -179,10 +179,10 @@ def test_timings_share_nothing(command, calls, toy, monkeypatch):
         next(part for part in one.get_encoder("image").modules() if isinstance(part, torch.nn.ModuleList))
         for one in (model, stock_twin(model))
     ]
-    for kind in {type(layers[0]) for layers in towers}:
-        monkeypatch.setattr(
-            kind, "forward", lambda *args, real=kind.forward, **kwargs: runs.append(1) or real(*args, **kwargs)
-        )
+    kind = type(towers[1][0])
+    assert isinstance(towers[0][0], kind)  # so that one count covers both models
+    real = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: runs.append(1) or real(*args, **kwargs))
     table = command("eval", "--method", "fastv", "--timed", 2)[1]
     depth = len(towers[0])
     assert len(runs) == depth * calls.count("_time") == depth * (1 + 2 * 2)  # a warm-up, and 2 settings x 2 questions
