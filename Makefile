@@ -54,7 +54,7 @@ REPORT_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 SITE ?= build/gpu-report
 gpu-report:
 	$(REPORT_PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target $(SITE) .
-	HF_HUB_OFFLINE=1 PYTHONPATH=$(abspath $(SITE))$${PYTHONPATH:+:$$PYTHONPATH} \
+	HF_HUB_OFFLINE=1 USE_HUB_KERNELS=0 PYTHONPATH=$(abspath $(SITE))$${PYTHONPATH:+:$$PYTHONPATH} \
 		$(REPORT_PYTHON) benchmarks/gpu_report.py $(REPORT) $(REPORT_FLAGS)
 
 lint: install

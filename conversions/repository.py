@@ -9,6 +9,7 @@ from typing import Unpack
 from transformers.utils import GENERATION_CONFIG_NAME, PROCESSOR_NAME
 
 from ..models.common.configuration_pruned import PrunedConfigMixin
+from ..models.idefics3.processing_idefics3 import TiledProcessor
 from ..models.llava.configuration_llava import LeanLlavaConfig
 from ..models.megrezo.configuration_megrezo import MegrezOConfig
 from ..models.pruning.methods import Pruning
@@ -73,7 +74,7 @@ def convert(
         elif is_llava and isinstance(config, LeanLlavaConfig):
             remark = write_original(source, vision, config, folder)
         else:
-            _write_processor(source, folder)
+            _write_processor(source, folder, TiledProcessor if config.tiled else StockProcessor)
             model = load(source, config.pruning)  # loading proves that every tensor is there
             copy_weights(source, model, folder)
             model.config.architectures = [type(model).__name__]
@@ -94,7 +95,7 @@ def is_for_retrieval(source: Source, family: str | None) -> bool:
     return family == "chunked" or read_config(source).get("model_type") in RETRIEVERS
 
 
-def _write_processor(source: Source, folder: Path) -> None:
+def _write_processor(source: Source, folder: Path, entry: type[StockProcessor]) -> None:
     """If it was loaded without its video processor, the source's settings files are copied, so that none is lost."""
     processor = load_processor(source)
     processor.save_pretrained(folder)
@@ -104,17 +105,17 @@ def _write_processor(source: Source, folder: Path) -> None:
         names = (*PROCESSOR_SETTINGS, "tokenizer_config.json")  # which names the processor's class too
         copy_files(source, optional_files(source, names), folder)
     if not isinstance(processor, ShipsCode):
-        _add_version_check(folder)
+        _add_entry(folder, entry)
 
 
-def _add_version_check(folder: Path) -> None:
-    """Make a stock processor run the version check first: an older transformers would misread its files."""
+def _add_entry(folder: Path, entry: type[StockProcessor]) -> None:
+    """Make a stock processor load through `entry`, after the version check: an older transformers would misread it."""
     stored = [read_json(folder, name) for name in (*PROCESSOR_SETTINGS, "tokenizer_config.json")]
     if kind := next((values["processor_class"] for values in stored if values.get("processor_class")), None):
-        entry = f"{StockProcessor.__module__.rpartition('.')[2]}.{StockProcessor.__name__}"
-        values = read_json(folder, PROCESSOR_NAME) | {"processor_class": kind, "auto_map": {"AutoProcessor": entry}}
+        name = f"{entry.__module__.rpartition('.')[2]}.{entry.__name__}"
+        values = read_json(folder, PROCESSOR_NAME) | {"processor_class": kind, "auto_map": {"AutoProcessor": name}}
         (folder / PROCESSOR_NAME).write_text(json.dumps(values, indent=2, sort_keys=True) + "\n", encoding="utf-8")
-        write_flat_code(StockProcessor.__module__, folder)
+        write_flat_code(entry.__module__, folder)
 
 
 def target_config(source: Source, family: str | None, markers: object, vision: Source | None) -> PrunedConfigMixin:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
@@ -131,3 +131,9 @@ def own_precision(device: torch.device) -> AbstractContextManager[object]:
 def input_device(model: PreTrainedModel) -> torch.device | None:
     """None for an offloaded model, whose hooks move its inputs."""
     return None if model.device.type == "meta" else model.device
+
+
+def beside_position_embeddings(grids: Tensor, tower: nn.Module) -> Tensor:
+    """Qwen3-VL weighs its position embeddings on the device of `grid_thw`, which a device map leaves where it is."""
+    weight = getattr(getattr(tower, "pos_embed", None), "weight", None)
+    return grids if weight is None or weight.is_meta else grids.to(weight.device)

@@ -3,7 +3,6 @@
 import wave
 from io import BytesIO
 
-import av
 import numpy as np
 
 
@@ -29,6 +28,8 @@ def wav(samples, rate=16000):
 
 def encode(path, codec, samples, rate, layout="mono", **options):
     """By FFmpeg's encoders, with the same sound on every channel."""
+    import av  # the GPU report runs without it
+
     with av.open(str(path), "w", options=options) as container:
         stream = container.add_stream(codec, rate=rate, layout=layout)
         planes = np.tile(samples, (av.AudioLayout(layout).nb_channels, 1))

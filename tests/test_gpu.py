@@ -111,7 +111,9 @@ def test_weights_offloaded_from_the_gpu(toy, checkpoint, places, tmp_path):
 
 def test_an_automatic_map_across_gpu_and_cpu(toy, checkpoint):
     size = sum(weight.nbytes for weight in toy.lean().parameters())
-    model = leanvlm.load(checkpoint, device_map="auto", max_memory={0: size * 2 // 3, "cpu": 2 * size})
+    model = leanvlm.load(
+        checkpoint, toy.lean().config.pruning, device_map="auto", max_memory={0: size * 2 // 3, "cpu": 2 * size}
+    )
     assert set(model.hf_device_map.values()) == {0, "cpu"}
     assert_as_on_the_cpu(model, toy, toy.inputs(*toy.mixed_rows()))
 

@@ -111,3 +111,23 @@ def test_encode_images():
     ids, settings = inputs["input_ids"], model.config.pruning_settings()
     images = model.model.encode_images(ids, ids == model.config.image_token_id, settings, inputs["pixel_values"])
     assert_close(model(ids, mm_encoder_outputs={"image": images}).logits, model(**inputs).logits)
+
+
+RELEASED_AUTO = '{"method": "auto", "tower": {"detail_loss": 0.025, "merge_below": 0.04, "merge_scenes_below": 0.3}}'
+
+
+@pytest.mark.parametrize("out", ["auto.jsonl", "auto.csv"])
+def test_answers_that_were_begun_with_the_released_auto_are_finished_with_it(run, out):
+    Idefics3Toy().save(Path("stock"))
+    flags = "ask", "--model", "stock", "--max-new-tokens", "4", "--out", out, "--batch"
+    Path("first.jsonl").write_text(Path("requests.jsonl").read_text().splitlines()[0])
+    run(*flags, "first.jsonl", "--pruning", RELEASED_AUTO)
+    result = run(*flags, "requests.jsonl")
+    assert (result["earlier"], result["answered"]) == (1, 1)
+    assert run(*flags, "requests.jsonl", "--pruning", RELEASED_AUTO)["earlier"] == 2
+
+
+def test_a_journal_that_was_begun_with_the_released_auto_is_finished_with_it(run):
+    flags = "bench", "--shape", "smolvlm-tiny", "--rounds", "1", "--new-tokens", "1", "--journal", "journal.json"
+    begun = run(*flags, "--pruning", RELEASED_AUTO)
+    assert run(*flags, "--method", "auto")["results"][1]["seconds"] == begun["results"][1]["seconds"]

@@ -15,7 +15,7 @@ from leanvlm.models.pruning.settings import PruningSettings
 
 from .completions import Completion, CompletionsDone, CompletionStreamer
 from .files import Json
-from .hardware import to_model
+from .hardware import to_model, without_cudnn_attention
 from .prefix_cache import generate_from_prefix
 from .replies import Reply
 from .row_sampling import RowSampling
@@ -51,7 +51,8 @@ class Decoder:
         options["max_new_tokens"] = max(limits) if all(limits) else None
         if any(one.options.changes_scores for one in completions):
             options |= self._sampling_options(completions, ids.shape[1], ends, options)
-        outputs = self._generate(to_model(inputs, self.model), completions, settings, options)
+        with without_cudnn_attention():
+            outputs = self._generate(to_model(inputs, self.model), completions, settings, options)
         rows = outputs.sequences[:, ids.shape[1] :].tolist()
         for completion, row in zip(completions, rows, strict=True):
             completion.extend(row[len(completion.token_ids) :])

@@ -154,7 +154,7 @@ class Engine(Preprocessor):
         """`inputs`, then `encode`. A further question on the same images needs neither."""
 
         def make() -> BatchFeature:
-            return self.encode(self.inputs(dialogues), pruning)
+            return self.encode(self.inputs(dialogues, self.settings_for(pruning)), pruning)
 
         if len(dialogues) > 1:
             return make()

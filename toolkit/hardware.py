@@ -2,7 +2,8 @@
 
 import platform
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
@@ -73,6 +74,19 @@ def to_model(inputs: BatchFeature, model: PreTrainedModel) -> BatchFeature:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN plans anew for each length of the keys, which takes longer than a decoding step. Other kernels do not."""
+    if not torch.backends.cuda.cudnn_sdp_enabled():
+        yield
+        return
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def describe(device: torch.device) -> str:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 from transformers import BatchFeature, PreTrainedConfig, ProcessorMixin
 
+from leanvlm.models.idefics3.processing_idefics3 import choosing_tiles
+from leanvlm.models.pruning.settings import PruningSettings
 from leanvlm.processors.chat_inputs import KINDS, Dialogue, Media, Turn, check_question, dialogue_inputs, dialogue_text
 from leanvlm.processors.checks import require_known
 from leanvlm.processors.control_tokens import require_plain_text, require_valid_text, without_control_tokens
@@ -84,6 +86,15 @@ def _require_rendered(processor: ProcessorMixin, dialogue: Dialogue) -> None:
         raise ValueError("This model's chat template drops the system prompt. Put that text into the question.")
 
 
+def processor_for(
+    processor: ProcessorMixin, config: PreTrainedConfig, pruning: PruningSettings | None
+) -> ProcessorMixin:
+    """One that writes the stock prompt, and makes no tile that these settings let it leave out."""
+    if pruning is None or pruning.tower is None or not pruning.tower.in_processor:
+        return processor
+    return choosing_tiles(processor, pruning.tower, config.vision_config.image_size, keeps_prompt=True)
+
+
 class Preprocessor:
     config: PreTrainedConfig
     processor: ProcessorMixin
@@ -140,25 +151,30 @@ class Preprocessor:
         _require_rendered(self.processor, dialogue)
         return dialogue
 
-    def inputs(self, dialogues: Sequence[Dialogue]) -> BatchFeature:
-        """A batch on the CPU. Far too many words or images are refused without processing them all."""
+    def inputs(self, dialogues: Sequence[Dialogue], pruning: PruningSettings | None = None) -> BatchFeature:
+        """A batch on the CPU. Far too many words or images are refused without processing them all.
+
+        Given `pruning`, it lacks the tiles that those settings skip, and so serves them alone.
+        """
+        processor = processor_for(self.processor, self.config, pruning)
         for dialogue in dialogues:
             self.limits.check_characters("".join(dialogue.turns), self.context)
             require_fitting_images(self.processor, dialogue.media.images, self.limits, self.context)
             if len(dialogue.media.images) > FEW_IMAGES:
-                self._try_first_images(dialogue)
-        return self._checked(dialogues, "The prompt")
+                self._try_first_images(processor, dialogue)
+        return self._checked(processor, dialogues, "The prompt")
 
-    def _try_first_images(self, dialogue: Dialogue) -> None:
+    def _try_first_images(self, processor: ProcessorMixin, dialogue: Dialogue) -> None:
         """Each try has as many as would just pass the limit, judged by the one before."""
         count, media = 2, dialogue.media
         while count < len(media.images):
             part = dialogue._replace(media=media._replace(images=media.images[:count]))
-            tokens = self._checked([part], f"With its first {count} images alone, the prompt")["input_ids"].shape[1]
+            inputs = self._checked(processor, [part], f"With its first {count} images alone, the prompt")
+            tokens = inputs["input_ids"].shape[1]
             too_many = count * self.limits.most_tokens(self.context) // tokens + 1
             count = min(max(too_many, count + count // 2), 8 * count)
 
-    def _checked(self, dialogues: Sequence[Dialogue], what: str) -> BatchFeature:
-        inputs = dialogue_inputs(self.processor, dialogues, allow_urls=self.allow_urls, limits=self.limits)
+    def _checked(self, processor: ProcessorMixin, dialogues: Sequence[Dialogue], what: str) -> BatchFeature:
+        inputs = dialogue_inputs(processor, dialogues, allow_urls=self.allow_urls, limits=self.limits)
         self.limits.check_tokens(inputs["input_ids"].shape[1], self.context, what)
         return inputs

@@ -8,6 +8,7 @@ from pathlib import Path
 from leanvlm.conversions.loading import own_or_auto
 from leanvlm.conversions.staging import write_text
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
+from leanvlm.models.pruning.auto_recipe import FOR_TILES, with_first_recipe
 from leanvlm.models.pruning.methods import read_settings
 from leanvlm.models.pruning.settings import Fields, PruningSettings
 from leanvlm.processors.checks import require_format
@@ -94,7 +95,14 @@ class PruningChoice:
 
 def named_settings(config: PrunedConfigMixin, settings: Iterable[PruningSettings]) -> dict[str, PruningSettings]:
     """Each is named by its method, its budget, and whatever else differs from the method's defaults on this model."""
-    return {_name(config, one): one for one in settings}
+    listed = [*settings]
+
+    def named_as(one: PruningSettings) -> PruningSettings:
+        """`auto` with the first release's recipe keeps its plain name, unless today's stands beside it."""
+        today = replace(one, tower=FOR_TILES)
+        return today if with_first_recipe(today) == one and today not in listed else one
+
+    return {_name(config, named_as(one)): one for one in listed}
 
 
 def _name(config: PrunedConfigMixin, settings: PruningSettings) -> str:

@@ -11,7 +11,7 @@ from leanvlm.models.llama.static_cache import LeanStaticLayer, keys_and_values
 from .hardware import device_of
 
 COMPILED_ON = ("cuda", "xpu")  # where `generate` compiles the steps on a static cache to Triton kernels
-LONG_ANSWER = 512  # the least `max_new_tokens` for which to wait for the compiler. An estimate: no GPU has measured it
+LONG_ANSWER = 512  # the least `max_new_tokens` for which to wait for the compiler: a few such answers make up for it
 DYNAMIC_OPTIONS = (
     *("cache", "past_key_values", "cache_implementation", "disable_compile"),  # the caller has chosen
     *("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens"),  # steps differ in their number of tokens

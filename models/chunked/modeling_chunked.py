@@ -16,7 +16,7 @@ from ...processors.checks import positive
 from ...processors.media.image_reading import ImageSource
 from ...processors.processing_chunked import ChunkedImageProcessor
 from ..aliases import renamed_keywords
-from ..batching import own_precision
+from ..batching import beside_position_embeddings, own_precision
 from ..common.own_processor import OwnProcessorMixin
 from ..pruning.methods import Pruning
 from ..pruning.settings import PruningSettings
@@ -73,7 +73,7 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
         features, attention_stats = [], []
         for pixels, grid in zip(_by_page(pixel_values, image_grid_thw), image_grid_thw[:, None], strict=True):
             options = {"output_hidden_states": output_attention_stats, "return_dict": True}
-            seen = self.visual(pixels.to(self.visual.dtype), grid, **options)
+            seen = self.visual(pixels.to(self.visual.dtype), beside_position_embeddings(grid, self.visual), **options)
             features.append(torch.cat([seen.pooler_output, *(seen.get("deepstack_features") or ())], dim=1))
             if output_attention_stats:
                 attention_stats.append(qwen_attention_stats(self.visual, seen.hidden_states[-2], grid))

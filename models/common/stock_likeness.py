@@ -19,10 +19,11 @@ else:
 ADDED = {"pruning": None, "prompt_mask": None, "output_pruning": False}
 
 
-def forward_like(stock: Any, without: Collection[str] = ()) -> Callable[..., Any]:
+def forward_like(stock: Any, without: Collection[str] = (), further: Collection[str] = ()) -> Callable[..., Any]:
     """A `forward` that takes the arguments of the class `stock` and ours, and hands them to `pruned_forward` by name.
 
     `generate`, `Trainer` and PEFT read the signature to learn what a model takes.
+    `further` names a family's own inputs.
     """
     *named, keywords = (one for one in signature(stock.forward).parameters.values() if one.name not in without)
     names = [one.name for one in named[1:] if one.kind != Parameter.KEYWORD_ONLY]
@@ -33,7 +34,8 @@ def forward_like(stock: Any, without: Collection[str] = ()) -> Callable[..., Any
             raise TypeError(f"forward() takes at most {len(names)} positional arguments; got {len(args)}.")
         return self.pruned_forward(**dict(zip(names, args, strict=False)), **kwargs)
 
-    added = [Parameter(name, Parameter.KEYWORD_ONLY, default=default) for name, default in ADDED.items()]
+    defaults = ADDED | dict.fromkeys(further)
+    added = [Parameter(name, Parameter.KEYWORD_ONLY, default=default) for name, default in defaults.items()]
     forward.__signature__ = signature(forward).replace(parameters=[*named, *added, keywords])  # type: ignore[attr-defined]
     return can_return_tuple(deprecate_kwarg("past_key_values", "5.40.0", new_name="cache")(forward))
 

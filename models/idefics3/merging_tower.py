@@ -3,12 +3,13 @@
 As in Token Merging (Bolya et al., ICLR 2023), a group draws as much attention as its patches would together.
 """
 
+from math import pi, sqrt
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import gelu, pad
 from transformers import Idefics3VisionConfig
 from transformers.activations import GELUTanh
 from transformers.models.idefics3.modeling_idefics3 import Idefics3EncoderLayer, Idefics3VisionTransformer
@@ -18,6 +19,7 @@ from ..vision.patch_groups import find_anchors
 from .group_attention import GroupAttention, TileBatches
 
 NOT_COMPUTED = -1
+GELU_SLOPE, GELU_CUBIC = sqrt(8 / pi), 0.044715
 
 
 class GroupedStates(NamedTuple):
@@ -29,21 +31,27 @@ class GroupedStates(NamedTuple):
 
 
 class GroupLayer(Idefics3EncoderLayer):
-    """On a CPU in bfloat16, the tanh approximation of GELU takes a quarter of the layer's time.
-
-    There groups get the exact GELU, which is several times as fast, and differs by less than 0.0005.
-    """
+    """A CPU's kernel for the tanh approximation of GELU is slow, so groups do without it there."""
 
     def __init__(self, config: Idefics3VisionConfig) -> None:
         super().__init__(config)
         self.self_attn = GroupAttention(config)
 
     def forward(self, hidden_states: Tensor, attention_mask: Tensor | None, **kwargs: object) -> Tensor:
-        is_slow = hidden_states.is_cpu and hidden_states.dtype == torch.bfloat16
-        if not (is_slow and "tile_batches" in kwargs and isinstance(self.mlp.activation_fn, GELUTanh | nn.GELU)):
+        if not (hidden_states.is_cpu and "tile_batches" in kwargs and isinstance(self.mlp.activation_fn, GELUTanh)):
             return super().forward(hidden_states, attention_mask, **kwargs)
         states = hidden_states + self.self_attn(self.layer_norm1(hidden_states), attention_mask, **kwargs)[0]
-        return states + self.mlp.fc2(torch.ops.aten.gelu_(self.mlp.fc1(self.layer_norm2(states))))
+        return states + self.mlp.fc2(_fast_gelu(self.mlp.fc1(self.layer_norm2(states))))
+
+
+def _fast_gelu(inputs: Tensor) -> Tensor:
+    """In bfloat16 the exact GELU, which differs by less than 0.0005. In float32 the same function, by a sigmoid."""
+    if inputs.dtype == torch.bfloat16:
+        return torch.ops.aten.gelu_(inputs)
+    if inputs.dtype != torch.float32 or inputs.requires_grad:
+        return gelu(inputs, approximate="tanh")
+    cubic = torch.addcmul(inputs.new_tensor(GELU_SLOPE), inputs, inputs, value=GELU_SLOPE * GELU_CUBIC).mul_(inputs)
+    return inputs.mul_(cubic.sigmoid_())
 
 
 class MergingTower(Idefics3VisionTransformer):

@@ -14,7 +14,7 @@ class LeanIdefics3Model(TiledBackbone, Idefics3Model):
     """An `Idefics3Model` that prunes. `forward` also takes `pruning`, `prompt_mask` and `output_pruning`."""
 
     config: LeanIdefics3Config
-    forward = forward_like(Idefics3Model)
+    forward = forward_like(Idefics3Model, further=["tile_grids"])
     connector_class = Idefics3Connector
 
 
@@ -23,7 +23,7 @@ class LeanIdefics3ForConditionalGeneration(PrunedGenerationMixin, Idefics3ForCon
 
     config: LeanIdefics3Config
     closing_tokens = 1
-    forward = forward_like(Idefics3ForConditionalGeneration)
+    forward = forward_like(Idefics3ForConditionalGeneration, further=["tile_grids"])
 
     def __init__(self, config: LeanIdefics3Config) -> None:
         self.build(config, LeanIdefics3Model)

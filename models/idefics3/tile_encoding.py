@@ -18,9 +18,8 @@ from ..vision.patch_groups import as_patches, find_group_ids
 from ..vision.retiling import Grid, Retiled, retile_images
 from ..vision.tower_settings import EncoderSettings, TowerSettings
 from .merging_tower import NOT_COMPUTED, GroupedStates, MergingTower
+from .tile_grids import ImageTiles
 from .tile_layout import tile_indices
-
-CPU_TILES_AT_ONCE = 3  # with more, a CPU loses a tenth of the time to fetching fresh memory
 
 
 class Encoded(NamedTuple):
@@ -70,19 +69,26 @@ class TileEncoder:
         work = [part.new_ones(len(part), patches, dtype=torch.float32) for part in features]
         return LeanImageOutput(**stock, shown=shown, patch_work=work)
 
-    def encode(self, tiles: Tensor, rows: Sequence[Sequence[Grid]]) -> LeanImageOutput:
-        """`rows` has the grid of each image in each row."""
-        grids, device = [grid for row in rows for grid in row], tiles.device
-        images = tiles.split([prod(grid) + 1 for grid in grids])
+    def encode(self, tiles: Tensor, rows: Sequence[Sequence[ImageTiles]]) -> LeanImageOutput:
+        """`rows` has the images of each row."""
+        layouts, device = [image for row in rows for image in row], tiles.device
+        images, grids = tiles.split([one.given for one in layouts]), [one.grid for one in layouts]
         parts = [slice(index, index + 1) for index in range(len(images))] if device.type == "cpu" else [slice(None)]
-        retiled = [image for part in parts for image in retile_images(images[part], grids[part], self.tower)]
+        retiled = [image for part in parts for image in self.retile(images[part], layouts[part])]
         needed = self._needed_tokens(retiled, [len(row) for row in rows])
-        merges = self.tower.merge_below or self.tower.merge_scenes_below
+        merges = self.tower.merge_below or self.tower.merge_scenes_below or self.tower.merge_tiles_below
         anchors = self.vision_model.anchors(device) if merges else None
         by_part = (self._encode_images(grids[part], retiled[part], needed[part], anchors) for part in parts)
         encoded = [image for part in by_part for image in part]
         names = [name for name in Encoded._fields if name != "attention_stats" or self.settings.attention_stats]
         return LeanImageOutput(**{name: [getattr(image, name) for image in encoded] for name in names})
+
+    def retile(self, images: Sequence[Tensor], layouts: Sequence[ImageTiles]) -> list[Retiled]:
+        """What the processor has chosen stays as it is."""
+        pairs = [*zip(images, layouts, strict=True)]
+        stock = [(tiles, layout.grid) for tiles, layout in pairs if layout.choice is None]
+        retiled = iter(retile_images([tiles for tiles, _ in stock], [grid for _, grid in stock], self.tower))
+        return [Retiled(tiles, *layout.choice) if layout.choice else next(retiled) for tiles, layout in pairs]
 
     def _needed_tokens(self, images: Sequence[Retiled], per_row: Sequence[int]) -> list[np.ndarray]:
         """For each image, which of its tokens the encoder must compute: (tiles, tokens per tile)."""
@@ -117,15 +123,17 @@ class TileEncoder:
         patches = self.by_token(own[None, :, None]).flatten()  # token by token
         wanted = torch.from_numpy(needed).repeat_interleave(len(patches) // needed.shape[1], dim=1)
         group_ids = group_ids.masked_fill(~wanted[:, patches.argsort()], NOT_COMPUTED)
-        at_once = CPU_TILES_AT_ONCE if tiles.device.type == "cpu" else len(tiles)
+        at_once = 1 if tiles.is_cpu else len(tiles)  # with more, a CPU loses time to fetching fresh memory
         parts = map(tower.run_groups, tiles.split(at_once), group_ids.split(at_once))
         return GroupedStates(*map(torch.cat, zip(*parts, strict=True)))
 
     def _group_ids(self, images: list[Retiled], tiles: Tensor, anchors: Tensor) -> Tensor:
-        """A scene's overview is merged as finely as any, since large objects are recognised from it."""
-        is_coarse = [[image.is_scene] * (len(image.tiles) - 1) + [False] for image in images]
-        coarse = np.concatenate(is_coarse)[:, None, None]
-        tolerance = np.where(coarse, self.tower.merge_scenes_below, self.tower.merge_below).astype(np.float32)
+        """An overview is always merged finely, since large objects and large print are recognised from it."""
+        tower = self.tower
+        own = [tower.merge_scenes_below if image.is_scene else tower.merge_tiles_below for image in images]
+        by_tile = np.concatenate([[one] * (len(image.tiles) - 1) + [0] for one, image in zip(own, images, strict=True)])
+        coarse = by_tile[:, None, None] > 0
+        tolerance = np.where(coarse, by_tile[:, None, None], tower.merge_below).astype(np.float32)
         patches = as_patches(tiles.detach(), tiles.shape[-1] // len(anchors))
         return find_group_ids(patches, anchors, send(tolerance, tiles.device), send(~coarse, tiles.device))
 

@@ -1,6 +1,8 @@
 """What Idefics3 and SmolVLM2 share: a vision encoder that saves work on an image's tiles, and a pruning Llama."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from math import isqrt, prod
 from typing import Any, ClassVar
 
@@ -8,21 +10,28 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ..batching import send
 from ..common.modeling_pruned import LeanModelOutput, PrunedBackbone
 from ..llama.modeling_llama import LeanLlamaModel
-from ..vision.image_output import LeanImageOutput, require_matching_images
-from ..vision.retiling import Grid, retile
+from ..vision.image_output import LeanImageOutput, MediaMismatchError, require_matching_images
+from ..vision.retiling import OVERVIEW_ALONE, cut_into, joined
 from ..vision.tower_settings import EncoderSettings, TowerSettings
 from ..vision.vision_encoder import STOCK_ENCODER, MediaInput, TokenMap
 from .merging_tower import MergingTower
 from .tile_encoding import TileEncoder
+from .tile_grids import NOT_CHOSEN, ImageTiles, checksum
 from .tile_layout import read_layouts, tile_indices
+
+OTHER_SETTINGS = (
+    "The processor left out tiles by other settings than this call's, so the model sees a smaller image. "
+    "For all tiles, set processor.tower = None."
+)
 
 
 class TiledBackbone(PrunedBackbone):
-    image_options = ("pixel_attention_mask",)
+    image_options = ("pixel_attention_mask", "tile_grids")
     connector_class: ClassVar[type]
 
     def __init__(self, config: PreTrainedConfig) -> None:
@@ -42,12 +51,17 @@ class TiledBackbone(PrunedBackbone):
         return TileEncoder(self.vision_model, self.connector, settings, self.image_seq_len, depth)
 
     def encode_batch(self, media: MediaInput, settings: EncoderSettings) -> LeanImageOutput:
+        media = _without_other_choices(media, settings.tower)
         if settings.tower is None:
             return super().encode_batch(media, settings)
         encoder = self._tile_encoder(settings)
         if (rows := encoder.real_tiles(media.pixels, media.options.get("pixel_attention_mask"))) is None:
             return encoder.without_savings(super().encode_batch(media, settings))
-        return encoder.encode(torch.cat(rows), _grids(media, [*map(len, rows)], self.image_seq_len))
+        return encoder.encode(torch.cat(rows), _layouts(media, [*map(len, rows)], self.image_seq_len))
+
+    def run_encoder(self, media: MediaInput) -> BaseModelOutputWithPooling:
+        options = {name: value for name, value in media.options.items() if name != "tile_grids"}
+        return super().run_encoder(replace(media, options=options))
 
     def attention_stats(self, media: MediaInput, hidden_states: Sequence[Tensor]) -> list[Tensor]:
         return [self._tile_encoder(STOCK_ENCODER).attention_stats(hidden_states[-2]).flatten(0, 1)]
@@ -56,19 +70,21 @@ class TiledBackbone(PrunedBackbone):
         """SmolVLM2's processor gives a video's frames as images."""
         real, mask = media.pixels.flatten(2).any(2).bool(), media.options.get("pixel_attention_mask")
         per_tile = (media.pixels.shape[-1] // self.config.vision_config.patch_size // self.config.scale_factor) ** 2
-        grids = [grid for row in _grids(media, real.sum(1).tolist(), per_tile) for grid in row]
-        sizes = [prod(grid) + 1 for grid in grids]
+        layouts = [image for row in _layouts(media, real.sum(1).tolist(), per_tile) for image in row]
+        sizes = [image.given for image in layouts]
         masks = [None] * len(sizes) if mask is None else mask[None, real.to(mask.device)].split(sizes, 1)
-        items = zip(media.pixels[None, real].split(sizes, 1), masks, grids, strict=True)
-        return [MediaInput("image", tiles, {"pixel_attention_mask": own}, grid) for tiles, own, grid in items]
+        entries = [image.choice and torch.tensor([[image.entry]]) for image in layouts]
+        options = [dict(zip(self.image_options, own, strict=True)) for own in zip(masks, entries, strict=True)]
+        items = zip(media.pixels[None, real].split(sizes, 1), options, layouts, strict=True)
+        return [MediaInput("image", tiles, own, image.grid) for tiles, own, image in items]
 
     def token_counts(self, items: Sequence[MediaInput], output: LeanImageOutput) -> list[int]:
-        tiles = [item.pixels.shape[1] for item in items]
+        tiles = [prod(item.grid) + 1 for item in items]
         per_tile = sum(super().token_counts(items, output)) // sum(tiles)
         return [count * per_tile for count in tiles]
 
     def token_map(self, media: MediaInput, tokens: int, shown: Tensor | None = None) -> TokenMap:
-        tiles, grid = media.pixels.shape[1], media.grid
+        tiles, grid = prod(media.grid) + 1, media.grid
         if shown is not None and tiles > 1:
             is_shown = shown.view(tiles, -1)[:-1, 0].view(grid)
             grid = int(is_shown[:, 0].sum()), int(is_shown[0].sum())
@@ -76,7 +92,13 @@ class TiledBackbone(PrunedBackbone):
         return TokenMap(cells[tile_indices(media.grid, grid)], grid)
 
     def tile_pixels(self, media: MediaInput, settings: EncoderSettings = STOCK_ENCODER) -> Tensor:
-        return retile(media.pixels[0], media.grid, settings.tower or TowerSettings()).tiles
+        """Without `tower` savings they are those of the prompt's grid, enlarged if the processor has made fewer."""
+        ((layout,),) = _layouts(media, [media.pixels.shape[1]], self.image_seq_len)
+        (image,) = self._tile_encoder(settings).retile([media.pixels[0]], [layout])
+        if settings.tower is not None or not layout.omitted:
+            return image.tiles
+        whole = image.tiles[0] if image.grid == OVERVIEW_ALONE else joined(image.tiles[:-1], image.grid)
+        return torch.cat([cut_into(whole[None], layout.grid, media.pixels.shape[-1])[0], image.tiles[-1:]])
 
     def find_skipped(self, tokens: Tensor, visual: Tensor, shown: Tensor) -> Tensor:
         """A tile that is left out takes its delimiter and tag along. The separators of all other tiles stay."""
@@ -91,10 +113,33 @@ class TiledBackbone(PrunedBackbone):
         return super().pruned_forward(use_cache=self.config.use_cache if use_cache is None else use_cache, **inputs)
 
 
-def _grids(media: MediaInput, tiles_per_row: Sequence[int], per_tile: int) -> list[list[Grid]]:
-    """The grid of each image in each row."""
+def _without_other_choices(media: MediaInput, tower: TowerSettings | None) -> MediaInput:
+    """Tiles that the processor chose by other settings pass for those of a smaller image."""
+    chosen = media.options.get("tile_grids")
+    if chosen is None or {*chosen[..., -1].flatten().tolist()} <= {0, checksum(tower)}:
+        return media
+    warnings.warn(OTHER_SETTINGS, stacklevel=2)
+    return replace(media, options={**media.options, "tile_grids": None})
+
+
+def _layouts(media: MediaInput, tiles_per_row: Sequence[int], per_tile: int) -> list[list[ImageTiles]]:
+    """The images of each row."""
+    entries = None if (chosen := media.options.get("tile_grids")) is None else chosen.tolist()
     if media.prompts is None:
-        return [[media.grid]]
-    sizes = [torch.empty(tiles * per_tile, 0, device="cpu") for tiles in tiles_per_row]
-    require_matching_images(media.prompts.placeholders, sizes)
-    return [[image.grid for image in row] for row in read_layouts(*media.prompts, per_tile)]
+        return [[ImageTiles(media.grid, entries[0][0] if entries else NOT_CHOSEN)]]
+    prompts = media.prompts
+
+    def require_tiles(counts: Iterable[int]) -> None:
+        require_matching_images(prompts.placeholders, [torch.empty(one * per_tile, 0, device="cpu") for one in counts])
+
+    if entries is None:
+        require_tiles(tiles_per_row)
+        return [[ImageTiles(image.grid) for image in row] for row in read_layouts(*prompts, per_tile)]
+    pairs = zip(read_layouts(*prompts, per_tile), entries, strict=False)
+    rows = [[ImageTiles(image.grid, entry) for image, entry in zip(*pair, strict=False)] for pair in pairs]
+    require_tiles(
+        tiles + sum(max(one.omitted, 0) for one in row) for tiles, row in zip(tiles_per_row, rows, strict=False)
+    )
+    if [sum(image.given for image in row) for row in rows] != [*tiles_per_row]:
+        raise MediaMismatchError("tile_grids does not fit the tiles. Make all inputs with one call of the processor.")
+    return rows

@@ -6,13 +6,16 @@ cache that the caller made works too, and so does everything that `Cache` hands 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 EMPTY = -1
+SPARE_SLOTS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +93,27 @@ class LeanCacheLayer(DynamicLayer):
         super().__init__()
         self.metadata: CacheMetadata | None = None
         self.starts_stage = False  # whether `metadata` may differ from those of the layer before
+        self._buffers: tuple[Tensor, ...] = ()  # of which `keys` and `values` may be the start
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, ...]:
+        """On a CPU, a step writes into spare slots. Copying the whole cache would take a tenth of its time, or more."""
+        past, new = self.get_seq_length(), (key_states, value_states)
+        is_step = past and key_states.shape[2] < SPARE_SLOTS and key_states.dtype == getattr(self.keys, "dtype", None)
+        if not (is_step and key_states.is_cpu) or torch.is_grad_enabled() or torch.compiler.is_compiling():
+            self._buffers = ()
+            return super().update(key_states, value_states, *args, **kwargs)
+        held, length = attrgetter("keys", "values")(self), past + key_states.shape[2]
+        if not self._buffers or not all(map(partial(_has_room, length), self._buffers, held)):
+            self._buffers = tuple(pad(part, (0, 0, 0, SPARE_SLOTS)).contiguous() for part in held)
+        for buffer, states in zip(self._buffers, new, strict=True):
+            buffer[:, :, past:length] = states
+        self.keys, self.values = filled = tuple(buffer[:, :, :length] for buffer in self._buffers)
+        return filled
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy may share `keys` and `values`, so from now on neither layer writes to their memory."""
+        self._buffers = ()
+        return vars(self)
 
     def crop(self, tokens_to_remove: int) -> None:
         """Remove the last `-tokens_to_remove` columns of the sequence, however many of them this layer holds."""
@@ -103,7 +127,7 @@ class LeanCacheLayer(DynamicLayer):
 
     def reset(self) -> None:
         super().reset()
-        self.metadata = None
+        self.metadata, self._buffers = None, ()
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
         super().reorder_cache(beam_idx)
@@ -120,6 +144,12 @@ class LeanCacheLayer(DynamicLayer):
     def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
         if self.metadata is not None:
             self.metadata = self.metadata.map(change)
+
+
+def _has_room(length: int, buffer: Tensor, held: Tensor) -> bool:
+    """Whether `held` is still the start of `buffer`, and that can take `length` tokens."""
+    is_start = (held.data_ptr(), held.stride(), len(held)) == (buffer.data_ptr(), buffer.stride(), len(buffer))
+    return is_start and length <= buffer.shape[2] and buffer.is_inference() == torch.is_inference_mode_enabled()
 
 
 def lean_layer(cache: Cache | None, index: int) -> LeanCacheLayer | None:

@@ -7,7 +7,15 @@ from ..vision.tower_settings import TowerSettings
 from .settings import PruningSettings
 from .sparsevlm import SparseVLM
 
-FOR_TILES = TowerSettings(detail_loss=0.025, merge_below=0.04, merge_scenes_below=0.3)
+FOR_TILES = TowerSettings(
+    detail_loss=0.025,
+    merge_below=0.04,
+    merge_tiles_below=0.07,
+    merge_scenes_below=0.2,
+    scene_tiles=2,
+    in_processor=True,
+)
+FIRST_FOR_TILES = TowerSettings(detail_loss=0.025, merge_below=0.04, merge_scenes_below=0.3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,3 +44,12 @@ class Auto(SparseVLM):
             return replace(self, tower=self.tower or FOR_TILES, keep=self.keep if has_budget else 1.0)
         filled = self if has_budget else replace(self, retained_tokens=SparseVLM().retained_tokens)
         return SparseVLM.for_model(filled, tiled)
+
+
+def with_first_recipe(settings: PruningSettings) -> PruningSettings:
+    """What the same request for `auto` meant in the first release. A run that was begun with it goes on with it."""
+    return (
+        replace(settings, tower=FIRST_FOR_TILES)
+        if settings.method == "auto" and settings.tower == FOR_TILES
+        else settings
+    )

@@ -60,7 +60,7 @@ class PruningSettings(HasAliases):
     def to_dict(self) -> Fields:
         """Every field, as JSON holds it. Defaults are written too, so that stored settings outlive a change in them."""
         values = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
-        return {"method": self.method, **values}
+        return {"method": self.method, **values, "tower": self.tower and self.tower.to_dict()}
 
     @property
     def prunes(self) -> bool:

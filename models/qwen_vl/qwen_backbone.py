@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from ..batching import beside_position_embeddings
 from ..common.modeling_pruned import ModelInputs, PrunedBackbone
 from ..llama.batch_layout import is_mrope, mrope_offsets_of
 from ..pruning.settings import ResolvedPruning
@@ -36,7 +37,8 @@ class QwenVLBackbone(PrunedBackbone):
 
     def run_encoder(self, media: MediaInput) -> BaseModelOutputWithPooling:
         wanted = {name: value for name, value in media.options.items() if name.startswith("output_")}
-        return super().run_encoder(replace(media, options=wanted | {f"{media.kind}_grid_thw": _grids(media)}))
+        grids = beside_position_embeddings(_grids(media), self.visual)
+        return super().run_encoder(replace(media, options=wanted | {f"{media.kind}_grid_thw": grids}))
 
     def complete(self, kind: str, output: BaseModelOutputWithPooling, options: Mapping[str, Any]) -> LeanImageOutput:
         """Add the tokens' mRoPE offsets, and concatenate Qwen3-VL's deepstack features to the first layer's."""

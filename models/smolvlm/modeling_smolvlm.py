@@ -14,7 +14,7 @@ class LeanSmolVLMModel(TiledBackbone, SmolVLMModel):
     """A `SmolVLMModel` that prunes. `forward` also takes `pruning`, `prompt_mask` and `output_pruning`."""
 
     config: LeanSmolVLMConfig
-    forward = forward_like(SmolVLMModel)
+    forward = forward_like(SmolVLMModel, further=["tile_grids"])
     connector_class = SmolVLMConnector
 
 
@@ -23,7 +23,7 @@ class LeanSmolVLMForConditionalGeneration(PrunedGenerationMixin, SmolVLMForCondi
 
     config: LeanSmolVLMConfig
     closing_tokens = 1
-    forward = forward_like(SmolVLMForConditionalGeneration)
+    forward = forward_like(SmolVLMForConditionalGeneration, further=["tile_grids"])
 
     def __init__(self, config: LeanSmolVLMConfig) -> None:
         self.build(config, LeanSmolVLMModel)

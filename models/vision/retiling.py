@@ -22,10 +22,15 @@ LOBES = 3
 BLOCK = 16  # lines of the output
 
 
+class GridChoice(NamedTuple):
+    grid: Grid
+    is_scene: bool = False  # judged only if the settings treat scenes apart
+
+
 class Retiled(NamedTuple):
     tiles: Tensor  # row by row, then the overview
     grid: Grid
-    is_scene: bool = False  # judged only if the settings treat scenes apart
+    is_scene: bool = False
 
 
 def retile(tiles: Tensor, grid: Grid, settings: TowerSettings) -> Retiled:
@@ -50,30 +55,37 @@ def _retile_alike(tiles: Tensor, grid: Grid, settings: TowerSettings) -> list[Re
     if grid == OVERVIEW_ALONE or settings.tiles == 1:
         return [Retiled(overview, OVERVIEW_ALONE) for overview in overviews]
     images = joined(tiles[:, :-1], grid)
-    choices, scenes = _judged(images.detach(), overviews.detach(), grid, settings)
+    choices, scenes = zip(*_judged(images.detach(), overviews.detach(), grid, settings), strict=True)
     results = dict(enumerate(tiles))
-    for rows, columns in dict.fromkeys(fewer for fewer in choices if fewer != grid):
-        indices = [index for index, fewer in enumerate(choices) if fewer == (rows, columns)]
+    for fewer in dict.fromkeys(one for one in choices if one != grid):
+        indices = [index for index, one in enumerate(choices) if one == fewer]
         own = slice(None) if len(indices) == len(tiles) else send(np.array(indices), tiles.device)
-        smaller = _resized(images[own], rows * edge, columns * edge).to(tiles.dtype)
-        parts = smaller.reshape(len(indices), -1, rows, edge, columns, edge).permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
+        parts = cut_into(images[own], fewer, edge)
         results |= dict(zip(indices, torch.cat([parts, overviews[own]], dim=1), strict=True))
     return [Retiled(*fields) for fields in zip(results.values(), choices, scenes, strict=True)]
 
 
-def _judged(images: Tensor, overviews: Tensor, grid: Grid, settings: TowerSettings) -> tuple[list[Grid], list[bool]]:
-    """Each image's grid, and whether it is a scene. One host-device sync."""
-    (*smaller, largest), edge = _grids(grid, settings.tiles), overviews.shape[-1]
-    if not settings.merge_scenes_below and not (settings.detail_loss and smaller):
-        return [largest] * len(images), [False] * len(images)
-    parts = [*edge_spectra(images), _background_share(overviews[:, 0])]
+def _judged(images: Tensor, overviews: Tensor, grid: Grid, settings: TowerSettings) -> list[GridChoice]:
+    """`choose_grid` for each image. One host-device sync."""
+    *smaller, largest = _grids(grid, settings.tiles)
+    if not (settings.merge_scenes_below or settings.scene_tiles) and not (settings.detail_loss and smaller):
+        return [GridChoice(largest)] * len(images)
+    parts, edge = [*edge_spectra(images), background_share(overviews[:, 0])], overviews.shape[-1]
     on_host = torch.cat(parts, dim=1).cpu().split([part.shape[1] for part in parts], dim=1)
-    grids, scenes = [], []
-    for *spectra, background in zip(*on_host, strict=True):
-        grids.append(next((one for one in smaller if lost_detail(spectra, one, edge) < settings.detail_loss), largest))
-        is_scene = lost_detail(spectra, (1, 1), edge) < SCENE_LOSS and bool(background < PAGE_BACKGROUND)
-        scenes.append(is_scene and settings.merge_scenes_below > 0)
-    return grids, scenes
+    return [choose_grid(spectra, float(share), grid, edge, settings) for *spectra, share in zip(*on_host, strict=True)]
+
+
+def choose_grid(spectra: list[Tensor], background: float, grid: Grid, edge: int, settings: TowerSettings) -> GridChoice:
+    """From an image's `edge_spectra` and `background_share`. `grid` is the stock processor's, and `edge` a tile's."""
+    if settings.tiles == 1:
+        return GridChoice(OVERVIEW_ALONE)
+    is_photo = background < PAGE_BACKGROUND
+    most = min(filter(None, (settings.tiles, is_photo and settings.scene_tiles)), default=None)
+    *smaller, largest = _grids(grid, most)
+    is_plain = settings.scene_tiles is not None or lost_detail(spectra, (1, 1), edge) < SCENE_LOSS
+    is_scene = is_photo and is_plain and settings.merge_scenes_below > 0
+    fewest = next((one for one in smaller if lost_detail(spectra, one, edge) < settings.detail_loss), largest)
+    return GridChoice(fewest, is_scene)
 
 
 def joined(tiles: Tensor, grid: Grid) -> Tensor:
@@ -81,6 +93,12 @@ def joined(tiles: Tensor, grid: Grid) -> Tensor:
     *others, _, channels, height, width = tiles.shape
     by_pixel = tiles.unflatten(-4, grid).movedim((-5, -4), (-4, -2))
     return by_pixel.reshape(*others, channels, grid[0] * height, grid[1] * width)
+
+
+def cut_into(images: Tensor, grid: Grid, edge: int) -> Tensor:
+    """Scale (images, channels, height, width) to a grid, and give (images, tiles, channels, edge, edge)."""
+    scaled = _resized(images, grid[0] * edge, grid[1] * edge).to(images.dtype)
+    return scaled.reshape(len(images), -1, grid[0], edge, grid[1], edge).permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
 
 
 def _grids(grid: Grid, most: int | None) -> list[Grid]:
@@ -99,12 +117,15 @@ def _grids(grid: Grid, most: int | None) -> list[Grid]:
 
 def edge_spectra(images: Tensor) -> list[Tensor]:
     """Down the images and across them, the energy of the steps between pixels, by cycles per image."""
-    spectra = []
-    for lines in (images[..., ::LINE_STEP].mT, images[..., ::LINE_STEP, :]):
-        steps = lines.float().mean(-3).diff()
-        energy = torch.view_as_real(torch.fft.rfft(steps, n=lines.shape[-1])).square().mean(-3).sum(-1)
-        spectra.append(energy / energy.shape[-1])
-    return spectra
+    return [
+        step_spectrum(lines.float().mean(-3)) for lines in (images[..., ::LINE_STEP].mT, images[..., ::LINE_STEP, :])
+    ]
+
+
+def step_spectrum(lines: Tensor) -> Tensor:
+    """One of `edge_spectra`, from grey (..., lines, length)."""
+    energy = torch.view_as_real(torch.fft.rfft(lines.diff(), n=lines.shape[-1])).square().mean(-3).sum(-1)
+    return energy / energy.shape[-1]
 
 
 def lost_detail(spectra: list[Tensor], grid: Grid, edge: int) -> float:
@@ -113,7 +134,8 @@ def lost_detail(spectra: list[Tensor], grid: Grid, edge: int) -> float:
     return lost and lost / sum(float(energy.sum()) for energy in spectra)
 
 
-def _background_share(overviews: Tensor) -> Tensor:
+def background_share(overviews: Tensor) -> Tensor:
+    """The share of each image's pixels that have about its median colour: (images, 1)."""
     pixels = overviews[..., ::LINE_STEP, ::LINE_STEP].flatten(2).float()
     from_usual = (pixels - pixels.sort().values[..., pixels.shape[2] // 2, None]).abs().amax(1)
     return (from_usual < BACKGROUND_SPREAD).float().mean(1, keepdim=True)

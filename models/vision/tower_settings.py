@@ -8,6 +8,9 @@ from torch import Tensor
 
 from ...processors.checks import require_count, require_known, require_share
 
+# Answer files and work folders name settings by a digest, which an unused field beyond these must not change.
+ALWAYS_STORED = ("tiles", "detail_loss", "merge_below", "merge_scenes_below")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TowerSettings:
@@ -20,19 +23,33 @@ class TowerSettings:
             `pixel_values`. SmolVLM has black at -1 and white at 1. Marks, such as print, keep the patches around them.
         merge_scenes_below: The same for a scene's tiles, with no regard for marks. A scene is an image with
             no main background colour and little detail beyond its overview, as small photos are.
+        scene_tiles: As `tiles`, from 2 up, for scenes. With it, an image may be a scene however much detail it has.
+        merge_tiles_below: As `merge_scenes_below`, for the tiles of other images. `merge_below` is then for overviews.
+        in_processor: Choose the grid from the original pixels, so that the other tiles are never made. The engine and
+            a converted repository's `AutoProcessor` then do so. Given the stock processor's tiles, the model chooses.
     """
 
     tiles: int | None = None
     detail_loss: float = 0.0
     merge_below: float = 0.0
     merge_scenes_below: float = 0.0
+    scene_tiles: int | None = None
+    merge_tiles_below: float = 0.0
+    in_processor: bool = False
 
     def __post_init__(self) -> None:
         if self.tiles is not None:
             require_count("tiles", self.tiles)
-        for name in ("detail_loss", "merge_below", "merge_scenes_below"):
+        if self.scene_tiles is not None:
+            require_count("scene_tiles", self.scene_tiles, least=2)
+        if not isinstance(self.in_processor, bool):
+            raise ValueError(f"in_processor must be true or false; got {self.in_processor!r}.")
+        for name in ("detail_loss", "merge_below", "merge_scenes_below", "merge_tiles_below"):
             require_share(name, getattr(self, name))
             object.__setattr__(self, name, float(getattr(self, name)))
+
+    def to_dict(self) -> dict[str, object]:
+        return {name: value for name, value in asdict(self).items() if value or name in ALWAYS_STORED}
 
 
 def read_tower(tower: object) -> TowerSettings | None:

@@ -1,6 +1,7 @@
 """Fewer tiles and merged patches, against the stock model, the stock processor and plain versions."""
 
 import copy
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -246,8 +247,23 @@ def test_anchors_are_farthest_from_the_median_around_them():
     ids=["small scene", "small page", "half", "three quarters", "narrower", "not enlarged", "blank"],
 )
 def test_auto_takes_the_fewest_tiles_that_hold_the_pixels(processor, image, grid):
-    recipe = TOY.lean({"method": "auto"}).config.pruning_settings().tower
+    recipe = replace(TOY.lean({"method": "auto"}).config.pruning_settings().tower, scene_tiles=None)
     assert retile(*tiles_and_grid(processor, image), recipe).grid == grid
+
+
+def test_auto_limits_the_tiles_of_a_sharp_scene_and_not_of_a_sharp_page(processor):
+    recipe = TOY.lean({"method": "auto"}).config.pruning_settings().tower
+    found = [retile(*tiles_and_grid(processor, image), recipe)[1:] for image in (noise(96, 96), page(96, 96))]
+    assert found == [((2, 2), True), ((4, 4), False)]
+
+
+def test_tiles_merge_without_regard_for_marks_and_the_overview_does_not(processor):
+    inputs, anchors = chat_inputs(processor, [([page(96, 96)], QUESTION)]), TOY.lean().model.vision_model.anchors("cpu")
+    model = TOY.lean({"method": "none", "tower": {"merge_below": 0.04, "merge_tiles_below": 0.3}})
+    patches = as_patches(inputs["pixel_values"][0], EDGE // SIDE)
+    groups = [*find_group_ids(patches[:-1], anchors, 0.3, False), *find_group_ids(patches[-1:], anchors, 0.04, True)]
+    expected = sum(len(tile.unique()) for tile in groups) / (17 * SIDE**2)
+    assert model(**inputs, output_pruning=True).pruning[0].tower_keep == pytest.approx(expected)
 
 
 def test_only_scenes_are_merged_coarsely(processor):

@@ -90,6 +90,14 @@ def test_every_place_where_an_automatic_map_can_end_the_first_device(toy, two_de
         assert_as_on_the_cpu(plain, places, context, lambda model, move: model(**move(inputs)).logits)
 
 
+def test_a_split_tower_that_starts_on_another_device_than_the_inputs(toy, two_devices):
+    first, second, context = two_devices
+    toy = TOYS[toy.family](1)
+    plain, inputs = toy.lean({"method": "visionzip"}), toy.inputs(toy.prompt())
+    places = split_at(plain, next(name for name in units(plain) if name.endswith((".1", ".1.mlp"))), second, first)
+    assert_as_on_the_cpu(plain, places, context, lambda model, move: model(**move(inputs)).logits)
+
+
 @only_on("llava", "megrezo", "qwen3_vl")
 def test_beams_later_turns_and_all_outputs(toy, two_devices):
     *devices, context = two_devices

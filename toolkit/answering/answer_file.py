@@ -187,6 +187,14 @@ def _is_record(record: object) -> bool:
     return all(isinstance(text, str) for text in texts)
 
 
+def stored_setup(path: Path) -> Json:
+    """What the file's first answer was made from. It is empty if there is none, or `AnswerFile` will refuse it."""
+    with suppress(OSError, ValueError):
+        if holds_answers(path):
+            return next((record["made_from"] for _, record in _read(path) if "answer" in record), {})
+    return {}
+
+
 def holds_answers(path: Path) -> bool:
     with suppress(OSError):
         if path.is_file():

@@ -3,14 +3,17 @@
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+
+from leanvlm.models.pruning.auto_recipe import with_first_recipe
 
 from ..checkpoints import identity
 from ..engine import Engine
 from ..files import Json
 from ..hardware import dtype_name
 from ..streaming import Reporter
-from .answer_file import AnswerFile, opened_answers
+from .answer_file import AnswerFile, opened_answers, stored_setup
 from .batching import BatchRunner, in_order, like_sized
 from .request import Request, short_digest
 from .table import Outcomes, Row, Table
@@ -32,6 +35,7 @@ class Run:
 
     def to_file(self, requests: Sequence[Request], out: Path) -> None:
         """Answer those that `out` lacks."""
+        self._keep_defaults_of(out)
         if setup := self._setup_or_help(self.engine.max_new_tokens):
             with opened_answers(out, requests, setup) as answers:
                 self._fill(answers)
@@ -39,6 +43,7 @@ class Run:
 
     def to_table(self, table: Table, out: TableFile, max_new_tokens: int | None = None) -> None:
         """An interrupted run also writes the table. `max_new_tokens` is the limit, if it has to stay the same."""
+        self._keep_defaults_of(out.journal)
         if not (setup := self._setup_or_help(max_new_tokens)):
             return
         out.require_replaceable()
@@ -63,6 +68,15 @@ class Run:
                 self._count_unfinished(table, row := waiting.popleft(), outcomes)
                 on_row(row, table.record(row, outcomes))
         self._report_cuts(table.requests, outcomes, "for the rest")
+
+    def _keep_defaults_of(self, path: Path) -> None:
+        """A file is finished with the defaults that it was begun with."""
+        stored, earlier = (
+            self.processes.from_leader(partial(stored_setup, path)),
+            with_first_recipe(self.engine.pruning),
+        )
+        if stored.get("pruning") == short_digest(earlier.to_dict()):
+            self.engine.pruning = earlier
 
     def _setup_or_help(self, max_new_tokens: int | None) -> Mapping[str, object] | None:
         """All that an answer depends on beside its request. The other processes do their share, and get None."""

@@ -110,7 +110,7 @@ def answer(
     else:
         dialogue = Dialogue(engine.read(sources), [arguments.question])
     start = perf_counter()
-    inputs = engine.inputs([dialogue])
+    inputs = engine.inputs([dialogue], engine.settings_for(defaults.options.pruning))
     preparing = perf_counter() - start
     engine.load()
     (reply,), seconds = printed(partial(engine.generate, inputs, **keywords(defaults.options)), arguments)

@@ -12,6 +12,7 @@ from statistics import median
 from leanvlm.conversions.int8 import with_int8
 from leanvlm.conversions.loading import load_config
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
+from leanvlm.models.pruning.auto_recipe import with_first_recipe
 from leanvlm.models.pruning.settings import NoPruning
 from leanvlm.processors.media.image_reading import read_image
 
@@ -23,7 +24,7 @@ from ..loader import Loader, at_revision
 from ..pruning_files import PruningChoice, named_settings
 from .shapes import SHAPES, random_model
 from .timing import Candidate, profile_request, stock_twin, time_request, weight_bytes
-from .work_folder import Journal
+from .work_folder import Journal, stored_setup
 from .workloads import Workload, chat_workload, synthetic_workload, visual_tokens
 
 Round = dict[str, dict[str, float]]  # candidate -> part -> seconds
@@ -42,7 +43,7 @@ class Benchmark:
     def run(self, rounds: int, journal: Journal) -> list[Json]:
         for candidate in self.candidates:
             self.progress(f"warming up: {candidate.name}")
-            time_request(candidate, partial(self.workload, [0]), min(2, self.new_tokens))
+            self._time(candidate, [0], min(2, self.new_tokens))
         profiles = [journal.result(f"profile of {one.name}", partial(self._profile, one)) for one in self.candidates]
         times = [journal.result(f"round {index + 1}", partial(self._round, index)) for index in range(rounds)]
         return [
@@ -52,7 +53,10 @@ class Benchmark:
 
     def _profile(self, candidate: Candidate) -> Json:
         self.progress(f"profiling: {candidate.name}")
-        return profile_request(candidate, self.workload(range(self.batch)))
+        return profile_request(candidate, self.workload(range(self.batch), candidate.settings))
+
+    def _time(self, candidate: Candidate, rows: Sequence[int], new_tokens: int) -> dict[str, float]:
+        return time_request(candidate, partial(self.workload, rows, candidate.settings), new_tokens)
 
     def _round(self, index: int) -> Round:
         first = index % len(self.candidates)  # nobody always runs first
@@ -60,11 +64,11 @@ class Benchmark:
         times = {}
         for candidate in order:
             self.progress(f"round {index + 1}: {candidate.name}")
-            times[candidate.name] = time_request(candidate, partial(self.workload, range(self.batch)), self.new_tokens)
+            times[candidate.name] = self._time(candidate, range(self.batch), self.new_tokens)
         for row in range(self.batch if self.batch > 1 else 0):
             self.progress(f"round {index + 1}: row {row + 1} alone")
             for candidate in order:
-                alone = time_request(candidate, partial(self.workload, [row]), 1)["language_model"]
+                alone = self._time(candidate, [row], 1)["language_model"]
                 times[candidate.name]["rows_alone"] = times[candidate.name].get("rows_alone", 0.0) + alone
         return times
 
@@ -94,9 +98,12 @@ def run_benchmark(
     else:
         config = load_config(source := at_revision(name, revision))
         engine = Engine(source, NoPruning(), lazy=True, loader=loader)
-        workload = chat_workload(engine.processor, picture, question or DEFAULT_QUESTION)
+        workload = chat_workload(engine.processor, picture, question or DEFAULT_QUESTION, config)
     dtype, inputs = engine.dtype if engine else loader.dtype_for(config), workload(range(batch))
     settings = named_settings(config, choice.several(config) or [config.pruning_settings()])
+    earlier = {name: with_first_recipe(one) for name, one in settings.items()}
+    if journal and stored_setup(journal).get("pruning") == {name: one.to_dict() for name, one in earlier.items()}:
+        settings = earlier
     visual = visual_tokens(config, inputs)
     setup = {
         "model": name,

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict
 from functools import cache, cached_property, partial
 from importlib.metadata import version
 from itertools import chain, groupby
@@ -147,7 +146,7 @@ class Evaluator:
         inputs = cache(partial(self._inputs, question))
 
         def stored(one: Candidate) -> StoredReply:
-            reply = partial(self._reply, one, question, inputs)
+            reply = partial(self._reply, one, question, partial(inputs, _for_processor(one)))
             return self.work.value("replies", self._key(question, one), reply)
 
         with _naming(question):
@@ -175,8 +174,8 @@ class Evaluator:
         values = candidate.settings and candidate.settings.to_dict()
         return self._setup(candidate), self.decoding(question), question.image_digest, question.prompt, values
 
-    def _inputs(self, question: Question) -> BatchFeature:
-        return self.engine.inputs([Dialogue(Media([read_image(question.image)]), [question.prompt])])
+    def _inputs(self, question: Question, settings: PruningSettings | None) -> BatchFeature:
+        return self.engine.inputs([Dialogue(Media([read_image(question.image)]), [question.prompt])], settings)
 
     def _text(self, reply: Reply) -> str:
         """Special tokens count as a space: they may be all that parts the cells of a table."""
@@ -192,7 +191,7 @@ class Evaluator:
         wait_for(self.model)
         start = perf_counter()
         with _naming(question):
-            self._generate(candidate, question, self._inputs(question))
+            self._generate(candidate, question, self._inputs(question, candidate.settings))
         return perf_counter() - start
 
     def _reply(self, candidate: Candidate, question: Question, make_inputs: Callable[[], BatchFeature]) -> StoredReply:
@@ -212,7 +211,7 @@ class Evaluator:
     def features_key(self, question: Question, settings: PruningSettings, setup: Json | None = None) -> object:
         """All that the encoder's output depends on. A method that selects its tokens there shares with no other."""
         selects = self.model.config.resolve_pruning(settings).encoder.selector is not None
-        tower = settings.to_dict() if selects else settings.tower and asdict(settings.tower)
+        tower = settings.to_dict() if selects else settings.tower and settings.tower.to_dict()
         return setup or self.setup, question.image_digest, tower, settings.changes_tower, settings.needs_attention_stats
 
     def _stored_features(self, key: object, encode: Callable[[], LeanImageOutput]) -> LeanImageOutput:
@@ -232,6 +231,12 @@ def _naming(question: Question) -> Iterator[None]:
         if isinstance(error, OSError) or is_device_fault(error):
             raise
         raise ValueError(f"{question.where}: {cause_of(error)}") from error
+
+
+def _for_processor(candidate: Candidate) -> PruningSettings | None:
+    """None for all that can share the stock processor's output."""
+    tower = candidate.settings and candidate.settings.tower
+    return NoPruning(tower=tower) if tower and tower.in_processor else None
 
 
 def _warn_of_cuts(cut: Sequence[Question]) -> None:

@@ -72,7 +72,7 @@ class LeanVLM(lmms):
         asked = batch[0][1]
         options: Json = {"do_sample": bool(asked.get("temperature"))}
         options |= {name: asked[name] for name in DECODING if asked.get(name)}
-        inputs = self.engine.inputs([self._dialogue(*request) for request in batch])
+        inputs = self.engine.inputs([self._dialogue(*request) for request in batch], self.engine.pruning)
         texts = [reply.text for reply in self.engine.generate(self.engine.encode(inputs), **options)]
         until = asked.get("until") or []
         for stop in [until] if isinstance(until, str) else until:

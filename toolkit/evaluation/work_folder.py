@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import TypeVar
@@ -58,6 +59,13 @@ class WorkFolder:
         with staged(file) as partial:
             save_file(made, partial)
         return made
+
+
+def stored_setup(path: Path) -> Json:
+    """A journal's. It is empty if the file is none, which `Journal` then explains."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return dict(json.loads(path.read_text(encoding="utf-8-sig"))["setup"])
+    return {}
 
 
 class Journal:

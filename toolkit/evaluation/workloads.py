@@ -1,6 +1,7 @@
 """The inputs of a benchmark. A workload prepares any of its rows, as one batch, from the decoded image."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 import transformers
@@ -12,16 +13,22 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature, Idefics3Processor, PreTrainedTokenizerFast, ProcessorMixin
 
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
+from leanvlm.models.pruning.settings import PruningSettings
 from leanvlm.processors.chat_inputs import chat_inputs
 from leanvlm.processors.image_processing_megrezo import MegrezOImageProcessor
 from leanvlm.processors.megrezo_markers import SPELLINGS
 from leanvlm.processors.processing_megrezo import MegrezOProcessor
 
-Workload = Callable[[Sequence[int]], BatchFeature]
+from ..preprocessing import processor_for
 
 TEXT_LENGTHS = (40, 16, 96, 24, 64, 128, 32, 48)  # of rows 0, 1, ...; they repeat after the eighth
 BEFORE_IMAGE = 5  # as many tokens as "<s>USER: " has
 WORDS = 1000
+
+
+class Workload(Protocol):
+    def __call__(self, rows: Sequence[int], pruning: PruningSettings | None = None) -> BatchFeature:
+        """Given `pruning`, the inputs may serve those settings alone."""
 
 
 def synthetic_workload(config: PrunedConfigMixin, image: Image) -> Workload:
@@ -38,7 +45,7 @@ def synthetic_workload(config: PrunedConfigMixin, image: Image) -> Workload:
         text = _random_text(row, 3, config.image_token_id)
         return torch.cat([text[:BEFORE_IMAGE], visual, text[BEFORE_IMAGE:]])
 
-    def prepare(rows: Sequence[int]) -> BatchFeature:
+    def prepare(rows: Sequence[int], pruning: PruningSettings | None = None) -> BatchFeature:
         input_ids = pad_sequence([tokens(row) for row in rows], batch_first=True, padding_side="left")
         pixels = image_processor([image] * len(rows), return_tensors="pt")
         return BatchFeature({"input_ids": input_ids, "attention_mask": (input_ids != 0).long(), **pixels})
@@ -72,7 +79,7 @@ def synthetic_megrez_processor(config: PrunedConfigMixin) -> MegrezOProcessor:
 
 def _megrez_workload(config: PrunedConfigMixin, image: Image) -> Workload:
     processor = synthetic_megrez_processor(config)
-    return lambda rows: processor(
+    return lambda rows, pruning=None: processor(
         text=_prompts(rows, processor.image_token), images=[image] * len(rows), padding_side="left"
     )
 
@@ -87,7 +94,9 @@ def _smolvlm_workload(config: PrunedConfigMixin, image: Image) -> Workload:
     per_tile = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
     processor = Idefics3Processor(images, tokenizer, per_tile)
     options = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
-    return lambda rows: processor([[image]] * len(rows), _prompts(rows, "<image>"), **options)
+    return lambda rows, pruning=None: processor_for(processor, config, pruning)(
+        [[image]] * len(rows), _prompts(rows, "<image>"), **options
+    )
 
 
 def visual_tokens(config: PrunedConfigMixin, inputs: BatchFeature) -> torch.Tensor:
@@ -97,6 +106,11 @@ def visual_tokens(config: PrunedConfigMixin, inputs: BatchFeature) -> torch.Tens
     return (inputs["input_ids"] == config.image_token_id).sum(1)
 
 
-def chat_workload(processor: ProcessorMixin, image: Image, question: str) -> Workload:
+def chat_workload(
+    processor: ProcessorMixin, image: Image, question: str, config: PrunedConfigMixin | None = None
+) -> Workload:
     """For a checkpoint: row `n` repeats the question `n + 1` times, so that the rows differ in length."""
-    return lambda rows: chat_inputs(processor, [([image], " ".join([question] * (row + 1))) for row in rows])
+    return lambda rows, pruning=None: chat_inputs(
+        processor_for(processor, config, pruning) if config else processor,
+        [([image], " ".join([question] * (row + 1))) for row in rows],
+    )
