@@ -14,14 +14,13 @@ from leanvlm.hardware import describe, device_of, dtype_name
 QUESTIONS = ("What does this picture show?", "Which colour stands out most?")
 
 
-def ask(engine: leanvlm.Engine, image: Path, question: str) -> None:
-    content = [{"type": "image", "path": str(image)}, {"type": "text", "text": question}]
-    engine.answer([{"role": "user", "content": content}])
+def messages(image: Path, question: str) -> list[dict[str, object]]:
+    return [{"role": "user", "content": [{"type": "image", "path": str(image)}, {"type": "text", "text": question}]}]
 
 
 def both_times(engine: leanvlm.Engine, image: Path, questions: tuple[str, ...]) -> list[float]:
     engine.feature_cache.clear()
-    return [seconds(partial(ask, engine, image, question)) for question in questions]
+    return [seconds(partial(engine.answer, messages(image, question))) for question in questions]
 
 
 def main() -> None:

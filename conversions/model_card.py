@@ -20,6 +20,7 @@ NEEDS_TRAINING = "The projector is new and needs training. Until it is trained, 
 NOT_FOR_RETRIEVAL = "This model is not trained for retrieval. Until it is, its search results mean little."
 ANY_DTYPE = 'Many CPUs only emulate half precision, which is slow. On those, load the model with `dtype="float32"`.'
 QUANTIZED = "The weights are quantized with {}. Loading them needs its package and accelerate. Pass no other `dtype`."
+CHOOSES_TILES = "The processor leaves out tiles by these settings, so first set `processor.tower = None`.\n"
 
 RETRIEVAL_TEXT = """---
 {metadata}
@@ -95,7 +96,7 @@ print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 {method}
 
 Pass other settings to `generate` as `pruning={{...}}`, or `pruning={{"method": "none"}}` for the original model.
-Pruning can cost right answers, most of all about text. Converting does not measure that; `leanvlm eval` does, on your
+{processor}Pruning can cost right answers, most of all about text. Converting does not measure that; `leanvlm eval` does, on your
 own images.
 """
 
@@ -151,6 +152,7 @@ def _written(name: str, config: PrunedConfigMixin, introduction: str, **known: o
         packages=", ".join(["torch", "Pillow", *config.packages, *packages_for_video(config.model_type)]),
         transformers=SUPPORTED,
         dtype=QUANTIZED.format(method) if (method := quant_method(config)) else ANY_DTYPE,
+        processor=CHOOSES_TILES if settings.tower and settings.tower.in_processor else "",
         audio=AUDIO_TEXT * config.supports_audio,
         settings=json.dumps(settings.to_dict(), indent=2),
         method=" ".join((type(settings).__doc__ or "").partition("Args:")[0].split()),  # its summary and its paper

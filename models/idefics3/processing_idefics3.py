@@ -43,7 +43,7 @@ class ChoosesTiles(ProcessorMixin):
     keeps_prompt: bool
 
     def _process_images(self, images: Any, **kwargs: Any) -> tuple[BatchFeature, list[str]]:
-        rows = make_nested_list_of_images(images)
+        rows: Any = make_nested_list_of_images(images)
         options = {name: getattr(self.image_processor, name) for name in OPTIONS}
         options |= {name: kwargs[name] for name in OPTIONS if kwargs.get(name) is not None}
         chosen = [[self._choose(image, options) for image in row] for row in rows]
@@ -78,7 +78,7 @@ class ChoosesTiles(ProcessorMixin):
         if fewer is not None:
             rows, columns = (max(count, 1) * self.tile_size for count in fewer.choice.grid)
             image, options["do_resize"] = image.resize((columns, rows), LANCZOS), False
-        tiles, (text,) = super()._process_images([[image]], **options)
+        tiles, (text,) = super()._process_images([image], **options)
         if fewer is not None and self.keeps_prompt:
             text = self.replace_image_token({"rows": [fewer.stock_grid[:1]], "cols": [fewer.stock_grid[1:]]}, 0)
         return tiles, text
@@ -95,7 +95,9 @@ def _edge_spectra(image: Image.Image, height: int, width: int) -> list[Tensor]:
     across = image.resize((image.width, height // LINE_STEP), NEAREST)
     spectra = []
     for lines, length in ((down, height), (across, width)):
-        grey = Image.fromarray(np.atleast_3d(lines).mean(2, np.float32)).resize((length, lines.height), LANCZOS)
+        grey = Image.fromarray(np.atleast_3d(np.asarray(lines)).mean(2, np.float32)).resize(
+            (length, lines.height), LANCZOS
+        )
         spectra.append(step_spectrum(torch.from_numpy(np.array(grey))))
     return spectra
 
@@ -122,7 +124,7 @@ def choosing_tiles(
     processor: ProcessorMixin, tower: TowerSettings | None, tile_size: int, keeps_prompt: bool = False
 ) -> ProcessorMixin:
     """A second processor on the same tokenizer and image processor. The arguments are `ChoosesTiles`' attributes."""
-    kind = type(processor)
+    kind: type = type(processor)
     twin = _as_class(processor, kind if isinstance(processor, ChoosesTiles) else _choosing_class(kind))
     vars(twin).update(tower=tower, tile_size=tile_size, keeps_prompt=keeps_prompt)
     return twin

@@ -95,7 +95,9 @@ class LeanCacheLayer(DynamicLayer):
         self.starts_stage = False  # whether `metadata` may differ from those of the layer before
         self._buffers: tuple[Tensor, ...] = ()  # of which `keys` and `values` may be the start
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, ...]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object
+    ) -> tuple[Tensor, Tensor]:
         """On a CPU, a step writes into spare slots. Copying the whole cache would take a tenth of its time, or more."""
         past, new = self.get_seq_length(), (key_states, value_states)
         is_step = past and key_states.shape[2] < SPARE_SLOTS and key_states.dtype == getattr(self.keys, "dtype", None)
@@ -107,8 +109,8 @@ class LeanCacheLayer(DynamicLayer):
             self._buffers = tuple(pad(part, (0, 0, 0, SPARE_SLOTS)).contiguous() for part in held)
         for buffer, states in zip(self._buffers, new, strict=True):
             buffer[:, :, past:length] = states
-        self.keys, self.values = filled = tuple(buffer[:, :, :length] for buffer in self._buffers)
-        return filled
+        self.keys, self.values = (buffer[:, :, :length] for buffer in self._buffers)
+        return self.keys, self.values
 
     def __getstate__(self) -> dict[str, object]:
         """A copy may share `keys` and `values`, so from now on neither layer writes to their memory."""
