@@ -31,7 +31,7 @@ class Int8Weight:
 
     def __init__(self, weight: Tensor) -> None:
         self.version, self.block = version_of(weight), gcd(weight.shape[1], ROTATED)
-        self.rotation, self.has_fbgemm = hadamard(self.block), torch.backends.quantized.engine in ("x86", "fbgemm")
+        self.rotation, self.has_fbgemm = hadamard(self.block), has_fbgemm()
         self.values, scales = _quantized(self._rotated(weight.detach().float()), WEIGHT_LIMIT)
         self.scales, self.zero_points = scales[:, 0], torch.zeros_like(scales[:, 0], dtype=torch.long)
 
@@ -105,6 +105,10 @@ def has_amx() -> bool:
     return torch.cpu._is_amx_tile_supported()
 
 
+def has_fbgemm() -> bool:
+    return torch.backends.quantized.engine in ("x86", "fbgemm")
+
+
 def hadamard(size: int) -> Tensor:
     """The orthogonal one. `size` is a power of two."""
     factors = [torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=torch.float32, device="cpu")] * (size.bit_length() - 1)
@@ -143,13 +147,16 @@ def _obstacle(model: nn.Module) -> str | None:
     is_dispatched = any(hasattr(module, "_hf_hook") for module in model.modules())
     if is_dispatched or not all(one.is_cpu and type(one.data) is Tensor for one in model.parameters()):
         return "all of it in the CPU's memory"
+    return None if has_kernels() else "a build of torch with oneDNN's int8 kernels for this CPU"
+
+
+def has_kernels() -> bool:
     weight = torch.eye(ROTATED, dtype=torch.float32, device="cpu")
     try:
         inputs = weight.repeat(2, 1)
-        works = torch.allclose(Int8Weight(weight).linear(inputs, None), inputs, atol=0.01)
+        return torch.allclose(Int8Weight(weight).linear(inputs, None), inputs, atol=0.01)
     except (AttributeError, RuntimeError):
-        works = False
-    return None if works else "a build of torch with oneDNN's int8 kernels for this CPU"
+        return False
 
 
 def _replace_parts(twin: nn.Module) -> None:

@@ -142,10 +142,13 @@ def read_config(source: Source, **hub_options: Unpack[HubOptions]) -> dict[str, 
     return values
 
 
+def is_converted(config: PreTrainedConfig) -> bool:
+    return type(config).__name__ in (getattr(config, "auto_map", None) or {}).get("AutoConfig", "")
+
+
 def own_or_auto(config: PreTrainedConfig) -> Pruning:
     """The settings that a converted checkpoint stores, or `auto` for a stock one."""
-    is_converted = type(config).__name__ in (getattr(config, "auto_map", None) or {}).get("AutoConfig", "")
-    return config.pruning if is_converted or config.model_type in RETRIEVERS else {"method": "auto"}
+    return config.pruning if is_converted(config) or config.model_type in RETRIEVERS else {"method": "auto"}
 
 
 def load_processor(source: Source, **kwargs: object) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from leanvlm.conversions.loading import own_or_auto
+from leanvlm.conversions.loading import is_converted, own_or_auto
 from leanvlm.conversions.staging import write_text
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.pruning.auto_recipe import FOR_TILES, with_first_recipe
@@ -62,6 +62,11 @@ class PruningChoice:
         stored = self._read(self.sources[0]) if self.sources else read_settings(own)
         settings = self._changed(config, stored, next(iter(self.methods), None), next(iter(self.budgets), {}))
         return config.pruning_settings(replace(settings, **self.extras))
+
+    def leaves_it_to_auto(self, config: PrunedConfigMixin) -> bool:
+        """Whether nothing was chosen or stored whose results would have to be kept."""
+        is_chosen = {*self.methods} - {"auto"} or self.sources or self.budgets or self.pruning_loc or self.extras
+        return not is_chosen and not is_converted(config)
 
     def several(self, config: PrunedConfigMixin) -> list[PruningSettings]:
         """Each source as it is, then each method at each budget. Empty if nothing is named."""

@@ -77,6 +77,8 @@ class Run:
         )
         if stored.get("pruning") == short_digest(earlier.to_dict()):
             self.engine.pruning = earlier
+        if stored and self.engine.loader.is_int8_by_default:
+            self.engine.loader.quantize = stored.get("quantize") and "int8"
 
     def _setup_or_help(self, max_new_tokens: int | None) -> Mapping[str, object] | None:
         """All that an answer depends on beside its request. The other processes do their share, and get None."""

@@ -42,7 +42,11 @@ def chosen_engine(arguments: Namespace, processes: ProcessGroup = ALONE, pruning
     """Its weights are read when they are first needed."""
     named = {key: value for key in ("max_new_tokens", "frames", "allow_urls") if (value := vars(arguments).get(key))}
     source, loader = chosen_source(arguments), chosen_loader(arguments, processes)
-    pruning = pruning or pruning_choice(arguments).one(load_config(source))
+    if pruning is None:
+        choice, config = pruning_choice(arguments), load_config(source)
+        pruning = choice.one(config)
+        if vars(arguments).get("quantize", "none") is None and choice.leaves_it_to_auto(config):
+            loader.prefer_int8(config)
     return Engine(source, pruning, limits=chosen_limits(arguments), lazy=True, loader=loader, **named)
 
 

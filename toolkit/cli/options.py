@@ -91,7 +91,9 @@ def _folder(text: str) -> Path:
 
 
 def add_quantize_flag(parser: ArgumentParser, several: bool = False) -> None:
-    meaning = "int8 is faster on a CPU" + "; the stock model is never quantized" * several
+    meaning = "int8 is faster on a CPU; " + (
+        "the stock model is never quantized" if several else "none turns a default off"
+    )
     parser.add_argument("--quantize", nargs="+" if several else None, choices=QUANTIZATIONS, help=meaning)
 
 
