@@ -43,7 +43,7 @@ def server_commands(arguments: Namespace) -> dict[str, list[str]]:
     stock = [str(Path(sys.executable).with_name("transformers")), "serve", arguments.model, *shared]
     ours = [sys.executable, "-m", "leanvlm", "serve", "--model", arguments.model, *shared]
     int8 = {"leanvlm serve --quantize int8": [*ours, "--quantize", "int8"]} if arguments.device == "cpu" else {}
-    return {STOCK: stock, "leanvlm serve": ours} | int8
+    return {STOCK: stock, "leanvlm serve": [*ours, "--quantize", "none"]} | int8
 
 
 def body_for(content: bytes, arguments: Namespace) -> dict[str, object]:

@@ -96,7 +96,8 @@ print(processor.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 {method}
 
 Pass other settings to `generate` as `pruning={{...}}`, or `pruning={{"method": "none"}}` for the original model.
-{processor}Pruning can cost right answers, most of all about text. Converting does not measure that; `leanvlm eval` does, on your
+{processor}\
+Pruning can cost right answers, most of all about text. Converting does not measure that; `leanvlm eval` does, on your
 own images.
 """
 

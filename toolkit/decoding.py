@@ -1,6 +1,7 @@
 """One call of a model's `generate` for a batch of requests, each with its own options."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 
 import torch
@@ -51,8 +52,7 @@ class Decoder:
         options["max_new_tokens"] = max(limits) if all(limits) else None
         if any(one.options.changes_scores for one in completions):
             options |= self._sampling_options(completions, ids.shape[1], ends, options)
-        with without_cudnn_attention():
-            outputs = self._generate(to_model(inputs, self.model), completions, settings, options)
+        outputs = self._generate(to_model(inputs, self.model), completions, settings, options)
         rows = outputs.sequences[:, ids.shape[1] :].tolist()
         for completion, row in zip(completions, rows, strict=True):
             completion.extend(row[len(completion.token_ids) :])
@@ -67,13 +67,14 @@ class Decoder:
     ) -> LeanGenerateOutput:
         following = _following_options(completions, options)
         if not hasattr(self.model, "pruned_forward"):  # `eval` also runs transformers' own class
-            return self.model.generate(**inputs, **options | following)
+            with without_cudnn_attention():
+                return self.model.generate(**inputs, **options | following)
         draft = completions[0].options.draft
         drafting = draft_options(self.model, self.processor.tokenizer, inputs, settings, draft, options)
         options = options | (drafting or static_options(self.model, options)) | following
-        return generate_from_prefix(
-            self.model, inputs, options | {"pruning": settings, "output_pruning": True}, self.store
-        )
+        options |= {"pruning": settings, "output_pruning": True}
+        with nullcontext() if options.get("cache_implementation") == "static" else without_cudnn_attention():
+            return generate_from_prefix(self.model, inputs, options, self.store)
 
     def _sampling_options(
         self, completions: Sequence[Completion], prompt_length: int, ends: tuple[int, ...], options: Json

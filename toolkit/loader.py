@@ -9,7 +9,8 @@ from accelerate.utils import check_device_map
 from transformers import PreTrainedConfig
 
 from leanvlm.conversions.hub_source import Source, with_options
-from leanvlm.conversions.int8 import has_fbgemm, has_kernels, read_quantize, with_int8
+from leanvlm.conversions.int8 import read_quantize, with_int8
+from leanvlm.conversions.int8_linear import has_fbgemm, has_kernels
 from leanvlm.conversions.loading import fixed_dtype, load, quant_method
 from leanvlm.conversions.staging import utf8_path
 from leanvlm.models.pruning.methods import Pruning

@@ -6,9 +6,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import leanvlm
-from leanvlm.conversions import int8
-from leanvlm.conversions.int8 import Int8Linear, is_int8, with_int8
-from tests.toys import Idefics3Toy
+from leanvlm.conversions import int8_layer, int8_linear
+from leanvlm.conversions.int8 import is_int8, with_int8
+from leanvlm.conversions.int8_linear import Int8Linear, version_of
+from tests.toys import Idefics3Toy, LlavaToy, assert_close, generate, step_logits, text
 
 
 def error(found, expected):
@@ -19,7 +20,7 @@ def error(found, expected):
 @pytest.mark.parametrize("width", [96, 50])
 @pytest.mark.parametrize("tokens", [1, 5, 70])
 def test_a_product_is_near_the_exact_one_for_tokens_of_any_size(tokens, width, dtype, monkeypatch):
-    monkeypatch.setattr(int8, "has_amx", lambda: False)
+    monkeypatch.setattr(int8_linear, "has_amx", lambda: False)
     torch.manual_seed(0)
     linear, inputs = nn.Linear(width, 40, dtype=dtype), torch.randn(1, tokens, width)
     inputs = (inputs * torch.logspace(3, -2, tokens)[:, None]).to(dtype)
@@ -32,7 +33,7 @@ def test_a_product_is_near_the_exact_one_for_tokens_of_any_size(tokens, width, d
     [(torch.bfloat16, 33, True), (torch.bfloat16, 32, False), (torch.float32, 33, False)],
 )
 def test_with_amx_many_tokens_stay_in_bfloat16(dtype, tokens, is_exact, monkeypatch):
-    monkeypatch.setattr(int8, "has_amx", lambda: True)
+    monkeypatch.setattr(int8_linear, "has_amx", lambda: True)
     linear, inputs = nn.Linear(64, 40, dtype=dtype), torch.randn(1, tokens, 64, dtype=dtype)
     assert torch.equal(Int8Linear(linear)(inputs), linear(inputs)) == is_exact
 
@@ -83,3 +84,48 @@ def test_it_saves_the_original_weights_and_refuses_other_names(tmp_path):
     torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("saved", "stock")))
     with pytest.raises(ValueError, match="Unknown quantize 'int4'"):
         leanvlm.load(source, quantize="int4")
+
+
+class ExactWeight:
+    """In place of `Int8Weight`, so that all but the rounding can be compared with the float model."""
+
+    def __init__(self, weight):
+        self.weight, self.version = weight.clone(), version_of(weight)
+
+    def linear(self, inputs, bias):
+        return nn.functional.linear(inputs, self.weight.float(), bias)
+
+
+@pytest.mark.parametrize("pruning", [{"method": "none"}, {"keep": 0.5}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_beams": 2}, {"cache_implementation": "static"}, {"draft_ids": [*range(7, 60)]}],
+    ids=lambda options: "".join(options),
+)
+def test_decoding_steps_compute_what_the_float_layers_do(pruning, options, monkeypatch):
+    for module in (int8_layer, int8_linear):
+        monkeypatch.setattr(module, "Int8Weight", ExactWeight)
+    toy = LlavaToy()
+    model, rows = toy.lean(pruning), [toy.prompt()] if "draft_ids" in options else toy.mixed_rows()
+    twin, inputs = with_int8(model), toy.inputs(*rows)
+    assert_close(*(step_logits(generate(one, inputs, 6, **options)) for one in (twin, model)))
+    assert all(layer.joined for layer in twin.get_decoder().layers)
+    more = text(5).ids.expand(len(rows), -1)
+    mask = torch.cat([inputs["attention_mask"], torch.ones_like(more)], dim=1)
+    assert_close(*(one(more, attention_mask=mask, cache=one(**inputs).cache).logits for one in (twin, model)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_decoding_steps_stay_near_the_float_logits_and_follow_changed_weights(dtype):
+    model, ids = LlavaToy().lean({"method": "none"}).to(dtype), text(6).ids[None]
+    twin = with_int8(model)
+
+    def step(one):
+        return one(ids[:, -1:], cache=model(ids[:, :-1]).cache).logits
+
+    before = step(twin)
+    assert 0 < error(before, step(model)) < 0.25
+    for layer in model.get_decoder().layers:
+        layer.mlp.up_proj.weight.neg_()
+    assert error(step(twin), step(model)) < 0.25 < error(before, step(model))
+    assert torch.equal(step(deepcopy(twin)), step(twin))

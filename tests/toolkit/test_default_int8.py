@@ -6,7 +6,7 @@ import pytest
 
 import leanvlm
 from leanvlm.cli.main import main
-from leanvlm.conversions.int8 import has_fbgemm
+from leanvlm.conversions.int8_linear import has_fbgemm
 from leanvlm.hardware import pick_device
 from tests.toys import SAMPLE_IMAGE, Idefics3Toy, LlavaToy
 

@@ -4,12 +4,13 @@ import threading
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import leanvlm
 from leanvlm import Engine
 from tests.sounds import babble, wav
 from tests.toolkit.requesting import asking, picture
-from tests.toy_families import only_on
+from tests.toy_families import TOYS, only_on
 from tests.toys import Idefics3Toy, answer_text, tokenizer
 
 ROLES = (
@@ -163,3 +164,17 @@ def test_keywords_reach_from_pretrained_or_are_refused(llava):
     ):
         with pytest.raises(ValueError, match=reason):
             Engine(source, **options)
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_cudnn_attention_is_off_while_decoding_and_as_before_afterwards(was_enabled):
+    toy, seen = TOYS["llava"](), []
+    engine = leanvlm.Engine(toy.lean(), processor=toy.processor(tokenizer()), max_new_tokens=2)
+
+    def note(_, scores):
+        seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return scores
+
+    with sdpa_kernel([SDPBackend.MATH, *[SDPBackend.CUDNN_ATTENTION] * was_enabled]):
+        engine.answer([{"role": "user", "content": "w20"}], logits_processor=[note])
+        assert (seen, torch.backends.cuda.cudnn_sdp_enabled()) == ([False, False], was_enabled)

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from transformers import BatchFeature, PreTrainedModel
 from transformers.generation import BaseStreamer
 
-from leanvlm.conversions.int8 import Int8Linear
+from leanvlm.conversions.int8_linear import Int8Linear
 from leanvlm.models.common.generation_pruned import LeanGenerateOutput
 from leanvlm.models.common.modeling_pruned import ModelInputs, PrunedBackbone, PrunedHead
 from leanvlm.models.families import find_family
