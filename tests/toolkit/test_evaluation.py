@@ -18,6 +18,7 @@ from leanvlm.evaluation.metrics import METRICS
 from leanvlm.evaluation.questions import Question, read_questions
 from leanvlm.evaluation.timing import Candidate, stock_twin
 from leanvlm.evaluation.work_folder import WorkFolder
+from leanvlm.models.idefics3.processing_idefics3 import choosing_tiles
 from leanvlm.processors.chat_inputs import chat_inputs
 from tests.toy_families import only_on
 from tests.toys import SAMPLE_IMAGE, Idefics3Toy, SmallVLMToy, tokenizer
@@ -31,6 +32,8 @@ def picture(seed):
 
 def reply(model, checkpoint, image, prompt, **options):
     processor = load_processor(checkpoint)
+    if (tower := getattr(model.config, "pruning", {}).get("tower")) and tower.get("in_processor"):
+        processor = choosing_tiles(processor, leanvlm.TowerSettings(**tower), model.config.vision_config.image_size)
     outputs = model.generate(**chat_inputs(processor, [([image], prompt)]), max_new_tokens=3, **options)
     return processor.decode(outputs[0, -3:], skip_special_tokens=True).strip()
 

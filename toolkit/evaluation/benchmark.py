@@ -1,8 +1,8 @@
 """Stock beside pruned. Every round runs all candidates in turn, and ratios are taken within a round."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
 from importlib.resources import files
@@ -13,7 +13,7 @@ from leanvlm.conversions.int8 import with_int8
 from leanvlm.conversions.loading import load_config
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.pruning.auto_recipe import with_first_recipe
-from leanvlm.models.pruning.settings import NoPruning
+from leanvlm.models.pruning.settings import NoPruning, PruningSettings
 from leanvlm.processors.media.image_reading import read_image
 
 from ..defaults import DEFAULT_QUESTION
@@ -21,6 +21,7 @@ from ..engine import Engine
 from ..files import Json
 from ..hardware import describe, dtype_name
 from ..loader import Loader, at_revision
+from ..preprocessing import processor_for
 from ..pruning_files import PruningChoice, named_settings
 from .shapes import SHAPES, random_model
 from .timing import Candidate, profile_request, stock_twin, time_request, weight_bytes
@@ -32,13 +33,14 @@ Round = dict[str, dict[str, float]]  # candidate -> part -> seconds
 
 @dataclass(frozen=True)
 class Benchmark:
-    """The first candidate is the baseline."""
+    """The first candidate is the baseline. `own_workloads` is for those, by name, whose processor does less."""
 
     candidates: Sequence[Candidate]
     workload: Workload
     batch: int
     new_tokens: int
     progress: Callable[[str], None]
+    own_workloads: Mapping[str, Workload] = field(default_factory=dict)
 
     def run(self, rounds: int, journal: Journal) -> list[Json]:
         for candidate in self.candidates:
@@ -53,10 +55,13 @@ class Benchmark:
 
     def _profile(self, candidate: Candidate) -> Json:
         self.progress(f"profiling: {candidate.name}")
-        return profile_request(candidate, self.workload(range(self.batch), candidate.settings))
+        return profile_request(candidate, self._workload(candidate)(range(self.batch)))
+
+    def _workload(self, candidate: Candidate) -> Workload:
+        return self.own_workloads.get(candidate.name, self.workload)
 
     def _time(self, candidate: Candidate, rows: Sequence[int], new_tokens: int) -> dict[str, float]:
-        return time_request(candidate, partial(self.workload, rows, candidate.settings), new_tokens)
+        return time_request(candidate, partial(self._workload(candidate), rows), new_tokens)
 
     def _round(self, index: int) -> Round:
         first = index % len(self.candidates)  # nobody always runs first
@@ -94,11 +99,17 @@ def run_benchmark(
     if is_shape:
         config, engine = SHAPES[name].config(), None
         config._attn_implementation = loader.options.get("attn_implementation")
-        workload = synthetic_workload(config, picture.resize((not image and SHAPES[name].image_size) or picture.size))
+        picture = picture.resize((not image and SHAPES[name].image_size) or picture.size)
     else:
         config = load_config(source := at_revision(name, revision))
         engine = Engine(source, NoPruning(), lazy=True, loader=loader)
-        workload = chat_workload(engine.processor, picture, question or DEFAULT_QUESTION, config)
+
+    def workload_for(pruning: PruningSettings | None) -> Workload:
+        if engine is None:
+            return synthetic_workload(config, picture, pruning)
+        return chat_workload(processor_for(engine.processor, config, pruning), picture, question or DEFAULT_QUESTION)
+
+    workload = workload_for(None)
     dtype, inputs = engine.dtype if engine else loader.dtype_for(config), workload(range(batch))
     settings = named_settings(config, choice.several(config) or [config.pruning_settings()])
     earlier = {name: with_first_recipe(one) for name, one in settings.items()}
@@ -126,7 +137,8 @@ def run_benchmark(
     model = engine.model if engine else random_model(config, loader.device, dtype)
     model = with_int8(model) if loader.quantize else model
     candidates = [Candidate("stock", stock_twin(model)), *(Candidate(own, model, one) for own, one in settings.items())]
-    results = Benchmark(candidates, workload, batch, new_tokens, say).run(rounds, done)
+    workloads = {own: workload_for(one) for own, one in settings.items() if one.tower}
+    results = Benchmark(candidates, workload, batch, new_tokens, say, workloads).run(rounds, done)
     return {**setup, "rounds": rounds, "weight_bytes": weight_bytes(model), "results": results}
 
 

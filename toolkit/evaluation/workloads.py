@@ -1,7 +1,6 @@
 """The inputs of a benchmark. A workload prepares any of its rows, as one batch, from the decoded image."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 import torch
 import transformers
@@ -21,22 +20,19 @@ from leanvlm.processors.processing_megrezo import MegrezOProcessor
 
 from ..preprocessing import processor_for
 
+Workload = Callable[[Sequence[int]], BatchFeature]
+
 TEXT_LENGTHS = (40, 16, 96, 24, 64, 128, 32, 48)  # of rows 0, 1, ...; they repeat after the eighth
 BEFORE_IMAGE = 5  # as many tokens as "<s>USER: " has
 WORDS = 1000
 
 
-class Workload(Protocol):
-    def __call__(self, rows: Sequence[int], pruning: PruningSettings | None = None) -> BatchFeature:
-        """Given `pruning`, the inputs may serve those settings alone."""
-
-
-def synthetic_workload(config: PrunedConfigMixin, image: Image) -> Workload:
+def synthetic_workload(config: PrunedConfigMixin, image: Image, pruning: PruningSettings | None = None) -> Workload:
     """For a named shape, which has no tokenizer: one image and seeded random text per row."""
     if config.supports_audio:
         return _megrez_workload(config, image)
     if config.tiled:
-        return _smolvlm_workload(config, image)
+        return _smolvlm_workload(config, image, pruning)
     edge = config.vision_config.image_size
     image_processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": edge}, crop_size=edge)
     visual = torch.full((config.image_seq_length,), config.image_token_id)
@@ -45,7 +41,7 @@ def synthetic_workload(config: PrunedConfigMixin, image: Image) -> Workload:
         text = _random_text(row, 3, config.image_token_id)
         return torch.cat([text[:BEFORE_IMAGE], visual, text[BEFORE_IMAGE:]])
 
-    def prepare(rows: Sequence[int], pruning: PruningSettings | None = None) -> BatchFeature:
+    def prepare(rows: Sequence[int]) -> BatchFeature:
         input_ids = pad_sequence([tokens(row) for row in rows], batch_first=True, padding_side="left")
         pixels = image_processor([image] * len(rows), return_tensors="pt")
         return BatchFeature({"input_ids": input_ids, "attention_mask": (input_ids != 0).long(), **pixels})
@@ -79,12 +75,12 @@ def synthetic_megrez_processor(config: PrunedConfigMixin) -> MegrezOProcessor:
 
 def _megrez_workload(config: PrunedConfigMixin, image: Image) -> Workload:
     processor = synthetic_megrez_processor(config)
-    return lambda rows, pruning=None: processor(
+    return lambda rows: processor(
         text=_prompts(rows, processor.image_token), images=[image] * len(rows), padding_side="left"
     )
 
 
-def _smolvlm_workload(config: PrunedConfigMixin, image: Image) -> Workload:
+def _smolvlm_workload(config: PrunedConfigMixin, image: Image, pruning: PruningSettings | None) -> Workload:
     """The real processor with SmolVLM's sizes, on a stand-in for its tokenizer."""
     vision, tags = config.vision_config, [f"<row_{row}_col_{column}>" for row in "1234" for column in "1234"]
     tokenizer = _word_tokenizer(["<image>", "<fake_token_around_image>", "<global-img>", "\n\n", *tags])
@@ -92,11 +88,9 @@ def _smolvlm_workload(config: PrunedConfigMixin, image: Image) -> Workload:
         size={"longest_edge": 4 * vision.image_size}, max_image_size={"longest_edge": vision.image_size}
     )
     per_tile = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
-    processor = Idefics3Processor(images, tokenizer, per_tile)
+    processor = processor_for(Idefics3Processor(images, tokenizer, per_tile), config, pruning)
     options = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
-    return lambda rows, pruning=None: processor_for(processor, config, pruning)(
-        [[image]] * len(rows), _prompts(rows, "<image>"), **options
-    )
+    return lambda rows: processor([[image]] * len(rows), _prompts(rows, "<image>"), **options)
 
 
 def visual_tokens(config: PrunedConfigMixin, inputs: BatchFeature) -> torch.Tensor:
@@ -106,11 +100,6 @@ def visual_tokens(config: PrunedConfigMixin, inputs: BatchFeature) -> torch.Tens
     return (inputs["input_ids"] == config.image_token_id).sum(1)
 
 
-def chat_workload(
-    processor: ProcessorMixin, image: Image, question: str, config: PrunedConfigMixin | None = None
-) -> Workload:
+def chat_workload(processor: ProcessorMixin, image: Image, question: str) -> Workload:
     """For a checkpoint: row `n` repeats the question `n + 1` times, so that the rows differ in length."""
-    return lambda rows, pruning=None: chat_inputs(
-        processor_for(processor, config, pruning) if config else processor,
-        [([image], " ".join([question] * (row + 1))) for row in rows],
-    )
+    return lambda rows: chat_inputs(processor, [([image], " ".join([question] * (row + 1))) for row in rows])
