@@ -35,6 +35,7 @@ from leanvlm.models.pruning.dart import DART
 from leanvlm.models.pruning.divprune import DivPrune
 from leanvlm.models.pruning.downscale import Downscale
 from leanvlm.models.pruning.fastv import FastV
+from leanvlm.models.pruning.pixelprune import PixelPrune
 from leanvlm.models.pruning.pyramiddrop import PyramidDrop
 from leanvlm.models.pruning.random_choice import RandomChoice
 from leanvlm.models.pruning.report import RowReport, StageReport
@@ -123,6 +124,7 @@ __all__ = [
     "MegrezOProcessor",
     "NoPruning",
     "PageIndex",
+    "PixelPrune",
     "PromptArray",
     "PromptArrayGenerator",
     "PromptError",

@@ -10,8 +10,12 @@ STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 # These repeat what is defined in modules that need torch. tests/toolkit/test_start_up.py compares them.
 METHOD_NAMES = (
     "none", "auto", "sparsevlm", "fastv", "pyramiddrop", "visionzip", "dart", "divprune", "random", "downscale",
+    "pixelprune",
 )  # fmt: skip
-SHAPE_NAMES = ("llava-1.5-7b", "llava-1.5-narrow", "llava-1.5-tiny", "megrez-3b", "smolvlm-256m", "smolvlm-tiny")
+SHAPE_NAMES = (
+    "llava-1.5-7b", "llava-1.5-narrow", "llava-1.5-tiny", "megrez-3b", "smolvlm-256m", "smolvlm-tiny", "qwen3-vl-2b",
+    "qwen3-vl-tiny",
+)  # fmt: skip
 QUANTIZATIONS = ("none", "int8")
 LIMITS = {"images": 64, "audio_seconds": 7200, "video_seconds": 7200}
 FRAMES = 16

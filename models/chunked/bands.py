@@ -54,7 +54,7 @@ def shorten_page(
     """
     everything, parts, columns, new_spans, done = torch.arange(len(states), device=states.device), [], [], [], 0
     for start, end in [*spans, (len(states), len(states))]:
-        between, band = everything[done:start][real[done:start]], everything[start:end]
+        between, band = everything[done:start][real[done:start]], everything[start:end][real[start:end]]
         parts.append(states[between])
         columns.append(between)
         if len(band):

@@ -9,9 +9,10 @@ from transformers.configuration_utils import SubConfigSpec
 from ..common.configuration_pruned import PrunedConfigMixin
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.settings import PruningSettings
+from ..vision.tower_settings import PIXELPRUNE_FIELDS, FamilyTraits
 
 BACKBONES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
-WITHOUT_QUESTION = ("none", "divprune", "visionzip", "random")
+WITHOUT_QUESTION = ("none", "divprune", "visionzip", "random", "pixelprune")
 
 
 class ChunkedImageConfig(PrunedConfigMixin, PreTrainedConfig):
@@ -48,6 +49,10 @@ class ChunkedImageConfig(PrunedConfigMixin, PreTrainedConfig):
             )
 
     @property
+    def tower_fields(self) -> tuple[str, ...]:
+        return PIXELPRUNE_FIELDS
+
+    @property
     def backbone_type(self) -> str:
         return self.text_config.model_type.removesuffix("_text")
 
@@ -69,4 +74,4 @@ class ChunkedImageConfig(PrunedConfigMixin, PreTrainedConfig):
             )
         if settings.renumber_positions or settings.audio_keep is not None:
             raise ValueError("A page's tokens keep their positions and hold no audio. Leave out those settings.")
-        return settings.for_model(tiled=False)
+        return settings.for_family(FamilyTraits("chunked_image", False, PIXELPRUNE_FIELDS))

@@ -20,8 +20,10 @@ from ..batching import beside_position_embeddings, own_precision
 from ..common.own_processor import OwnProcessorMixin
 from ..pruning.methods import Pruning
 from ..pruning.settings import PruningSettings
+from ..qwen_vl.cell_encoding import encode_cells
 from ..vision.attention_stats import qwen_attention_stats
 from ..vision.image_output import LeanImageOutput, features_for_tokens, in_columns, require_matching_images
+from ..vision.tower_settings import EncoderSettings
 from .bands import find_blank, score_pages, shorten_page, to_int8
 from .configuration_chunked import ChunkedImageConfig
 
@@ -79,6 +81,17 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
                 attention_stats.append(qwen_attention_stats(self.visual, seen.hidden_states[-2], grid))
         return LeanImageOutput(pooler_output=features, attention_stats=attention_stats or None)
 
+    def _with_pixelprune(
+        self, pixel_values: Tensor, grids: Tensor, visual: Tensor, spans: Tensor, settings: EncoderSettings
+    ) -> LeanImageOutput:
+        """A band needs a token to make its vector from, so its first one stays."""
+        starts = torch.zeros_like(visual).scatter(1, spans[..., 0].to(visual.device), True)
+        pages = zip(_by_page(pixel_values, grids), grids[:, None], starts, visual, strict=True)
+        outputs = [
+            encode_cells(self.visual, pixels, grid, False, settings, own[mask]) for pixels, grid, own, mask in pages
+        ]
+        return LeanImageOutput.concatenate(outputs)
+
     @can_return_tuple
     def forward(
         self,
@@ -113,13 +126,24 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
         else:
             position_ids, spans, image_grid_thw = _checked(position_ids, spans, image_grid_thw, len(states))
             with_stats = settings.needs_attention_stats
-            images = image_outputs or self.get_image_features(pixel_values, image_grid_thw, with_stats)
+            if settings.tower is None:
+                images = image_outputs or self.get_image_features(pixel_values, image_grid_thw, with_stats)
+            elif image_outputs is None:
+                encoder = EncoderSettings(settings.tower, attention_stats=with_stats)
+                images = self._with_pixelprune(pixel_values, image_grid_thw, visual, spans, encoder)
+            else:
+                raise ValueError(
+                    "PixelPrune acts before the vision encoder, so it cannot use image_outputs. Leave them out."
+                )
             features = features_for_tokens(visual, images.pooler_output).to(states)
             states = pad(states, (0, features.shape[1] - width)).masked_scatter(visual[..., None], features)
             if settings.prunes:
                 blank = _blank(visual, pixel_values, image_grid_thw, images) if settings.skip_blank else None
+                shown = in_columns(visual, images.shown) if images.shown else visual
                 attention_stats = in_columns(visual, images.attention_stats) if images.attention_stats else None
-                states, columns, real, spans = _pruned(settings, states, width, real, spans, blank, attention_stats)
+                states, columns, real, spans = _pruned(
+                    settings, states, width, real & (shown | ~visual), spans, blank, attention_stats
+                )
                 position_ids = position_ids.to(columns.device).gather(2, columns.expand(3, -1, -1))
                 visual = visual.gather(1, columns) & real
         if states.shape[-1] > width:

@@ -11,6 +11,7 @@ from ...processors.flat_code import ShipsCode
 from ..aliases import Alias, HasAliases
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.settings import PruningSettings, ResolvedPruning
+from ..vision.tower_settings import QWEN_FIELDS, TILE_FIELDS, FamilyTraits
 
 FORMAT_VERSION = 1
 NOT_LOGITS = ["cache", "past_key_values", "image_outputs", "video_outputs", "audio_outputs", "pruning"]
@@ -40,7 +41,7 @@ class PrunedConfigMixin(PruningFields, HasAliases, ShipsCode, Config):
     stock_model_type: ClassVar[str]
     modeling_module: ClassVar[str]  # beside the config's own module
     auto_models: ClassVar[dict[str, str]]  # Auto class name -> our class name
-    tiled: ClassVar[bool] = False  # whether it cuts images into tiles, which `tower` savings need
+    tiled: ClassVar[bool] = False  # whether it cuts images into tiles as SmolVLM does
     supports_audio: ClassVar[bool] = False
     supports_video: ClassVar[bool] = False
     supports_skip_blank: ClassVar[bool] = False
@@ -70,11 +71,20 @@ class PrunedConfigMixin(PruningFields, HasAliases, ShipsCode, Config):
 
     read_pruning = staticmethod(read_settings)
 
+    @property
+    def tower_fields(self) -> tuple[str, ...]:
+        """Those of `TowerSettings` that its vision encoder follows."""
+        return TILE_FIELDS if self.tiled else QWEN_FIELDS if self.uses_mrope else ()
+
+    @property
+    def traits(self) -> FamilyTraits:
+        return FamilyTraits(self.stock_model_type, self.tiled, self.tower_fields)
+
     def resolve_pruning(self, override: Pruning | None = None) -> ResolvedPruning:
         """The settings in force, fitted to this model and checked. `override` replaces the stored ones whole."""
         if isinstance(override, ResolvedPruning):
             return override
-        settings = self.read_pruning(self.pruning if override is None else override).for_model(self.tiled)
+        settings = self.read_pruning(self.pruning if override is None else override).for_family(self.traits)
         if settings.skip_blank and not self.supports_skip_blank:
             raise ValueError("skip_blank is for the retrieval model. Answers suffer from it, so leave it out.")
         if settings.audio_keep is not None and not self.supports_audio:

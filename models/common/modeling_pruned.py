@@ -21,7 +21,6 @@ from ..vision.image_output import (
     Masks,
     MediaMismatchError,
     any_of,
-    by_row,
     field_in_columns,
     in_columns,
     require_matching_images,
@@ -201,9 +200,12 @@ class PrunedBackbone(VisionEncoder):
             return_dict=True,
             **kwargs,
         )
-        reports = self._report(visual & bool(seen), past, outputs.get("stages"), images) if output_pruning else None
+        reports = None
+        if output_pruning:
+            work = field_in_columns("patch_work", masks, {kind: media[kind] for kind in seen})
+            reports = self._report(visual & bool(seen), past, outputs.get("stages"), skipped, work)
         if reports and audio is not None:
-            of_audio = self._report(audio, past, outputs.get("audio_stages"), None)
+            of_audio = self._report(audio, past, outputs.get("audio_stages"))
             reports = tuple(replace(report, audio=own) for report, own in zip(reports, of_audio, strict=True))
         return LeanModelOutput(
             **{name: value for name, value in outputs.items() if name not in ("stages", "audio_stages")},
@@ -232,14 +234,15 @@ class PrunedBackbone(VisionEncoder):
         visual: Tensor,
         past: int,
         stages: Sequence[tuple[StageReport, ...]] | None,
-        images: LeanImageOutput | None,
+        skipped: Tensor | None = None,
+        patch_work: Tensor | None = None,
     ) -> tuple[RowReport, ...]:
         depth, reports = self.config.text_config.num_hidden_layers, []
         for index, mask in enumerate(visual):
             report = RowReport(mask.nonzero()[:, 0] + past, stages[index] if stages else (), depth)
-            if images is not None and images.shown and images.patch_work:
-                shown, work = (by_row(visual, own)[index].to(mask.device) for own in (images.shown, images.patch_work))
-                report = replace(report, skipped=report.visual[~shown], patch_work=work)
+            if patch_work is not None:
+                left_out = report.visual[:0] if skipped is None else report.visual[skipped[index, mask]]
+                report = replace(report, skipped=left_out, patch_work=patch_work[index, mask])
             reports.append(report)
         return tuple(reports)
 

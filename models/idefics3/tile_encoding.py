@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
 from ..batching import send
 from ..vision.attention_stats import compute_attention_stats
 from ..vision.image_output import LeanImageOutput
-from ..vision.patch_groups import as_patches, find_group_ids
-from ..vision.retiling import Grid, Retiled, retile_images
+from ..vision.patch_groups import as_patches
+from ..vision.patch_plans import plan_groups, with_reuse
+from ..vision.retiling import OVERVIEW_ALONE, Grid, Retiled, retile_images
 from ..vision.tower_settings import EncoderSettings, TowerSettings
 from .merging_tower import NOT_COMPUTED, GroupedStates, MergingTower
 from .tile_grids import ImageTiles
@@ -73,15 +75,21 @@ class TileEncoder:
         """`rows` has the images of each row."""
         layouts, device = [image for row in rows for image in row], tiles.device
         images, grids = tiles.split([one.given for one in layouts]), [one.grid for one in layouts]
-        parts = [slice(index, index + 1) for index in range(len(images))] if device.type == "cpu" else [slice(None)]
+        continues = self._continues_video(rows)
+        parts = _runs(continues) if device.type == "cpu" else [slice(None)]
         retiled = [image for part in parts for image in self.retile(images[part], layouts[part])]
         needed = self._needed_tokens(retiled, [len(row) for row in rows])
-        merges = self.tower.merge_below or self.tower.merge_scenes_below or self.tower.merge_tiles_below
-        anchors = self.vision_model.anchors(device) if merges else None
-        by_part = (self._encode_images(grids[part], retiled[part], needed[part], anchors) for part in parts)
+        anchors = self.vision_model.anchors(device) if self.tower.merges or self.tower.reuse_below else None
+        by_part = (self._encode_images(grids[own], retiled[own], needed[own], continues[own], anchors) for own in parts)
         encoded = [image for part in by_part for image in part]
         names = [name for name in Encoded._fields if name != "attention_stats" or self.settings.attention_stats]
         return LeanImageOutput(**{name: [getattr(image, name) for image in encoded] for name in names})
+
+    def _continues_video(self, rows: Sequence[Sequence[ImageTiles]]) -> list[bool]:
+        """For each image, whether it may reuse the one before. A video's frames come as images of one tile each."""
+        may_reuse = self.tower.reuses and self.settings.selector is None
+        are_frames = [[False, *(may_reuse and image.grid == OVERVIEW_ALONE for image in row)] for row in rows]
+        return [before and own for row in are_frames for before, own in pairwise(row)]
 
     def retile(self, images: Sequence[Tensor], layouts: Sequence[ImageTiles]) -> list[Retiled]:
         """What the processor has chosen stays as it is."""
@@ -101,10 +109,15 @@ class TileEncoder:
         return needed
 
     def _encode_images(
-        self, grids: list[Grid], images: list[Retiled], needed: list[np.ndarray], anchors: Tensor | None
+        self,
+        grids: list[Grid],
+        images: list[Retiled],
+        needed: list[np.ndarray],
+        continues: list[bool],
+        anchors: Tensor | None,
     ) -> list[Encoded]:
         """Each image's tokens, in the indices of the processor's. Those of tiles that were left out are zeros."""
-        states = self._run_tower(images, np.concatenate(needed), anchors)
+        states = self._run_tower(images, np.concatenate(needed), continues, anchors)
         features = self.connector(states.last)
         attention_stats = features.new_zeros(*features.shape[:2], 0)
         if self.settings.attention_stats:
@@ -116,26 +129,28 @@ class TileEncoder:
         indices = np.concatenate([first + np.array(tile_indices(grid, image.grid)) for first, grid, image in firsts])
         return [*map(Encoded, *(_placed(field, indices, sizes) for field in fields))]
 
-    def _run_tower(self, images: list[Retiled], needed: np.ndarray, anchors: Tensor | None) -> GroupedStates:
+    def _run_tower(
+        self, images: list[Retiled], needed: np.ndarray, continues: list[bool], anchors: Tensor | None
+    ) -> GroupedStates:
         tower, tiles = self.vision_model, torch.cat([image.tiles for image in images])
         own = torch.arange(tower.embeddings.num_patches, device="cpu")
-        group_ids = own.expand(len(tiles), -1) if anchors is None else self._group_ids(images, tiles, anchors).cpu()
+        saves = anchors is not None or any(continues)
+        group_ids = self._group_ids(images, tiles, continues, anchors).cpu() if saves else own.expand(len(tiles), -1)
         patches = self.by_token(own[None, :, None]).flatten()  # token by token
         wanted = torch.from_numpy(needed).repeat_interleave(len(patches) // needed.shape[1], dim=1)
-        group_ids = group_ids.masked_fill(~wanted[:, patches.argsort()], NOT_COMPUTED)
-        at_once = 1 if tiles.is_cpu else len(tiles)  # with more, a CPU loses time to fetching fresh memory
-        parts = map(tower.run_groups, tiles.split(at_once), group_ids.split(at_once))
-        return GroupedStates(*map(torch.cat, zip(*parts, strict=True)))
+        return tower.run_groups(tiles, group_ids.masked_fill(~wanted[:, patches.argsort()], NOT_COMPUTED))
 
-    def _group_ids(self, images: list[Retiled], tiles: Tensor, anchors: Tensor) -> Tensor:
+    def _group_ids(self, images: list[Retiled], tiles: Tensor, continues: list[bool], anchors: Tensor | None) -> Tensor:
         """An overview is always merged finely, since large objects and large print are recognised from it."""
         tower = self.tower
         own = [tower.merge_scenes_below if image.is_scene else tower.merge_tiles_below for image in images]
         by_tile = np.concatenate([[one] * (len(image.tiles) - 1) + [0] for one, image in zip(own, images, strict=True)])
-        coarse = by_tile[:, None, None] > 0
-        tolerance = np.where(coarse, by_tile[:, None, None], tower.merge_below).astype(np.float32)
-        patches = as_patches(tiles.detach(), tiles.shape[-1] // len(anchors))
-        return find_group_ids(patches, anchors, send(tolerance, tiles.device), send(~coarse, tiles.device))
+        patches = as_patches(tiles.detach(), self.vision_model.config.patch_size)
+        group_ids = plan_groups(patches, anchors, by_tile, tower)
+        if not any(continues):
+            return group_ids
+        videos = _runs(np.repeat(continues, [len(image.tiles) for image in images]).tolist())
+        return torch.cat([with_reuse(group_ids[video], patches[video], anchors, tower) for video in videos])
 
     def by_token(self, values: Tensor) -> Tensor:
         """(tiles, patches, size) as (tiles, tokens, patches per token, size), the way the connector joins patches."""
@@ -146,6 +161,12 @@ class TileEncoder:
         """`compute_attention_stats` of the last layer, as means over each token's patches."""
         layer = self.vision_model.encoder.layers[-1]
         return self.by_token(compute_attention_stats(layer, before_last, has_class_token=False)).mean(2)
+
+
+def _runs(continues: Sequence[bool]) -> list[slice]:
+    """Each entry that continues none, with those that continue it."""
+    starts = [index for index, own in enumerate(continues) if not own]
+    return [slice(*ends) for ends in pairwise([*starts, len(continues)])]
 
 
 def _placed(values: Tensor, indices: np.ndarray, sizes: np.ndarray) -> tuple[Tensor, ...]:

@@ -78,6 +78,11 @@ class TiledBackbone(PrunedBackbone):
         items = zip(media.pixels[None, real].split(sizes, 1), options, layouts, strict=True)
         return [MediaInput("image", tiles, own, image.grid) for tiles, own, image in items]
 
+    def are_encoded_together(self, items: Sequence[MediaInput], settings: EncoderSettings) -> bool:
+        has_frames = sum(item.grid == OVERVIEW_ALONE for item in items) > 1
+        reuses = settings.tower is not None and settings.tower.reuses
+        return (has_frames and reuses) or super().are_encoded_together(items, settings)
+
     def token_counts(self, items: Sequence[MediaInput], output: LeanImageOutput) -> list[int]:
         tiles = [prod(item.grid) + 1 for item in items]
         per_tile = sum(super().token_counts(items, output)) // sum(tiles)

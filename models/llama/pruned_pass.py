@@ -134,14 +134,17 @@ class PrunedPass:
         """Plan the rows, and return the embeddings in their layout."""
         media = MediaTokens(*(None if part is None else part.to(self.device) for part in self.media))
         settings, everywhere = pruning.settings, embeddings.new_ones(embeddings.shape[:2], dtype=torch.bool)
+        real, positions = everywhere if self.real is None else self.real, self.layout.metadata.positions
+        if self.axes is not None and media.skipped is not None:  # `find_rows` would close their gaps
+            positions = positions + (media.skipped & real).cumsum(1)
         rows, states = find_rows(
             pruning,
             self.config.num_hidden_layers,
             embeddings,
-            real=everywhere if self.real is None else self.real,
+            real=real,
             visual=~everywhere if media.visual is None else media.visual,
             prompt=everywhere if media.prompt is None else media.prompt,
-            positions=self.layout.metadata.positions,
+            positions=positions,
             past=self.past,
             skipped=media.skipped,
             audio=media.audio,

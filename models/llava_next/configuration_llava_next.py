@@ -4,6 +4,8 @@ from transformers import LlavaNextConfig
 
 from ..common.configuration_pruned import PrunedConfigMixin, auto_names
 from ..llama.modeling_llama import DECODERS
+from ..vision.group_layers import GROUP_LAYERS
+from ..vision.tower_settings import ANYRES_FIELDS
 
 
 class LeanLlavaNextConfig(PrunedConfigMixin, LlavaNextConfig):
@@ -14,3 +16,7 @@ class LeanLlavaNextConfig(PrunedConfigMixin, LlavaNextConfig):
     modeling_module = "modeling_llava_next"
     language_models = tuple(DECODERS)
     auto_models = auto_names("LeanLlavaNextModel", "LeanLlavaNextForConditionalGeneration", "AutoModelForPreTraining")
+
+    @property
+    def tower_fields(self) -> tuple[str, ...]:
+        return ANYRES_FIELDS if self.vision_config.model_type in GROUP_LAYERS else ()

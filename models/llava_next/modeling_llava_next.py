@@ -9,7 +9,7 @@ from transformers.models.llava_next.modeling_llava_next import LlavaNextMultiMod
 from ..common.generation_pruned import PrunedGenerationMixin
 from ..common.modeling_pruned import PrunedHead
 from ..common.stock_likeness import NewlineStaysInMemory, forward_like, read_older_names
-from ..llava.llava_backbone import AnyResBackbone
+from ..llava.anyres_backbone import AnyResBackbone
 from ..vision.vision_encoder import MediaInput
 from .configuration_llava_next import LeanLlavaNextConfig
 

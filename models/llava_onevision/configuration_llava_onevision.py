@@ -4,6 +4,8 @@ from transformers import LlavaOnevisionConfig
 
 from ..common.configuration_pruned import PrunedConfigMixin, auto_names
 from ..llama.modeling_llama import DECODERS
+from ..vision.group_layers import GROUP_LAYERS
+from ..vision.tower_settings import ANYRES_FIELDS
 
 
 class LeanLlavaOnevisionConfig(PrunedConfigMixin, LlavaOnevisionConfig):
@@ -17,3 +19,7 @@ class LeanLlavaOnevisionConfig(PrunedConfigMixin, LlavaOnevisionConfig):
     auto_models = auto_names(
         "LeanLlavaOnevisionModel", "LeanLlavaOnevisionForConditionalGeneration", "AutoModelForPreTraining"
     )
+
+    @property
+    def tower_fields(self) -> tuple[str, ...]:
+        return (*ANYRES_FIELDS, "reuse_below") if self.vision_config.model_type in GROUP_LAYERS else ()

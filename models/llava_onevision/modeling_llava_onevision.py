@@ -12,7 +12,7 @@ from transformers.models.llava_onevision.modeling_llava_onevision import LlavaOn
 from ..common.generation_pruned import PrunedGenerationMixin
 from ..common.modeling_pruned import PrunedHead
 from ..common.stock_likeness import NewlineStaysInMemory, forward_like, read_older_names
-from ..llava.llava_backbone import AnyResBackbone
+from ..llava.anyres_backbone import AnyResBackbone
 from ..vision.vision_encoder import MediaInput, TokenMap, VisionEncoder
 from .configuration_llava_onevision import LeanLlavaOnevisionConfig
 
@@ -31,6 +31,10 @@ class LeanLlavaOnevisionModel(AnyResBackbone, LlavaOnevisionModel):
     def pack(self, images: Sequence[Tensor], newline: Tensor, media: MediaInput) -> list[Tensor]:
         ratio = self.option("vision_aspect_ratio", media)
         return self.pack_image_features(images, media.options["image_sizes"], newline, ratio)[0]
+
+    def pack_video(self, frames: Tensor, newline: Tensor) -> Tensor:
+        pooled = self.apply_pooling(frames.contiguous()).flatten(0, 1)
+        return torch.cat([pooled, newline[None].to(pooled)])
 
     def tile_counts(self, media: MediaInput) -> list[int]:
         """An image is cut into tiles only if its row has no other."""
@@ -54,7 +58,7 @@ class LeanLlavaOnevisionModel(AnyResBackbone, LlavaOnevisionModel):
 
     def token_map(self, media: MediaInput, tokens: int, shown: Tensor | None = None) -> TokenMap:
         if media.kind == "image":
-            return super().token_map(media, tokens)
+            return super().token_map(media, tokens, shown)
         side = isqrt(tokens // media.pixels.shape[1])
         return TokenMap(torch.arange(tokens - 1).view(-1, side, side))  # a newline token ends the video
 

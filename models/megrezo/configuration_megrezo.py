@@ -8,6 +8,7 @@ from transformers import LlamaConfig, PreTrainedConfig, SiglipVisionConfig
 from transformers.configuration_utils import SubConfigSpec
 
 from ..common.configuration_pruned import PrunedConfigMixin, auto_names
+from ..vision.tower_settings import PATCH_FIELDS
 
 SIGLIP_400M = {
     "hidden_size": 1152,
@@ -97,6 +98,10 @@ class MegrezOConfig(PrunedConfigMixin, LlamaConfig):
     @property
     def text_config(self) -> Self:
         return self
+
+    @property
+    def tower_fields(self) -> tuple[str, ...]:
+        return PATCH_FIELDS
 
 
 def require_converted(source: object, stored_config: Mapping[str, object]) -> None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from itertools import groupby
+from math import prod
 from typing import Any
 
 import torch
@@ -23,9 +24,10 @@ from ..vision.attention_stats import compute_attention_stats
 from ..vision.image_output import (
     EncoderOutputs,
     LeanImageOutput,
+    in_place_of,
     require_matching_images,
 )
-from ..vision.tower_settings import EncoderSettings
+from ..vision.tower_settings import EncoderSettings, TowerSettings
 from ..vision.vision_encoder import STOCK_ENCODER, EncodedMedia, MediaInput
 from .configuration_megrezo import MegrezOConfig, require_converted
 from .media_bounds import MODALITIES, TEXT, Encoding, locate_media, masks_of
@@ -122,8 +124,23 @@ class MegrezOModel(MegrezOPreTrainedModel, PrunedBackbone):
 
     def encode_batch(self, media: MediaInput, settings: EncoderSettings) -> LeanImageOutput:
         pixels, sizes = media.pixels.split(media.options["widths"].tolist(), -1), media.options["sizes"].cpu()
+        if media.kind == "image" and settings.tower is not None:
+            pieces = zip(pixels, sizes.tolist(), strict=True)
+            outputs = [self._encode_piece(*piece, settings.tower, settings.attention_stats) for piece in pieces]
+            return LeanImageOutput.concatenate(outputs)
         encoding = dict(zip(MODALITIES[media.kind].keys, (pixels, sizes), strict=True))
         return getattr(self, f"get_{media.kind}_features")(encoding, settings.attention_stats)
+
+    def _encode_piece(
+        self, strip: Tensor, size: list[int], settings: TowerSettings, with_stats: bool
+    ) -> LeanImageOutput:
+        """However few patches a piece has, the resampler draws as many tokens from it."""
+        tower = self.vision_tower
+        patches, before_last, grid, work = tower.run_with_savings(strip.to(input_device(tower)), size[0], settings)
+        stats = compute_attention_stats(tower.encoder.layers[-1], before_last, False) if with_stats else None
+        (tokens,), stats = self.resampler(patches, *grid, stats)
+        fields = {"pooler_output": tokens, "patch_work": (work.sum() / prod(size)).expand(len(tokens), 1)}
+        return in_place_of(len(tokens), fields | ({"attention_stats": stats[0]} if with_stats else {}))
 
     def split_media(self, media: MediaInput) -> list[MediaInput]:
         """An item is one slice of an image, or one clip."""

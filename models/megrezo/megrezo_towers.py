@@ -13,6 +13,11 @@ from transformers import SiglipVisionConfig, SiglipVisionModel
 from transformers.models.siglip.modeling_siglip import SiglipVisionEmbeddings
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
+from ..vision.group_encoding import encode_groups
+from ..vision.group_layers import build_group_layers
+from ..vision.patch_plans import plan_image, with_fewest_patches
+from ..vision.retiling import Grid
+from ..vision.tower_settings import TowerSettings
 from .configuration_megrezo import MegrezOAudioConfig
 
 HEAD_SIZE = 128  # of the resampler's attention
@@ -38,9 +43,12 @@ class StripEmbeddings(SiglipVisionEmbeddings):
 
     def forward(self, strips: Tensor, rows: int, columns: int) -> Tensor:  # type: ignore[override]
         patches = self.patch_embedding(((strips.float() - 127.5) / 127.5).to(self.patch_embedding.weight.dtype))
-        side, (row, column) = isqrt(self.num_patches), _cells(rows, columns, patches.device)
-        positions = self.position_embedding(side * (side * row // rows) + side * column // columns)
+        positions = self.positions(rows, columns, patches.device)
         return rearrange(patches, "pieces width 1 patches -> pieces patches width") + positions
+
+    def positions(self, rows: int, columns: int, device: torch.device) -> Tensor:
+        side, (row, column) = isqrt(self.num_patches), _cells(rows, columns, device)
+        return self.position_embedding(side * (side * row // rows) + side * column // columns)
 
 
 class StripTower(SiglipVisionModel):
@@ -51,12 +59,25 @@ class StripTower(SiglipVisionModel):
         self.embeddings = StripEmbeddings(config)
         if drop_last_layer:
             del self.encoder.layers[-1]
-        self.post_init()
+        build_group_layers(self)
 
     def forward(self, strips: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
         """The output, (pieces, patches, width), and the last layer's input."""
         states, before_last = _run_layers(self.encoder.layers, self.embeddings(strips, rows, columns))
         return self.post_layernorm(states), before_last
+
+    def run_with_savings(
+        self, strip: Tensor, rows: int, settings: TowerSettings
+    ) -> tuple[Tensor, Tensor, Grid, Tensor]:
+        """`forward` for one piece, whose grid may shrink. Also gives that grid, and the patches' work."""
+        patch, depth = self.config.patch_size, len(self.encoder.layers)
+        image = rearrange(strip.float(), "rgb y (rows columns x) -> rgb (rows y) (columns x)", rows=rows, x=patch)
+        image = with_fewest_patches(image, patch, settings.detail_loss)
+        grid = image.shape[1] // patch, image.shape[2] // patch
+        strips = rearrange(image, "rgb (rows y) (columns x) -> 1 rgb y (rows columns x)", y=patch, x=patch)
+        group_ids = plan_image(image / 127.5, self.embeddings.positions(*grid, image.device), patch, settings)
+        states, work = encode_groups(self.encoder.layers, self.embeddings(strips, *grid), group_ids, (depth - 1, depth))
+        return self.post_layernorm(states[depth]), states[depth - 1], grid, work
 
 
 class CrossAttention(nn.Module):

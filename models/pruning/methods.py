@@ -12,13 +12,26 @@ from .dart import DART
 from .divprune import DivPrune
 from .downscale import Downscale
 from .fastv import FastV
+from .pixelprune import PixelPrune
 from .pyramiddrop import PyramidDrop
 from .random_choice import RandomChoice
 from .settings import NoPruning, PruningSettings, ResolvedPruning
 from .sparsevlm import SparseVLM
 from .visionzip import VisionZip
 
-_KINDS = (NoPruning, Auto, SparseVLM, FastV, PyramidDrop, VisionZip, DART, DivPrune, RandomChoice, Downscale)
+_KINDS = (
+    NoPruning,
+    Auto,
+    SparseVLM,
+    FastV,
+    PyramidDrop,
+    VisionZip,
+    DART,
+    DivPrune,
+    RandomChoice,
+    Downscale,
+    PixelPrune,
+)
 METHODS: Mapping[str, type[PruningSettings]] = MappingProxyType({kind.method: kind for kind in _KINDS})
 
 Pruning = PruningSettings | ResolvedPruning | Mapping[str, Any]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..aliases import Alias, HasAliases
 from ..batching import Ragged
-from ..vision.tower_settings import EncoderSettings, TowerSettings, read_tower
+from ..vision.tower_settings import EncoderSettings, FamilyTraits, TowerSettings, read_tower
 from .budget import Plan, Step
 from .scoring import BatchChoice, BatchStep, BatchView, Choice, RowView
 
@@ -84,12 +84,24 @@ class PruningSettings(HasAliases):
     def changes_tower(self) -> bool:
         return self.tower is not None
 
+    def for_family(self, family: FamilyTraits) -> "PruningSettings":
+        """These settings, checked against what the family's vision encoder can do."""
+        family.require_support(self.tower or TowerSettings())
+        if (
+            family.tower_fields
+            and not family.tiled
+            and self.changes_tower
+            and self.needed_tokens(MANY_TOKENS, 1) is not None
+        ):
+            raise ValueError("Only a tower with SmolVLM's tiles can skip a method's tokens. Leave out skip_in_tower.")
+        return self.for_model(bool(family.tower_fields))
+
     def for_model(self, tiled: bool) -> "PruningSettings":
-        """These settings for a model that does or does not cut images into tiles."""
+        """These settings for a model whose vision encoder can or cannot save work."""
         if self.changes_tower and not tiled:
             raise ValueError(
-                "These settings save work in a tower that cuts images into tiles, as SmolVLM's does. This model's "
-                "tower sees each image whole. Use a method without tower savings, such as 'sparsevlm'."
+                "These settings save work in the tower, and this model's tower sees each image whole. "
+                "Use a method without tower savings, such as 'sparsevlm'."
             )
         return self
 

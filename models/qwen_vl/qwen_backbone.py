@@ -16,7 +16,8 @@ from ..pruning.settings import ResolvedPruning
 from ..vision.attention_stats import qwen_attention_stats
 from ..vision.image_output import EncoderOutputs, LeanImageOutput, Masks
 from ..vision.tower_settings import EncoderSettings
-from ..vision.vision_encoder import STOCK_ENCODER, MediaInput, TokenMap
+from ..vision.vision_encoder import NO_TOKEN, STOCK_ENCODER, MediaInput, TokenMap
+from .cell_encoding import encode_cells
 
 
 class QwenVLBackbone(PrunedBackbone):
@@ -34,6 +35,12 @@ class QwenVLBackbone(PrunedBackbone):
         self.language_model = self.decoder_class._from_config(self.config.text_config)
         self.rope_deltas = None  # never set: the cache's metadata holds them
         self.post_init()
+
+    def encode_batch(self, media: MediaInput, settings: EncoderSettings) -> LeanImageOutput:
+        if settings.tower is None:
+            return super().encode_batch(media, settings)
+        output = encode_cells(self.visual, media.pixels, _grids(media), media.kind == "video", settings)
+        return self.complete(media.kind, output, media.options)
 
     def run_encoder(self, media: MediaInput) -> BaseModelOutputWithPooling:
         wanted = {name: value for name, value in media.options.items() if name.startswith("output_")}
@@ -76,7 +83,8 @@ class QwenVLBackbone(PrunedBackbone):
 
     def token_map(self, media: MediaInput, tokens: int, shown: Tensor | None = None) -> TokenMap:
         frames, rows, _ = _grids(media)[0].tolist()
-        return TokenMap(torch.arange(tokens).view(frames, rows // self.config.vision_config.spatial_merge_size, -1))
+        cells = torch.arange(tokens) if shown is None else torch.arange(tokens).where(shown, NO_TOKEN)
+        return TokenMap(cells.view(frames, rows // self.config.vision_config.spatial_merge_size, -1))
 
     def tile_pixels(self, media: MediaInput, settings: EncoderSettings = STOCK_ENCODER) -> Tensor:
         """A token is a square of patches, and each patch holds the still image once for each frame."""

@@ -7,6 +7,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
 from ..common.configuration_pruned import PrunedConfigMixin, auto_names
+from ..vision.tower_settings import PATCH_FIELDS
 
 TOWER_TYPE = "siglip2_vision_model"
 
@@ -45,3 +46,7 @@ class SmallVLMConfig(PrunedConfigMixin, PreTrainedConfig):
             self.vision_config.vision_use_head = False
         if self.tie_word_embeddings is None:
             self.tie_word_embeddings = self.text_config.tie_word_embeddings
+
+    @property
+    def tower_fields(self) -> tuple[str, ...]:
+        return PATCH_FIELDS

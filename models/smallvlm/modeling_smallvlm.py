@@ -1,6 +1,7 @@
 """SmallVLM. Each image owns one run of visual tokens: its patches, row by row."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any, Protocol
 
 import torch
@@ -15,19 +16,27 @@ from ..common.modeling_pruned import LeanCausalLMOutput, PrunedBackbone, PrunedH
 from ..common.stock_likeness import forward_like, in_memory
 from ..llama.modeling_llama import LeanLlamaModel
 from ..vision.attention_stats import compute_attention_stats
-from ..vision.image_output import EncoderOutputs, LeanImageOutput
-from ..vision.tower_settings import EncoderSettings
+from ..vision.group_encoding import encode_groups
+from ..vision.group_layers import build_group_layers
+from ..vision.image_output import EncoderOutputs, LeanImageOutput, in_place_of
+from ..vision.patch_plans import plan_image, smaller_grids, with_fewest_patches
+from ..vision.tower_settings import EncoderSettings, TowerSettings
 from ..vision.vision_encoder import STOCK_ENCODER, MediaInput, TokenMap
 from .configuration_smallvlm import SmallVLMConfig
+
+WITHOUT_SHAPES = "pixel_values need the processor's pixel_attention_mask and spatial_shapes. Pass all three."
 
 
 class PatchEmbeddings(Siglip2VisionEmbeddings):
     """The stock class casts the pixels to its linear layer's dtype, which is an integer once that is quantized."""
 
     def forward(self, pixel_values: Tensor, spatial_shapes: torch.LongTensor) -> Tensor:
+        patches = self.patch_embedding(pixel_values.to(self.position_embedding.weight.dtype))
+        return patches + self.positions(spatial_shapes, patches.shape[1])
+
+    def positions(self, spatial_shapes: torch.LongTensor, length: int) -> Tensor:
         table = self.position_embedding.weight.unflatten(0, (self.position_embedding_size, -1))
-        patches = self.patch_embedding(pixel_values.to(table.dtype))
-        return patches + self.resize_positional_embeddings(table, spatial_shapes, max_length=patches.shape[1])
+        return self.resize_positional_embeddings(table, spatial_shapes, max_length=length)
 
 
 class SmallVLMTower(Siglip2VisionModel):
@@ -36,7 +45,20 @@ class SmallVLMTower(Siglip2VisionModel):
     def __init__(self, config: Siglip2VisionConfig) -> None:
         super().__init__(config)
         self.embeddings = PatchEmbeddings(config)
-        self.post_init()
+        build_group_layers(self)
+
+    def run_with_savings(self, image: Tensor, settings: TowerSettings) -> tuple[Tensor, Tensor, Tensor]:
+        """For (3, height, width), which may shrink: the output, the last layer's input, and the patches' work."""
+        patch, depth = self.config.patch_size, len(self.encoder.layers)
+        image = with_fewest_patches(image, patch, settings.detail_loss)
+        patches = image.unfold(1, patch, patch).unfold(2, patch, patch).permute(1, 2, 3, 4, 0)
+        shapes = torch.tensor([patches.shape[:2]], device=image.device)
+        with in_memory(self.embeddings.position_embedding):
+            embedded = self.embeddings(patches.flatten(2).flatten(0, 1)[None], shapes)
+            positions = self.embeddings.positions(shapes, embedded.shape[1])[0]
+        group_ids = plan_image(image, positions, patch, settings)
+        states, work = encode_groups(self.encoder.layers, embedded, group_ids, (depth - 1, depth))
+        return self.post_layernorm(states[depth])[0], states[depth - 1], work[0]
 
 
 class SmallVLMProjector(nn.Module):
@@ -108,9 +130,7 @@ class SmallVLMModel(SmallVLMPreTrainedModel, PrunedBackbone):
     ) -> LeanImageOutput:
         """The vision encoder's output, and in `pooler_output` a tensor (tokens, text width) for each image."""
         if pixel_attention_mask is None or spatial_shapes is None:
-            raise ValueError(
-                "pixel_values need the processor's pixel_attention_mask and spatial_shapes. Pass all three."
-            )
+            raise ValueError(WITHOUT_SHAPES)
         tower = self.vision_tower
         pooling = [tower.head.attention.out_proj] if hasattr(tower, "head") else []
         with in_memory(tower.embeddings.position_embedding, *pooling):
@@ -119,6 +139,22 @@ class SmallVLMModel(SmallVLMPreTrainedModel, PrunedBackbone):
         features = self.multi_modal_projector(outputs.last_hidden_state[real]).split(real.sum(1).tolist())
         return LeanImageOutput(**outputs, pooler_output=[*features])
 
+    def encode_batch(self, media: MediaInput, settings: EncoderSettings) -> LeanImageOutput:
+        """With savings, the images are encoded one by one, and so without padding."""
+        if settings.tower is None:
+            return super().encode_batch(media, settings)
+        if any(media.options.get(name) is None for name in self.image_options):
+            raise ValueError(WITHOUT_SHAPES)
+        tower, outputs = self.vision_tower, []
+        for item in self.split_media(media):
+            (image,) = self.tile_pixels(item)
+            last, before_last, work = tower.run_with_savings(image, settings.tower)
+            fields = {"pooler_output": self.multi_modal_projector(last), "patch_work": work[:, None]}
+            if settings.attention_stats:
+                (fields["attention_stats"],) = compute_attention_stats(tower.encoder.layers[-1], before_last, False)
+            outputs.append(in_place_of(image[0].numel() // tower.config.patch_size**2, fields))
+        return LeanImageOutput.concatenate(outputs)
+
     def attention_stats(self, media: MediaInput, hidden_states: Sequence[Tensor]) -> list[Tensor]:
         layer, inputs = self.vision_tower.encoder.layers[-1], hidden_states[-2]
         real = media.options["pixel_attention_mask"].to(inputs.device, torch.bool)
@@ -126,12 +162,15 @@ class SmallVLMModel(SmallVLMPreTrainedModel, PrunedBackbone):
         return [stats[real.to(stats.device)]]
 
     def token_map(self, media: MediaInput, tokens: int, shown: Tensor | None = None) -> TokenMap:
-        return TokenMap(torch.arange(tokens).view(1, *media.options["spatial_shapes"][0].tolist()))
+        indices = torch.arange(tokens) if shown is None else shown.nonzero()[:, 0]
+        grids = smaller_grids(tuple(media.options["spatial_shapes"][0].tolist()))
+        return TokenMap(indices.view(1, *next(grid for grid in grids if prod(grid) == len(indices))))
 
     def tile_pixels(self, media: MediaInput, settings: EncoderSettings = STOCK_ENCODER) -> Tensor:
         (rows, columns), edge = media.options["spatial_shapes"][0].tolist(), self.config.vision_config.patch_size
         patches = media.pixels[0, : rows * columns].view(rows, columns, edge, edge, 3)
-        return patches.permute(4, 0, 2, 1, 3).reshape(1, 3, rows * edge, -1)
+        image = patches.permute(4, 0, 2, 1, 3).reshape(3, rows * edge, -1)
+        return with_fewest_patches(image, edge, settings.tower.detail_loss if settings.tower else 0)[None]
 
     forward = forward_like(SmallVLMSignature, without=("labels", "logits_to_keep", "assistant_masks"))
 

@@ -29,7 +29,7 @@ class FeatureCache(LRUCache):
             return encoder.encode_batch(batch.to(encoder), settings)
         items, shared = encoder.split_media(batch), settings._replace(attention_stats=False)
         keys: list[Hashable] = [(item.digest(), shared) for item in items]
-        if settings.selector is not None:  # it chooses among a row's images together
+        if encoder.are_encoded_together(items, settings):
             keys = [(*keys, *(batch.prompts.placeholders.sum(1).tolist() if batch.prompts else ()))]
         found = {key: entry for key in keys if (entry := self._get(key, settings.attention_stats)) is not None}
         if not found and len({*keys}) == len(keys):

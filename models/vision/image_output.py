@@ -22,7 +22,7 @@ class MediaMismatchError(ValueError):
 
 @dataclass
 class _ImageFields(BaseModelOutputWithPooling):
-    shown: list[Tensor] | None = None  # (tokens,), false where the token's tile was left out
+    shown: list[Tensor] | None = None  # (tokens,), false where the token was left out
     patch_work: list[Tensor] | None = None  # (tokens, patches per token), as in `RowReport`
     attention_stats: list[Tensor] | None = None  # (tokens, 1 + key size), from `compute_attention_stats`
     mrope_offsets: list[Tensor] | None = None  # (tokens, 4), from `mrope_offsets_of`
@@ -47,6 +47,14 @@ class LeanImageOutput(_ImageFields):
         """The `PER_TOKEN` fields that all have."""
         names = [name for name in PER_TOKEN if all(name in output for output in outputs)]
         return cls(**{name: [part for output in outputs for part in output[name]] for name in names})
+
+
+def in_place_of(tokens: int, fields: Mapping[str, Tensor]) -> LeanImageOutput:
+    """One image's fields, for a prompt with room for more `tokens`. The last is used, since it may end the prompt."""
+    first = next(iter(fields.values()))
+    spare, fields = tokens - len(first), {**fields, "shown": first.new_ones(len(first), dtype=torch.bool)}
+    placed = {name: [own[:-1], own.new_zeros(spare, *own.shape[1:]), own[-1:]] for name, own in fields.items()}
+    return LeanImageOutput(**{name: [torch.cat(parts)] for name, parts in placed.items()})
 
 
 Masks = Mapping[str, Tensor]  # for each kind of media, its placeholders: (batch, length)

@@ -13,7 +13,7 @@ def as_patches(pixels: Tensor, patch: int) -> Tensor:
 
 
 def find_anchors(positions: Tensor) -> Tensor:
-    """From the position embeddings (side, side, hidden), mark those most unlike their neighbours: (side, side).
+    """From the position embeddings (rows, columns, hidden), mark those most unlike their neighbours.
 
     The encoder uses plain patches at these positions as attention sinks. Merging them changes every other patch.
     """
@@ -43,30 +43,30 @@ def _median(one: Tensor, two: Tensor, three: Tensor) -> Tensor:
 def find_group_ids(
     patches: Tensor, anchors: Tensor, tolerance: float | Tensor, spare_marks: bool | Tensor = True
 ) -> Tensor:
-    """For each patch of each tile, the first of its group: (tiles, side * side), as an index into its own tile.
+    """For each patch of each tile, the first of its group: (tiles, rows * columns), as an index into its own tile.
 
     Within a block of 2 x 2, a patch joins the first earlier leader that it is like. That holds for plain background,
     and for lines and edges that repeat. Anchors stay alone. With `spare_marks`, so do the neighbours of a patch that
     is like none of them: the encoder needs a glyph's surroundings to recognise it. Both settings may differ by tile,
     as tensors (tiles, 1, 1).
     """
-    tiles, side = patches.shape[:2]
-    values, odd = patches.flatten(3), side % 2
+    tiles, rows, columns = patches.shape[:3]
+    values, to_even = patches.flatten(3), (0, columns % 2, 0, rows % 2)
     limit = tolerance * values.shape[-1] ** 0.5  # on the norm of a difference, and so on its root mean square
-    free = _corners(pad(~(anchors | _near_marks(values, limit) & spare_marks), (0, odd, 0, odd)))
-    pixels = _corners(pad(values, (0, 0, 0, odd, 0, odd)) if odd else values)
-    own = _corners(pad(torch.arange(side * side, device=patches.device).view(1, side, side), (0, odd, 0, odd)))
+    free = _corners(pad(~(anchors | _near_marks(values, limit) & spare_marks), to_even))
+    pixels = _corners(pad(values, (0, 0, *to_even)) if any(to_even) else values)
+    own = _corners(pad(torch.arange(rows * columns, device=patches.device).view(1, rows, columns), to_even))
     group_ids = [corner.expand(tiles, -1, -1) for corner in own]
     for late in range(1, 4):
         for early in reversed(range(late)):
             joins = _alike(pixels[late], pixels[early], limit) & free[late] & free[early]
             group_ids[late] = own[early].where(joins & (group_ids[early] == own[early]), group_ids[late])
     by_block = torch.stack(group_ids, dim=3).unflatten(3, (2, 2))
-    return by_block.transpose(2, 3).reshape(tiles, side + odd, -1)[:, :side, :side].flatten(1)
+    return by_block.transpose(2, 3).reshape(tiles, rows + rows % 2, -1)[:, :rows, :columns].flatten(1)
 
 
 def _corners(values: Tensor) -> list[Tensor]:
-    """Of (tiles, side, side, ...), the four patches of each block of 2 x 2, in reading order."""
+    """Of (tiles, rows, columns, ...), the four patches of each block of 2 x 2, in reading order."""
     halves = values.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).unbind(2)
     return [corner for half in halves for corner in half.unbind(3)]
 
@@ -76,8 +76,13 @@ def _alike(one: Tensor, other: Tensor, limit: float | Tensor) -> Tensor:
 
 
 def _near_marks(values: Tensor, limit: float | Tensor) -> Tensor:
-    """The patches that are like none of their four neighbours, and those neighbours: (tiles, side, side)."""
+    """The patches that are like none of their four neighbours, and those neighbours: (tiles, rows, columns)."""
     down, right = _alike(values[:, 1:], values[:, :-1], limit), _alike(values[:, :, 1:], values[:, :, :-1], limit)
     marks = ~(pad(down, (0, 0, 0, 1)) | pad(down, (0, 0, 1, 0)) | pad(right, (0, 1)) | pad(right, (1, 0)))
+    return with_neighbours(marks)
+
+
+def with_neighbours(marks: Tensor) -> Tensor:
+    """Also mark the four neighbours of each marked patch, in (tiles, rows, columns)."""
     around = pad(marks, (1, 1, 1, 1))
     return marks | around[:, :-2, 1:-1] | around[:, 2:, 1:-1] | around[:, 1:-1, :-2] | around[:, 1:-1, 2:]

@@ -97,7 +97,7 @@ def joined(tiles: Tensor, grid: Grid) -> Tensor:
 
 def cut_into(images: Tensor, grid: Grid, edge: int) -> Tensor:
     """Scale (images, channels, height, width) to a grid, and give (images, tiles, channels, edge, edge)."""
-    scaled = _resized(images, grid[0] * edge, grid[1] * edge).to(images.dtype)
+    scaled = resized(images, grid[0] * edge, grid[1] * edge).to(images.dtype)
     return scaled.reshape(len(images), -1, grid[0], edge, grid[1], edge).permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
 
 
@@ -141,7 +141,7 @@ def background_share(overviews: Tensor) -> Tensor:
     return (from_usual < BACKGROUND_SPREAD).float().mean(1, keepdim=True)
 
 
-def _resized(images: Tensor, height: int, width: int) -> Tensor:
+def resized(images: Tensor, height: int, width: int) -> Tensor:
     """Filtered as the processor does it. The overshoot at edges is cut off."""
     images = images.float()
     limits = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)

@@ -11,6 +11,13 @@ from ...processors.checks import require_count, require_known, require_share
 # Answer files and work folders name settings by a digest, which an unused field beyond these must not change.
 ALWAYS_STORED = ("tiles", "detail_loss", "merge_below", "merge_scenes_below")
 
+# The fields that a kind of vision encoder follows.
+PATCH_FIELDS = ("detail_loss", "merge_below", "merge_tiles_below", "lossless")
+ANYRES_FIELDS = ("tiles", *PATCH_FIELDS)
+TILE_FIELDS = (*ANYRES_FIELDS, "merge_scenes_below", "scene_tiles", "in_processor", "reuse_below")
+PIXELPRUNE_FIELDS = ("pixelprune", "pixelprune_threshold")
+QWEN_FIELDS = (*PIXELPRUNE_FIELDS, "reuse_below", "lossless")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TowerSettings:
@@ -27,6 +34,11 @@ class TowerSettings:
         merge_tiles_below: As `merge_scenes_below`, for the tiles of other images. `merge_below` is then for overviews.
         in_processor: Choose the grid from the original pixels, so that the other tiles are never made. The engine and
             a converted repository's `AutoProcessor` then do so. Given the stock processor's tiles, the model chooses.
+        pixelprune: Leave out the cells that their neighbours predict, as the method `PixelPrune` does.
+        pixelprune_threshold: Its `threshold`.
+        reuse_below: In a video, a patch is computed again only if it or a neighbour differs by at least this from when
+            it was last computed. The units are those of `merge_below`.
+        lossless: Skip the work that cannot change the features, such as unread layers and repeated frames.
     """
 
     tiles: int | None = None
@@ -36,20 +48,52 @@ class TowerSettings:
     scene_tiles: int | None = None
     merge_tiles_below: float = 0.0
     in_processor: bool = False
+    pixelprune: bool = False
+    pixelprune_threshold: float = 0.0
+    reuse_below: float = 0.0
+    lossless: bool = False
 
     def __post_init__(self) -> None:
         if self.tiles is not None:
             require_count("tiles", self.tiles)
         if self.scene_tiles is not None:
             require_count("scene_tiles", self.scene_tiles, least=2)
-        if not isinstance(self.in_processor, bool):
-            raise ValueError(f"in_processor must be true or false; got {self.in_processor!r}.")
-        for name in ("detail_loss", "merge_below", "merge_scenes_below", "merge_tiles_below"):
-            require_share(name, getattr(self, name))
-            object.__setattr__(self, name, float(getattr(self, name)))
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool and not isinstance(value, bool):
+                raise ValueError(f"{field.name} must be true or false; got {value!r}.")
+            if field.type is float:
+                require_share(field.name, value)
+                object.__setattr__(self, field.name, float(value))
+        if self.pixelprune_threshold and not self.pixelprune:
+            raise ValueError("pixelprune_threshold does nothing by itself. Also set pixelprune to true.")
+
+    @property
+    def reuses(self) -> bool:
+        return bool(self.reuse_below or self.lossless)
+
+    @property
+    def merges(self) -> bool:
+        return bool(self.merge_below or self.merge_scenes_below or self.merge_tiles_below)
 
     def to_dict(self) -> dict[str, object]:
         return {name: value for name, value in asdict(self).items() if value or name in ALWAYS_STORED}
+
+
+class FamilyTraits(NamedTuple):
+    """What settings must know of a family of models."""
+
+    model_type: str
+    tiled: bool  # whether it has SmolVLM's tiles
+    tower_fields: tuple[str, ...]  # those of `TowerSettings` that its vision encoder follows
+
+    def require_support(self, tower: TowerSettings) -> None:
+        unknown = [name for name, value in asdict(tower).items() if value and name not in self.tower_fields]
+        if unknown and self.tower_fields:
+            raise ValueError(
+                f"The vision encoder of a {self.model_type} model cannot follow the tower setting {unknown[0]}. "
+                f"Leave it out, or use one of: {', '.join(self.tower_fields)}."
+            )
 
 
 def read_tower(tower: object) -> TowerSettings | None:

@@ -121,6 +121,10 @@ class VisionEncoder(PreTrainedModel):
         """A batch's images or videos, one by one."""
         return [media.item(index, pixels) for index, pixels in enumerate(media.pixels.split(1))]
 
+    def are_encoded_together(self, items: Sequence[MediaInput], settings: EncoderSettings) -> bool:
+        """Whether an item's features depend on the others. A selector chooses among all of a row's images."""
+        return settings.selector is not None
+
     def token_counts(self, items: Sequence[MediaInput], output: LeanImageOutput) -> list[int]:
         """How many of the output's tokens belong to each item."""
         return [part.shape[:-1].numel() for part in output.pooler_output]

@@ -110,11 +110,11 @@ def test_a_stream_gives_the_answer_in_pieces_and_returns_the_reply(engine):
 
 
 def test_closing_a_stream_stops_the_model_and_its_errors_reach_the_reader(engine):
-    steps, threads = [], threading.active_count()
+    steps, threads = [], {*threading.enumerate()}
     stream = engine.stream(asking(0), max_new_tokens=1500, logits_processor=[lambda _, row: steps.append(1) or row])
     next(stream)
     stream.close()
-    assert (len(steps) < 1500, threading.active_count()) == (True, threads)
+    assert (len(steps) < 1500, {*threading.enumerate()} - threads) == (True, set())
     with pytest.raises(ValueError, match="max_new_tokens"):
         list(engine.stream(asking(0), max_new_tokens=-1))
 

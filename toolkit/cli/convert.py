@@ -12,7 +12,7 @@ from leanvlm.conversions.sources import require_outside
 
 from ..loader import at_revision
 from .command_flags import ASSEMBLING, CONVERTING
-from .loading_flags import pruning_choice
+from .loading_flags import advise_tuning, pruning_choice
 from .terminal import emit, one_line, say
 
 
@@ -35,6 +35,7 @@ def run(arguments: Namespace) -> None:
         out = convert(source, arguments.out, settings, force=arguments.force, **options)
         if NOT_FOR_RETRIEVAL in read_card(out).text:
             say(NOT_FOR_RETRIEVAL)
+    advise_tuning(settings)
     result = {"out": str(out), "pruning": settings.to_dict()}
     if arguments.push is not None:
         result["pushed"] = push(out, arguments.push, public=arguments.public, force=arguments.force)

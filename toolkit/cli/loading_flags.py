@@ -6,13 +6,16 @@ from typing import Any
 
 from leanvlm.conversions.hub_source import Source
 from leanvlm.conversions.loading import load_config
+from leanvlm.models.pruning.auto_recipe import lacks_evidence
 from leanvlm.models.pruning.methods import Pruning
+from leanvlm.models.pruning.settings import PruningSettings
 from leanvlm.processors.media.input_limits import DEFAULT_LIMITS, Limits
 
 from ..engine import Engine
 from ..loader import SPEED_OPTIONS, STRATEGIES, Loader, at_revision
 from ..processes import ALONE, ProcessGroup
 from ..pruning_files import BUDGETS, PruningChoice
+from .terminal import say
 
 
 def chosen_source(arguments: Namespace) -> Source:
@@ -47,7 +50,17 @@ def chosen_engine(arguments: Namespace, processes: ProcessGroup = ALONE, pruning
         pruning = choice.one(config)
         if vars(arguments).get("quantize", "none") is None and choice.leaves_it_to_auto(config):
             loader.prefer_int8(config)
+        if choice.leaves_it_to_auto(config) and processes.leads:
+            advise_tuning(pruning)
     return Engine(source, pruning, limits=chosen_limits(arguments), lazy=True, loader=loader, **named)
+
+
+def advise_tuning(settings: PruningSettings) -> None:
+    if lacks_evidence(settings):
+        say(
+            "No recipe has evidence for this family, so auto takes only the savings that lose nothing. "
+            "For more, run leanvlm tune on some of your own questions."
+        )
 
 
 def pruning_choice(arguments: Namespace) -> PruningChoice:

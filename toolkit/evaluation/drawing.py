@@ -83,6 +83,7 @@ def _tiles(view: View) -> str:
 
 def _patch_fates(view: View, visual: Tensor, patch_work: Tensor) -> Tensor:
     work = patch_work.cpu()[torch.searchsorted(visual.cpu(), view.columns)]
+    work = work.masked_fill(view.columns[..., None] == NO_TOKEN, 0)
     work = work.unflatten(-1, (isqrt(work.shape[-1]), -1)).transpose(2, 3).flatten(3, 4).flatten(1, 2)
     return torch.where(work == 1, KEPT, torch.where(work > 0, MERGED, SKIPPED))
 

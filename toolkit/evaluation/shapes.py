@@ -12,6 +12,7 @@ from leanvlm.models.families import find_family
 from leanvlm.models.idefics3.configuration_idefics3 import LeanIdefics3Config
 from leanvlm.models.llava.configuration_llava import LeanLlavaConfig
 from leanvlm.models.megrezo.configuration_megrezo import MegrezOConfig
+from leanvlm.models.qwen3_vl.configuration_qwen3_vl import LeanQwen3VLConfig
 
 from ..files import Json
 
@@ -66,13 +67,34 @@ class SmolVLMShape(NamedTuple):
         return LeanIdefics3Config(**parts, dtype=torch.bfloat16, pruning={"method": "auto"})
 
 
-SHAPES: dict[str, Shape | MegrezShape | SmolVLMShape] = {
+class Qwen3VLShape(NamedTuple):
+    """Qwen3-VL-2B by default: a token for every 32 x 32 pixels. It runs `auto`."""
+
+    width: int = 2048
+    depth: int = 28
+    tower_width: int = 1024
+    tower_depth: int = 24
+    image_size: tuple[int, int] | None = None
+
+    def config(self) -> LeanQwen3VLConfig:
+        rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+        text = _layers(self.width, 3 * self.width, self.depth, 128, num_key_value_heads=self.width // 256, head_dim=128)
+        tower: Json = {"depth": self.tower_depth, "hidden_size": self.tower_width, "num_heads": self.tower_width // 64}
+        tower |= {"intermediate_size": 4 * self.tower_width, "out_hidden_size": self.width}
+        tower |= {"deepstack_visual_indexes": [quarter * self.tower_depth // 4 - 1 for quarter in (1, 2, 3)]}
+        parts: Json = {"text_config": text | {"vocab_size": 151936, "rope_parameters": rope}, "vision_config": tower}
+        return LeanQwen3VLConfig(**parts, tie_word_embeddings=True, dtype=torch.bfloat16, pruning={"method": "auto"})
+
+
+SHAPES: dict[str, Shape | MegrezShape | SmolVLMShape | Qwen3VLShape] = {
     "llava-1.5-7b": Shape(4096, 11008, 1024),
     "llava-1.5-narrow": Shape(1024, 2752, 256),
     "llava-1.5-tiny": Shape(128, 128, 64),
     "megrez-3b": MegrezShape(),
     "smolvlm-256m": SmolVLMShape(),
     "smolvlm-tiny": SmolVLMShape(192, 2, 64, 1),
+    "qwen3-vl-2b": Qwen3VLShape(),
+    "qwen3-vl-tiny": Qwen3VLShape(256, 4, 64, 4),
 }
 
 
@@ -81,6 +103,7 @@ def random_model(config: PrunedConfigMixin, device: torch.device, dtype: torch.d
     """Weights are slices of one seeded pool, since drawing seven billion numbers would take minutes."""
     with no_init_weights(), device:
         model = find_family(config.model_type).model._from_config(config, dtype=dtype)
+    model.tie_weights()
     generator = torch.Generator().manual_seed(0)
     pool = (0.02 * torch.randn(2 * POOL_SIZE, generator=generator)).to(device, dtype)
     for name, weight in model.named_parameters():

@@ -33,6 +33,8 @@ def synthetic_workload(config: PrunedConfigMixin, image: Image, pruning: Pruning
         return _megrez_workload(config, image)
     if config.tiled:
         return _smolvlm_workload(config, image, pruning)
+    if config.uses_mrope:
+        return _qwen_workload(config, image)
     edge = config.vision_config.image_size
     image_processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": edge}, crop_size=edge)
     visual = torch.full((config.image_seq_length,), config.image_token_id)
@@ -91,6 +93,30 @@ def _smolvlm_workload(config: PrunedConfigMixin, image: Image, pruning: PruningS
     processor = processor_for(Idefics3Processor(images, tokenizer, per_tile), config, pruning)
     options = {"padding": True, "padding_side": "left", "return_tensors": "pt"}
     return lambda rows: processor([[image]] * len(rows), _prompts(rows, "<image>"), **options)
+
+
+def _qwen_workload(config: PrunedConfigMixin, image: Image) -> Workload:
+    """The real image processor, with Qwen3-VL's settings."""
+    vision, halves = config.vision_config, [0.5] * 3
+    size = {"shortest_edge": 256**2, "longest_edge": 4096**2}  # they count pixels
+    images = transformers.Qwen2VLImageProcessorPil(
+        size=size, patch_size=vision.patch_size, image_mean=halves, image_std=halves
+    )
+
+    def prepare(rows: Sequence[int]) -> BatchFeature:
+        pixels = images([image] * len(rows), return_tensors="pt")
+        count = len(pixels["pixel_values"]) // len(rows) // vision.spatial_merge_size**2
+        visual = torch.tensor(
+            [config.vision_start_token_id, *[config.image_token_id] * count, config.vision_end_token_id]
+        )
+        texts = [_random_text(row, 3, WORDS) for row in rows]
+        ids = pad_sequence(
+            [torch.cat([one[:BEFORE_IMAGE], visual, one[BEFORE_IMAGE:]]) for one in texts], True, 0, "left"
+        )
+        masks = {"attention_mask": (ids != 0).long(), "mm_token_type_ids": (ids == config.image_token_id).long()}
+        return BatchFeature({"input_ids": ids, **masks, **pixels})
+
+    return prepare
 
 
 def visual_tokens(config: PrunedConfigMixin, inputs: BatchFeature) -> torch.Tensor:

@@ -1,19 +1,21 @@
 """Attention within each tile, when the tiles hold different numbers of groups of patches."""
 
+from collections.abc import Callable
 from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
-from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionAttention
+from torch.nn.functional import pad
 
 from ..batching import length_mask, send
 
 LENGTHS = 4  # to which an accelerator's tiles are padded: cuDNN makes a new plan for every shape that it meets
 ALIGNMENT = 16  # CUDA's memory-efficient kernel wants each row of the bias to start at a multiple of this
 CPU_KEYS = 32  # in bfloat16, a CPU's kernel is up to twice as fast on a multiple of this many keys
+
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # SDPA of queries, keys, values and a bias
 
 
 class TileBatches(NamedTuple):
@@ -42,33 +44,18 @@ class TileBatches(NamedTuple):
         first_slots = np.unique(in_slots, return_index=True)[1][-len(sizes) :]
         return cls(biases, send(in_slots.clip(min=0), like.device), send(first_slots, like.device))
 
+    def attend(self, attend: Attend, *projected: Tensor) -> Tensor:
+        """The queries, keys, values and the result are (groups, heads, head_dim)."""
+        if self.gather is not None:
+            projected = tuple(states.index_select(0, self.gather.to(states.device)) for states in projected)
+        parts = [states.split([bias.numel() for bias in self.biases]) for states in projected]
+        mixed = torch.cat([_attend_batch(attend, *batch) for batch in zip(self.biases, *parts, strict=True)])
+        return mixed if self.scatter is None else mixed.index_select(0, self.scatter.to(mixed.device))
 
-class GroupAttention(Idefics3VisionAttention):
-    """Given `tile_batches`, the input is the groups of some tiles in a row, and each tile sees only itself."""
 
-    def forward(
-        self,
-        hidden_states: Tensor,
-        attention_mask: Tensor | None = None,
-        tile_batches: TileBatches | None = None,
-        **kwargs: object,
-    ) -> tuple[Tensor, Tensor | None]:
-        if tile_batches is None:
-            return super().forward(hidden_states, attention_mask, **kwargs)
-        biases, gather, scatter = tile_batches
-        projected = [project(hidden_states) for project in (self.q_proj, self.k_proj, self.v_proj)]
-        if gather is not None:
-            projected = [states.index_select(1, gather.to(states.device)) for states in projected]
-        parts = [states.split([bias.numel() for bias in biases], dim=1) for states in projected]
-        mixed = torch.cat([*map(self._attend, biases, *parts)], dim=1)
-        return self.out_proj(mixed if scatter is None else mixed.index_select(1, scatter.to(mixed.device))), None
-
-    def _attend(self, bias: Tensor, *states: Tensor) -> Tensor:
-        """Always SDPA, which is fused too: flash attention's own kernel takes no bias."""
-        queries, keys, values = (x.view(len(bias), bias.shape[3], -1, self.head_dim).transpose(1, 2) for x in states)
-        if queries.is_cpu and queries.dtype == torch.bfloat16 and (spare := -bias.shape[3] % CPU_KEYS):
-            keys, values = (pad(x, (0, 0, 0, spare)) for x in (keys, values))
-            bias = pad(bias, (0, spare), value=-torch.inf)
-        dropout = self.dropout if self.training else 0.0
-        mixed = scaled_dot_product_attention(queries, keys, values, bias.to(queries), dropout, scale=self.scale)
-        return mixed.transpose(1, 2).reshape(states[0].shape)
+def _attend_batch(attend: Attend, bias: Tensor, *states: Tensor) -> Tensor:
+    queries, keys, values = (x.unflatten(0, (len(bias), -1)).transpose(1, 2) for x in states)
+    if queries.is_cpu and queries.dtype == torch.bfloat16 and (spare := -bias.shape[3] % CPU_KEYS):
+        keys, values = (pad(x, (0, 0, 0, spare)) for x in (keys, values))
+        bias = pad(bias, (0, spare), value=-torch.inf)
+    return attend(queries, keys, values, bias.to(queries)).transpose(1, 2).flatten(0, 1)

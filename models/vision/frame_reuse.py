@@ -1,0 +1,61 @@
+"""Video: a frame computes only the patches that changed, against the keys and values of the rest as last computed."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batching import send
+from .patch_groups import with_neighbours
+from .tile_batches import Attend
+
+CUT_SHARE = 0.75  # a frame in which more would be computed is computed whole
+
+
+@torch.no_grad()
+def find_changed(frames: Tensor, tolerance: float, anchors: Tensor | None = None) -> Tensor:
+    """From a video's patches (frames, rows, columns, values), those to compute: (frames, rows, columns).
+
+    A patch is compared with its pixels when it was last computed, so a slow change is not missed. Its neighbours are
+    computed with it, and so are the `anchors`, which hold what the encoder knows of the whole frame. Without a
+    `tolerance`, only a frame that repeats the one before is left out.
+    """
+    first, *later = frames
+    changed, reference = [torch.ones_like(first[..., 0], dtype=torch.bool)], first
+    for frame in later:
+        if tolerance:
+            own = with_neighbours(((frame - reference).float().square().mean(2) >= tolerance**2)[None])[0]
+            own = own if anchors is None else own | anchors & own.any()
+            changed.append(own | (own.float().mean() > CUT_SHARE))
+        else:
+            changed.append((frame != reference).any().expand(frame.shape[:2]))
+        reference = frame.where(changed[-1][..., None], reference)
+    return torch.stack(changed)
+
+
+def last_computed(changed: np.ndarray) -> np.ndarray:
+    """For each patch of (frames, patches), the flat index of the patch that stands for it."""
+    return np.maximum.accumulate(np.arange(changed.size).reshape(changed.shape) * changed, axis=0)
+
+
+class FrameBatches(NamedTuple):
+    """The calls of attention that cover some frames, or their windows. The tokens stand frame by frame."""
+
+    queries: Sequence[int]  # how many tokens each computes
+    keys: Sequence[Tensor]  # the token that stands for each of its patches
+
+    @classmethod
+    def plan(cls, queries: Sequence[int], keys: Sequence[np.ndarray], device: torch.device) -> "FrameBatches":
+        counts, indices = zip(*((n, own) for n, own in zip(queries, keys, strict=True) if n), strict=True)
+        return cls([*map(int, counts)], send(np.concatenate(indices), device).split([*map(len, indices)]))
+
+    def attend(self, attend: Attend, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """All are (tokens, heads, head_dim)."""
+        mixed = []
+        for own, indices in zip(queries.split(self.queries), self.keys, strict=True):
+            seen = own, *(part.index_select(0, indices.to(part.device)) for part in (keys, values))
+            asked, stored_keys, stored_values = (part.transpose(0, 1)[None] for part in seen)
+            mixed.append(attend(asked, stored_keys, stored_values, None)[0].transpose(0, 1))
+        return torch.cat(mixed)
