@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -145,7 +145,7 @@ class TileEncoder:
         tower = self.tower
         own = [tower.merge_scenes_below if image.is_scene else tower.merge_tiles_below for image in images]
         by_tile = np.concatenate([[one] * (len(image.tiles) - 1) + [0] for one, image in zip(own, images, strict=True)])
-        patches = as_patches(tiles.detach(), self.vision_model.config.patch_size)
+        patches = as_patches(tiles.detach(), cast(int, self.vision_model.config.patch_size))
         group_ids = plan_groups(patches, anchors, by_tile, tower)
         if not any(continues):
             return group_ids

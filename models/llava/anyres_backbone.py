@@ -9,7 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
 
 from ..common.stock_likeness import NewlineStaysInMemory, in_memory
-from ..vision.group_layers import GROUP_LAYERS, build_group_layers
+from ..vision.group_layers import build_group_layers, has_group_layers
 from ..vision.image_output import LeanImageOutput, in_place_of
 from ..vision.tower_settings import EncoderSettings, TowerSettings
 from ..vision.vision_encoder import NO_TOKEN, STOCK_ENCODER, MediaInput, TokenMap
@@ -22,7 +22,7 @@ class AnyResBackbone(NewlineStaysInMemory, LlavaBackbone):
 
     def build(self, config: PreTrainedConfig, projector_class: type) -> None:
         super().build(config, projector_class)
-        if self.config.vision_config.model_type in GROUP_LAYERS:
+        if has_group_layers(self.config.vision_config):
             build_group_layers(self.vision_tower)
         width, self.vocab_size = config.text_config.hidden_size, config.text_config.vocab_size
         self.image_newline = nn.Parameter(torch.randn(width, dtype=self.dtype) * width**-0.5)

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from math import prod
+from math import isqrt, prod
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import CLIPVisionModel, PreTrainedConfig
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from transformers.models.llava_next.modeling_llava_next import get_anyres_image_grid_shape, unpad_image
 
@@ -99,12 +100,12 @@ def find_padding(image: MediaInput, config: PreTrainedConfig) -> np.ndarray:
 
 
 def encode_tiles(
-    tower: PreTrainedModel, tiles: Tensor, padding: np.ndarray | None, depths: Collection[int], settings: TowerSettings
+    tower: CLIPVisionModel, tiles: Tensor, padding: np.ndarray | None, depths: Collection[int], settings: TowerSettings
 ) -> PatchStates:
     """An image's tiles with their `padding`, or else a video's frames. A class token comes first, as in the tower."""
-    vision, tiles = tower.config, tiles.to(tower.dtype)
-    side, has_class_token = vision.image_size // vision.patch_size, int(hasattr(tower.embeddings, "class_embedding"))
-    patches, anchors = as_patches(tiles.detach(), vision.patch_size), None
+    tiles, side = tiles.to(tower.dtype), isqrt(tower.embeddings.num_patches)
+    has_class_token = int(hasattr(tower.embeddings, "class_embedding"))
+    patches, anchors = as_patches(tiles.detach(), cast(int, tower.config.patch_size)), None
     if settings.merges or settings.reuse_below:
         with torch.no_grad():
             table = tower.embeddings.position_embedding(torch.arange(side**2, device=tiles.device) + has_class_token)
@@ -130,4 +131,4 @@ def _without_padding(group_ids: Tensor, padding: np.ndarray, anchors: Tensor | N
         name = merged.int().argmax(1, keepdim=True)
         alone = torch.arange(padding.shape[1], device=group_ids.device)
         group_ids = name.where(merged, alone.where(merged.gather(1, group_ids), group_ids))
-    return group_ids.masked_fill(send(padding.all(1, keepdims=True), group_ids.device), NOT_COMPUTED)
+    return group_ids.masked_fill(send(padding.min(1, keepdims=True), group_ids.device), NOT_COMPUTED)

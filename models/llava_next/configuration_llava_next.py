@@ -4,7 +4,7 @@ from transformers import LlavaNextConfig
 
 from ..common.configuration_pruned import PrunedConfigMixin, auto_names
 from ..llama.modeling_llama import DECODERS
-from ..vision.group_layers import GROUP_LAYERS
+from ..vision.group_layers import has_group_layers
 from ..vision.tower_settings import ANYRES_FIELDS
 
 
@@ -19,4 +19,4 @@ class LeanLlavaNextConfig(PrunedConfigMixin, LlavaNextConfig):
 
     @property
     def tower_fields(self) -> tuple[str, ...]:
-        return ANYRES_FIELDS if self.vision_config.model_type in GROUP_LAYERS else ()
+        return ANYRES_FIELDS if has_group_layers(self.vision_config) else ()

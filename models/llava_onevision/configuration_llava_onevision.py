@@ -4,7 +4,7 @@ from transformers import LlavaOnevisionConfig
 
 from ..common.configuration_pruned import PrunedConfigMixin, auto_names
 from ..llama.modeling_llama import DECODERS
-from ..vision.group_layers import GROUP_LAYERS
+from ..vision.group_layers import has_group_layers
 from ..vision.tower_settings import ANYRES_FIELDS
 
 
@@ -22,4 +22,4 @@ class LeanLlavaOnevisionConfig(PrunedConfigMixin, LlavaOnevisionConfig):
 
     @property
     def tower_fields(self) -> tuple[str, ...]:
-        return (*ANYRES_FIELDS, "reuse_below") if self.vision_config.model_type in GROUP_LAYERS else ()
+        return (*ANYRES_FIELDS, "reuse_below") if has_group_layers(self.vision_config) else ()

@@ -4,6 +4,7 @@ None of them computes padding, so no piece or clip depends on its neighbours.
 """
 
 from math import isqrt
+from typing import cast
 
 import torch
 from einops import rearrange, reduce
@@ -54,6 +55,8 @@ class StripEmbeddings(SiglipVisionEmbeddings):
 class StripTower(SiglipVisionModel):
     """SigLIP on pieces of one size, each a strip of patches with values from 0 to 255."""
 
+    embeddings: StripEmbeddings
+
     def __init__(self, config: SiglipVisionConfig, drop_last_layer: bool = False) -> None:
         super().__init__(config)
         self.embeddings = StripEmbeddings(config)
@@ -70,7 +73,7 @@ class StripTower(SiglipVisionModel):
         self, strip: Tensor, rows: int, settings: TowerSettings
     ) -> tuple[Tensor, Tensor, Grid, Tensor]:
         """`forward` for one piece, whose grid may shrink. Also gives that grid, and the patches' work."""
-        patch, depth = self.config.patch_size, len(self.encoder.layers)
+        patch, depth = cast(int, self.config.patch_size), len(self.encoder.layers)
         image = rearrange(strip.float(), "rgb y (rows columns x) -> rgb (rows y) (columns x)", rows=rows, x=patch)
         image = with_fewest_patches(image, patch, settings.detail_loss)
         grid = image.shape[1] // patch, image.shape[2] // patch

@@ -1,13 +1,14 @@
 """Qwen-VL's vision encoders on a part of their cells. A cell is the square of patches that becomes one token."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
-from transformers import PreTrainedModel, vision_utils
+from transformers import vision_utils
 from transformers.models.qwen2_vl.modeling_qwen2_vl import apply_rotary_pos_emb_vision
 
 from ..batching import beside_position_embeddings, own_precision, send
@@ -22,6 +23,23 @@ CLIP_RANGE, LATER_RANGE = 3.7, 2.0
 Rotation = tuple[Tensor, ...]  # RoPE's cosines and sines
 
 
+class QwenTower(Protocol):
+    """The stock vision encoders. Only Qwen2.5-VL's has windows, and only later ones learnt positions and deepstack."""
+
+    spatial_merge_size: int
+    patch_size: int
+    window_size: int
+    num_grid_per_side: int
+    interpolation_mode: str
+    interpolation_align_corners: bool
+    patch_embed: nn.Module
+    pos_embed: nn.Embedding
+    rotary_pos_emb: Callable[[Tensor, Tensor], Rotation]
+    blocks: Sequence[nn.Module]
+    merger: nn.Module
+    deepstack_merger_list: Sequence[nn.Module]
+
+
 class Cells(NamedTuple):
     """The cells of all of a call's images or videos, in the processor's order."""
 
@@ -34,7 +52,7 @@ class Cells(NamedTuple):
 
 
 def encode_cells(
-    tower: PreTrainedModel,
+    tower: QwenTower,
     pixels: Tensor,
     grids: Tensor,
     is_video: bool,
@@ -75,7 +93,7 @@ def encode_cells(
     return LeanImageOutput(**{name: [*own.split(sizes)] for name, own in fields.items()})
 
 
-def _choose(tower: PreTrainedModel, pixels: Tensor, grids: Tensor, is_video: bool, settings: TowerSettings) -> Cells:
+def _choose(tower: QwenTower, pixels: Tensor, grids: Tensor, is_video: bool, settings: TowerSettings) -> Cells:
     """One host-device sync."""
     merge, masks = tower.spatial_merge_size, []
     tolerance = settings.pixelprune_threshold * (LATER_RANGE if hasattr(tower, "pos_embed") else CLIP_RANGE)
@@ -97,7 +115,7 @@ def _choose(tower: PreTrainedModel, pixels: Tensor, grids: Tensor, is_video: boo
     )
 
 
-def _segments(tower: PreTrainedModel, grids: Tensor) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
+def _segments(tower: QwenTower, grids: Tensor) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
     """The cells in the order in which the encoder holds them, and that order cut into windows and into frames."""
     merge = tower.spatial_merge_size
     frame_ends = vision_utils.get_vision_cu_seqlens(grids).numpy() // merge**2
@@ -112,12 +130,12 @@ def _patches_of(cells: np.ndarray, per_cell: int) -> np.ndarray:
     return (cells[:, None] * per_cell + np.arange(per_cell)).ravel()
 
 
-def _embed(tower: PreTrainedModel, pixels: Tensor, grids: Tensor, patches: np.ndarray) -> tuple[Tensor, Rotation]:
+def _embed(tower: QwenTower, pixels: Tensor, grids: Tensor, patches: np.ndarray) -> tuple[Tensor, Rotation]:
     """Each patch keeps the position that it has in the whole image."""
     merge, states = tower.spatial_merge_size, tower.patch_embed(pixels[send(patches, pixels.device)])
     if hasattr(tower, "pos_embed"):
         corners, weights = (
-            beside_position_embeddings(part[patches].to(states.device), tower)
+            beside_position_embeddings(part[patches].to(states.device), cast(nn.Module, tower))
             for part in vision_utils.get_vision_interpolation_indices_and_weights(
                 grids, tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners, merge
             )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +40,7 @@ class PatchEmbeddings(Siglip2VisionEmbeddings):
 
 
 class SmallVLMTower(Siglip2VisionModel):
+    embeddings: PatchEmbeddings
     _no_split_modules = ["PatchEmbeddings", *Siglip2VisionModel._no_split_modules]
 
     def __init__(self, config: Siglip2VisionConfig) -> None:
@@ -49,7 +50,7 @@ class SmallVLMTower(Siglip2VisionModel):
 
     def run_with_savings(self, image: Tensor, settings: TowerSettings) -> tuple[Tensor, Tensor, Tensor]:
         """For (3, height, width), which may shrink: the output, the last layer's input, and the patches' work."""
-        patch, depth = self.config.patch_size, len(self.encoder.layers)
+        patch, depth = cast(int, self.config.patch_size), len(self.encoder.layers)
         image = with_fewest_patches(image, patch, settings.detail_loss)
         patches = image.unfold(1, patch, patch).unfold(2, patch, patch).permute(1, 2, 3, 4, 0)
         shapes = torch.tensor([patches.shape[:2]], device=image.device)

@@ -98,6 +98,10 @@ GROUP_LAYERS: dict[str, type[nn.Module]] = {
 }
 
 
+def has_group_layers(config: object) -> bool:
+    return isinstance(config, PreTrainedConfig) and config.model_type in GROUP_LAYERS
+
+
 def build_group_layers(tower: PreTrainedModel) -> None:
     """The last step of building a stock tower."""
     layer_class = GROUP_LAYERS[tower.config.model_type]
