@@ -152,7 +152,7 @@ def own_or_auto(config: PreTrainedConfig) -> Pruning:
 
 
 def load_processor(source: Source, **kwargs: object) -> Any:
-    """The checkpoint's usual processor. Where torchvision is missing, one that takes images but no video.
+    """The checkpoint's usual processor. It takes video without torchvision too.
 
     `kwargs`, such as `revision`, `token` and `cache_dir`, go to `from_pretrained`.
     """

@@ -1,17 +1,21 @@
-"""Loading a checkpoint's processor even without torchvision, which only the video processor needs."""
+"""Loading a checkpoint's processor with the packages that are installed."""
 
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import transformers
 from transformers import AutoProcessor, BatchFeature, ProcessorMixin
+from transformers.utils import is_torchvision_available
 
 VIDEO_EXTRA = "pip install av torchvision num2words"
 FOR_IMAGES = {  # a family's stock `model_type` -> the processor that writes its image prompts
+    "internvl": "InternVLProcessor",
     "llava_onevision": "LlavaOnevisionProcessor",
+    "qwen2_vl": "Qwen2VLProcessor",
     "qwen2_5_vl": "Qwen2_5_VLProcessor",
     "qwen3_vl": "Qwen3VLProcessor",
+    "qwen3_vl_moe": "Qwen3VLProcessor",
+    "qwen3_5": "Qwen3VLProcessor",
     "smolvlm": "Idefics3Processor",  # SmolVLM2's own requires video support, and writes the same prompts
 }
 
@@ -42,7 +46,14 @@ def packages_for_video(model_type: str) -> tuple[str, ...]:
 
 
 def processor_class(model_type: str) -> type[ProcessorMixin | AutoProcessor]:
-    """The class that loads this family's processor with the packages that are installed."""
-    if all(map(find_spec, packages_for_video(model_type))):
+    """The class that loads this family's processor. It takes no video only if ours cannot build on transformers'."""
+    family = model_type.removeprefix("lean_")
+    if family not in FOR_IMAGES or (is_torchvision_available() and family != "smolvlm"):
         return AutoProcessor
-    return images_only(model_type.removeprefix("lean_"))
+    try:
+        from ..processors import processing_smolvlm, stock_processors
+    except ImportError:  # some of transformers' modules for video import torchvision, and later ones all may
+        return images_only(family)
+    if family == "smolvlm":
+        return processing_smolvlm.SmolVLMProcessor
+    return getattr(stock_processors, FOR_IMAGES[family])

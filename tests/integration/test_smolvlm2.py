@@ -1,7 +1,5 @@
 """The real SmolVLM2-256M-Video-Instruct, downloaded from the Hub on first use."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 from PIL import Image
@@ -29,7 +27,6 @@ def test_it_equals_the_stock_model_and_answers_when_pruned():
     assert outputs.pruning[0].tower_keep < 0.7
 
 
-@pytest.mark.skipif(not (find_spec("torchvision") and find_spec("num2words")), reason="needs the extra for video")
 def test_it_watches_a_video(tmp_path, capfd):
     image, film = Image.open(SAMPLE_IMAGE).convert("RGB"), str(tmp_path / "a.gif")
     image.save(film, save_all=True, append_images=[image.rotate(turn) for turn in (2, 4, 6)], duration=1000)

@@ -1,4 +1,4 @@
-"""Handing videos to a processor. The stock ones need torchvision, so a stand-in shows LLaVA the frames as images."""
+"""Handing videos to a processor. A stand-in records them, and shows LLaVA the frames as images."""
 
 import json
 from io import StringIO

@@ -1,9 +1,8 @@
-"""Video through each family's own processor. SmolVLM2's is run with real weights, in the integration tests."""
+"""Video through each family's own processor."""
 
 import json
 
 import pytest
-from transformers import AutoProcessor
 
 import leanvlm
 from tests.processors.films import film
@@ -11,13 +10,13 @@ from tests.toolkit.requesting import batch_command, model_flags, picture, read_l
 from tests.toy_families import only_on
 from tests.toys import answer_text
 
-pytest.importorskip("torchvision", reason="needs the extra for video")
-pytestmark = [pytest.mark.usefixtures("here"), only_on("llava_onevision", "qwen2_5_vl", "qwen3_vl")]
+pytestmark = [pytest.mark.usefixtures("here"), only_on("llava_onevision", "smolvlm", "qwen2_5_vl", "qwen3_vl")]
 
 
 def test_unpruned_it_is_the_stock_answer(cli, toy, checkpoint):
-    video, processor = leanvlm.read_video(film("a.mp4"), 4), AutoProcessor.from_pretrained(checkpoint)
-    text = f"w10 {toy.video_token} w20 w11"
+    video, processor = leanvlm.read_video(film("a.mp4"), 4), leanvlm.load_processor(checkpoint)
+    chat = [{"role": "user", "content": [{"type": "video"}, {"type": "text", "text": "w20"}]}]
+    text = processor.apply_chat_template(chat, add_generation_prompt=True)
     inputs = processor(
         text=text, videos=[video.frames], video_metadata=[video.metadata], do_sample_frames=False, return_tensors="pt"
     )
