@@ -9,17 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import vision_utils
+from transformers.activations import GELUTanh
 from transformers.models.qwen2_vl.modeling_qwen2_vl import apply_rotary_pos_emb_vision
 
 from ..batching import beside_position_embeddings, own_precision, send
 from ..vision.attention_stats import attention_received
 from ..vision.frame_reuse import FrameBatches, find_changed, last_computed
+from ..vision.group_layers import fast_gelu
 from ..vision.image_output import LeanImageOutput
 from ..vision.predictive_coding import find_unpredicted
 from ..vision.tower_settings import EncoderSettings, TowerSettings
 
 # From black to white in `pixel_values`. Qwen2-VL and Qwen2.5-VL normalize as CLIP does, and later ones to -1 and 1.
 CLIP_RANGE, LATER_RANGE = 3.7, 2.0
+CPU_PATCHES = 1024  # at once
 Rotation = tuple[Tensor, ...]  # RoPE's cosines and sines
 
 
@@ -164,12 +167,20 @@ def _project(block: nn.Module, states: Tensor, rotation: Rotation) -> tuple[Tens
 
 
 def _run_block(block: nn.Module, states: Tensor, rotation: Rotation, plan: Tensor | FrameBatches) -> Tensor:
-    if isinstance(plan, Tensor):
+    """A CPU takes the MLP in parts that fit its cache, and without its slow kernel for GELU's tanh approximation."""
+    first_norm, attention, output, norm, mlp = map(block.get_submodule, ("norm1", "attn", "attn.proj", "norm2", "mlp"))
+    in_parts = states.is_cpu and not torch.is_grad_enabled() and isinstance(getattr(mlp, "act_fn", None), GELUTanh)
+    if isinstance(plan, FrameBatches):
+        attended = output(plan.attend(scaled_dot_product_attention, *_project(block, states, rotation)[:3]).flatten(1))
+    elif in_parts:
+        attended = attention(first_norm(states), cu_seqlens=plan, position_embeddings=rotation)
+    else:
         return block(states, cu_seqlens=plan, position_embeddings=rotation)
-    output, norm, mlp = map(block.get_submodule, ("attn.proj", "norm2", "mlp"))
-    attended = output(plan.attend(scaled_dot_product_attention, *_project(block, states, rotation)[:3]).flatten(1))
     states = states.to(attended.device) + attended
-    return states + mlp(norm(states))
+    if not (in_parts and states.is_cpu and hasattr(mlp, "linear_fc1")):
+        return states + mlp(norm(states))
+    up, down = map(mlp.get_submodule, ("linear_fc1", "linear_fc2"))
+    return torch.cat([part + down(fast_gelu(up(norm(part)))) for part in states.split(CPU_PATCHES)])
 
 
 @torch.no_grad()

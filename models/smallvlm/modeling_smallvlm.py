@@ -53,7 +53,7 @@ class SmallVLMTower(Siglip2VisionModel):
         patch, depth = cast(int, self.config.patch_size), len(self.encoder.layers)
         image = with_fewest_patches(image, patch, settings.detail_loss)
         patches = image.unfold(1, patch, patch).unfold(2, patch, patch).permute(1, 2, 3, 4, 0)
-        shapes = torch.tensor([patches.shape[:2]], device=image.device)
+        shapes = cast(torch.LongTensor, torch.tensor([patches.shape[:2]], device=image.device))
         with in_memory(self.embeddings.position_embedding):
             embedded = self.embeddings(patches.flatten(2).flatten(0, 1)[None], shapes)
             positions = self.embeddings.positions(shapes, embedded.shape[1])[0]

@@ -12,6 +12,7 @@ from .patch_groups import with_neighbours
 from .tile_batches import Attend
 
 CUT_SHARE = 0.75  # a frame in which more would be computed is computed whole
+STILL_SHARE = 0.5  # if no more of the frames change, those are all computed whole
 
 
 @torch.no_grad()
@@ -21,6 +22,8 @@ def find_changed(frames: Tensor, tolerance: float, anchors: Tensor | None = None
     A patch is compared with its pixels when it was last computed, so a slow change is not missed. Its neighbours are
     computed with it, and so are the `anchors`, which hold what the encoder knows of the whole frame. Without a
     `tolerance`, only a frame that repeats the one before is left out.
+
+    Where most frames repeat, as slides do, each of the others is a cut.
     """
     first, *later = frames
     changed, reference = [torch.ones_like(first[..., 0], dtype=torch.bool)], first
@@ -32,7 +35,9 @@ def find_changed(frames: Tensor, tolerance: float, anchors: Tensor | None = None
         else:
             changed.append((frame != reference).any().expand(frame.shape[:2]))
         reference = frame.where(changed[-1][..., None], reference)
-    return torch.stack(changed)
+    masks = torch.stack(changed)
+    is_new = masks.flatten(1).any(1)
+    return masks | (is_new & (is_new.float().mean() <= STILL_SHARE))[:, None, None]
 
 
 def last_computed(changed: np.ndarray) -> np.ndarray:

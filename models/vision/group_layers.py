@@ -1,14 +1,14 @@
 """The layers of CLIP and SigLIP, able to run on groups of patches. Without `tile_batches` they are the stock ones."""
 
 from math import pi, sqrt
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, scaled_dot_product_attention
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.activations import GELUTanh
-from transformers.models.clip.modeling_clip import CLIPAttention, CLIPEncoderLayer
+from transformers.models.clip.modeling_clip import CLIPAttention, CLIPEncoder, CLIPEncoderLayer
 from transformers.models.siglip.modeling_siglip import SiglipAttention, SiglipEncoderLayer
 from transformers.models.siglip2.modeling_siglip2 import Siglip2Attention, Siglip2EncoderLayer
 
@@ -54,10 +54,10 @@ class GroupLayerMixin:
         if not (hidden_states.is_cpu and "tile_batches" in kwargs and isinstance(self.mlp.activation_fn, GELUTanh)):
             return super().forward(hidden_states, attention_mask, **kwargs)  # type: ignore[misc]
         states = hidden_states + self.self_attn(self.layer_norm1(hidden_states), attention_mask, **kwargs)[0]
-        return states + self.mlp.fc2(_fast_gelu(self.mlp.fc1(self.layer_norm2(states))))
+        return states + self.mlp.fc2(fast_gelu(self.mlp.fc1(self.layer_norm2(states))))
 
 
-def _fast_gelu(inputs: Tensor) -> Tensor:
+def fast_gelu(inputs: Tensor) -> Tensor:
     """In bfloat16 the exact GELU, which differs by less than 0.0005. In float32 the same function, by a sigmoid."""
     if inputs.dtype == torch.bfloat16:
         return torch.ops.aten.gelu_(inputs)
@@ -105,6 +105,7 @@ def has_group_layers(config: object) -> bool:
 def build_group_layers(tower: PreTrainedModel) -> None:
     """The last step of building a stock tower."""
     layer_class = GROUP_LAYERS[tower.config.model_type]
-    tower.encoder.layers = nn.ModuleList(layer_class(tower.config) for _ in tower.encoder.layers)
-    tower._no_split_modules = {*tower._no_split_modules, layer_class.__name__}
+    encoder = cast(CLIPEncoder, tower.encoder)
+    encoder.layers = nn.ModuleList(layer_class(tower.config) for _ in encoder.layers)
+    tower._no_split_modules = {*(tower._no_split_modules or ()), layer_class.__name__}
     tower.post_init()

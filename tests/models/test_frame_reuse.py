@@ -26,9 +26,10 @@ def test_a_changed_patch_is_computed_with_its_neighbours_and_the_anchors():
 
 
 def test_a_slow_change_adds_up_and_a_cut_is_computed_whole():
-    frames = torch.zeros(7, 4, 4, 1)
-    frames[:, 0, 0, 0], frames[6, 1:3] = 0.04 * torch.arange(7), 1
-    assert [*map(len, changed_places(frames))] == [0, 0, 3, 0, 0, 16]
+    frames = torch.zeros(5, 4, 4, 1)
+    frames[:, 0, 0, 0], frames[4, 1:3] = 0.04 * torch.arange(5), 1
+    assert [*map(len, changed_places(frames))] == [0, 0, 3, 16]
+    assert [*map(len, changed_places(frames[:4]))] == [0, 0, 16]  # as on slides, half of the frames repeat
     assert [*map(len, changed_places(frames[[0, 0, 1, 1]], 0))] == [0, 16, 0]
 
 
