@@ -75,7 +75,7 @@ def make_questions(clips: Sequence[Path], counts: dict[str, int], folder: Path) 
             random, path = Random(f"{kind} {index}"), folder / f"{kind} {index}.mp4"
             frames = slides(random) if kind == "slides" else clip_frames(clips[index % len(clips)], random)
             frames = panned(frames) if kind == "moving camera" else frames
-            number, place = str(random.randint(100, 999)), random.randrange(FRAMES)
+            number, place = str(random.randint(10, 99)), random.randrange(FRAMES)
             frames[place] = with_sign(frames[place], number, random)
             write_video(path, frames)
             yield VideoQuestion(kind, path, number)

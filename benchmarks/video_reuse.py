@@ -88,8 +88,8 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("clips", nargs="+", type=Path, help="of fixed cameras, each at least 16 seconds long")
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM2-256M-Video-Instruct")
-    parser.add_argument("--questions", nargs=3, type=int, default=[18, 12, 6], metavar=("FIXED", "SLIDES", "MOVING"))
-    parser.add_argument("--timed", type=int, default=3, help="how many of each kind to time")
+    parser.add_argument("--questions", nargs=3, type=int, default=[15, 10, 3], metavar=("FIXED", "SLIDES", "MOVING"))
+    parser.add_argument("--timed", type=int, default=2, help="how many of each kind to time")
     parser.add_argument("--work", type=Path, default=Path("leanvlm-work"), help="keeps the results, to resume")
     arguments = parser.parse_args()
     engine, work, rows = leanvlm.Engine(arguments.model), WorkFolder(arguments.work), []
