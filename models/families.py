@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
-from .chunked.configuration_chunked import BACKBONES
 from .common.configuration_pruned import PrunedConfigMixin
 from .common.modeling_pruned import PrunedBackbone, PrunedHead
 from .idefics3.modeling_idefics3 import LeanIdefics3ForConditionalGeneration, LeanIdefics3Model
+from .internvl.modeling_internvl import LeanInternVLForConditionalGeneration, LeanInternVLModel
 from .llava.modeling_llava import LeanLlavaForConditionalGeneration, LeanLlavaModel
 from .llava_next.modeling_llava_next import LeanLlavaNextForConditionalGeneration, LeanLlavaNextModel
 from .llava_onevision.modeling_llava_onevision import (
@@ -17,7 +17,10 @@ from .llava_onevision.modeling_llava_onevision import (
 from .megrezo.megrezo_backbone import MegrezOModel
 from .megrezo.modeling_megrezo import MegrezO
 from .qwen2_5_vl.modeling_qwen2_5_vl import LeanQwen2_5_VLForConditionalGeneration, LeanQwen2_5_VLModel
+from .qwen2_vl.modeling_qwen2_vl import LeanQwen2VLForConditionalGeneration, LeanQwen2VLModel
+from .qwen3_5.modeling_qwen3_5 import LeanQwen3_5ForConditionalGeneration, LeanQwen3_5Model
 from .qwen3_vl.modeling_qwen3_vl import LeanQwen3VLForConditionalGeneration, LeanQwen3VLModel
+from .qwen3_vl_moe.modeling_qwen3_vl_moe import LeanQwen3VLMoeForConditionalGeneration, LeanQwen3VLMoeModel
 from .smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMModel
 from .smolvlm.modeling_smolvlm import LeanSmolVLMForConditionalGeneration, LeanSmolVLMModel
 
@@ -51,6 +54,10 @@ FAMILIES = (
     Family("SmolVLM2", LeanSmolVLMForConditionalGeneration, LeanSmolVLMModel),
     Family("Qwen2.5-VL", LeanQwen2_5_VLForConditionalGeneration, LeanQwen2_5_VLModel),
     Family("Qwen3-VL", LeanQwen3VLForConditionalGeneration, LeanQwen3VLModel),
+    Family("Qwen2-VL", LeanQwen2VLForConditionalGeneration, LeanQwen2VLModel),
+    Family("Qwen3-VL-MoE", LeanQwen3VLMoeForConditionalGeneration, LeanQwen3VLMoeModel),
+    Family("Qwen3.5", LeanQwen3_5ForConditionalGeneration, LeanQwen3_5Model),
+    Family("InternVL", LeanInternVLForConditionalGeneration, LeanInternVLModel),
 )
 
 
@@ -60,7 +67,4 @@ def find_family(model_type: str | None) -> Family:
         if model_type in (family.name, family.config.model_type):
             return family
     supported = ", ".join(f"{family.name} ({family.title})" for family in FAMILIES)
-    hint = " To make a retrieval model of it, run convert with --family chunked." * (model_type in BACKBONES)
-    raise ValueError(
-        f"Checkpoints of model_type {model_type!r} are not supported. Supported families: {supported}.{hint}"
-    )
+    raise ValueError(f"Checkpoints of model_type {model_type!r} are not supported. Supported families: {supported}.")

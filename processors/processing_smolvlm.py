@@ -69,9 +69,7 @@ class SmolVLMProcessor(WithVideo, transformers.SmolVLMProcessor):
         intro = stock.DEFAULT_VIDEO_INTRO.format(frame_count=in_words(len(times)), video_duration=duration)
         return intro + "".join(clock + tile for clock in clocks) + stock.DEFAULT_MEDIA_OUTTRO
 
-    def __call__(  # type: ignore[override]
-        self, images: Any = None, text: Any = None, videos: Any = None, **kwargs: Any
-    ) -> BatchFeature:
+    def __call__(self, images: Any = None, text: Any = None, videos: Any = None, **kwargs: Any) -> BatchFeature:
         """Each row of `pixel_values` has its prompt's tiles and frames, in their order."""
         if videos is None or text is None:
             return super().__call__(images, text, videos, **kwargs)
@@ -82,11 +80,12 @@ class SmolVLMProcessor(WithVideo, transformers.SmolVLMProcessor):
         films, video_texts = self._process_videos(videos, **options["videos_kwargs"] | {"return_tensors": "pt"})
         if (marks := sum(one.count(self.video_token) for one in text)) != len(video_texts):
             raise ValueError(f"The text has {marks} {self.video_token} for {len(video_texts)} videos. Give one each.")
+        places: Any  # for each row, its placeholders in order
         text, places = self.get_text_with_replacements(text, image_texts, video_texts)
         items = {"image": iter(pictures), "video": iter(_video_items(films))}
-        data = _batched([[next(items[place["type"]]) for place in row] for row in places])
+        pixels = _batched([[next(items[place["type"]]) for place in row] for row in places])
         extra = {"video_metadata": films["video_metadata"]} if kwargs.get("return_metadata") else {}
-        data = {**self._tokenized(text, places, options), **data, **extra}
+        data = {**self._tokenized(text, places, options), **pixels, **extra}
         tensor_type = options["text_kwargs"].get("return_tensors")
         return BatchFeature(data, tensor_type, skip_tensor_conversion=self.skip_tensor_conversion)
 
@@ -103,7 +102,7 @@ class SmolVLMProcessor(WithVideo, transformers.SmolVLMProcessor):
 
     def _image_items(self, images: Any, options: dict[str, object]) -> tuple[list[Item], list[str]]:
         flat: Any = make_flat_list_of_images(images) if images is not None and any(map(len, images)) else []
-        done = [self._process_images([[image]], **options | {"return_tensors": "pt"}) for image in flat]
+        done = [self._process_images([image], **options | {"return_tensors": "pt"}) for image in flat]
         items = [Item({name: one[name][0] for name in (*PER_TILE, "tile_grids") if name in one}) for one, _ in done]
         return items, [text for _, (text,) in done]
 

@@ -25,8 +25,9 @@ class WithVideo(ProcessorMixin):
             try:
                 settings, _ = cls.video_class.get_video_processor_dict(pretrained_model_name_or_path, **kwargs)
             except OSError:
-                if (settings := processor_dict.get("image_processor")) is None:
+                if "image_processor" not in processor_dict:
                     raise
+                settings = processor_dict["image_processor"]
             loaded = cls.video_class.from_dict(settings, **kwargs | {"return_unused_kwargs": False})
             processor_dict = processor_dict | {"video_processor": loaded}
         return super()._resolve_subprocessors(pretrained_model_name_or_path, processor_dict, **kwargs)

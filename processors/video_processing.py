@@ -1,6 +1,7 @@
 """The stock video processors on torch alone. Each has the stock name, under which it is saved."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -47,16 +48,17 @@ class TorchVideoBackend(BaseVideoProcessor):
         shift, scale = (torch.as_tensor(values).to(image).view(-1, 1, 1) for values in (mean, std))
         return (image - shift).div_(scale)
 
-    def center_crop(self, *args: object, **kwargs: object) -> Tensor:
+    def center_crop(self, *args: object, **kwargs: object) -> NoReturn:
         raise ValueError(NEEDS_TORCHVISION.format("follows do_center_crop"))
 
     def convert_to_rgb(self, video: Tensor) -> Tensor:  # type: ignore[override]
         in_colour = video.expand(-1, 3, -1, -1) if video.shape[1] == 1 else video
         return torch.as_tensor(convert_to_rgb(in_colour, "channels_first"))
 
-    def fetch_videos(self, source: str | list, sample_indices_fn: Callable | None = None) -> Sequence:
+    def fetch_videos(self, source: Any, sample_indices_fn: Callable | None = None) -> object:
         if isinstance(source, list):
-            return [*zip(*(self.fetch_videos(one, sample_indices_fn) for one in source), strict=True)]
+            loaded: list[Any] = [self.fetch_videos(one, sample_indices_fn) for one in source]
+            return [*zip(*loaded, strict=True)]
         return load_video(source, backend="pyav", sample_indices_fn=sample_indices_fn)
 
 
@@ -73,11 +75,11 @@ class LlavaOnevisionVideoProcessor(StockOnevision, TorchVideoBackend):
     pass
 
 
-class SmolVLMVideoProcessor(StockSmolVLM, TorchVideoBackend):
+class SmolVLMVideoProcessor(StockSmolVLM, TorchVideoBackend):  # type: ignore[misc]
     pass
 
 
-class Qwen3VLVideoProcessor(StockQwen3VL, TorchVideoBackend):
+class Qwen3VLVideoProcessor(StockQwen3VL, TorchVideoBackend):  # type: ignore[misc]
     pass
 
 
@@ -118,7 +120,7 @@ class Qwen2VLVideoProcessor(Qwen3VLVideoProcessor):
         height, width = smart_resize(videos.shape[-2], videos.shape[-1], factor, least, most)
         return TorchVideoBackend.resize(self, videos, SizeDict(height=height, width=width), resample)
 
-    def sample_frames(  # type: ignore[override]
+    def sample_frames(
         self, metadata: VideoMetadata, num_frames: int | None = None, fps: float | None = None, **kwargs: int
     ) -> np.ndarray:
         """A whole number of temporal patches."""
@@ -139,9 +141,9 @@ class InternVLVideoProcessor(LlavaOnevisionVideoProcessor):
     """The stock module cannot be imported. It differs from LLaVA-OneVision's only in the frames that it takes."""
 
     initial_shift = True
-    valid_kwargs = InternVLVideoKwargs
+    valid_kwargs = InternVLVideoKwargs  # type: ignore[assignment]
 
-    def sample_frames(  # type: ignore[override]
+    def sample_frames(
         self, metadata: VideoMetadata, num_frames: int | None = None, fps: float | None = None, **kwargs: float
     ) -> np.ndarray:
         """By default, the middle frame of each of the equal parts."""

@@ -94,6 +94,8 @@ def _compute(operation, args, kwargs, costs):
     costs.launches += not operation.is_view
     costs.syncs += has_boolean_index or operation.overloadpacket in READING or not _is_simulated(device)
     operation = aten.convolution.default if operation is aten.convolution_overrideable.default else operation
+    if operation is aten.histc.default:  # CUDA's takes integers
+        return Placed(operation(_on_host(args[0]).float(), *args[1:]).to(args[0].dtype), device)
     options = {name: "cpu" if name == "device" else _on_host(value) for name, value in kwargs.items()}
     result = operation(*_on_host(args), **options)
     if operation._schema.is_mutable and result is _on_host(args[0]) and result.shape == args[0].shape:

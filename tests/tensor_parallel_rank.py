@@ -10,11 +10,15 @@ from transformers.distributed import DistributedConfig
 import leanvlm
 from leanvlm.models.families import FAMILIES
 from leanvlm.models.pruning.methods import METHODS
-from tests.toy_families import TOYS
+from tests.toy_families import RELATIVES, TOYS
 from tests.toys import generate, step_logits
 
 SETTINGS = [{"method": name, "keep": 0.7} for name in METHODS if name not in ("none", "downscale")]
 SETTINGS += [{"method": "none"}, {"keep": 0.7, "debias": True}]
+
+
+def toy_of(family):
+    return TOYS[family.name](depth=4 if family.name == "qwen3_5" else 3)  # its fourth layer has full attention
 
 
 @torch.no_grad()
@@ -22,10 +26,11 @@ def results(folder, **options):
     """Each family's logits and kept tokens. The first runs all settings, and the others two that read the heads."""
     found = {}
     for family in FAMILIES:
-        toy, model = TOYS[family.name](depth=3), leanvlm.load(folder / family.name, **options)
-        projection = model.get_decoder().layers[0].self_attn.q_proj
+        toy, model = toy_of(family), leanvlm.load(folder / family.name, **options)
+        projection = model.get_decoder().layers[-1].self_attn.q_proj
         assert hasattr(projection.weight, "device_mesh") == bool(options)
-        for pruning in SETTINGS if family is FAMILIES[0] else ({"keep": 0.7}, {"method": "dart"}):
+        further = [] if family.name in RELATIVES else [{"method": "dart"}]
+        for pruning in SETTINGS if family is FAMILIES[0] else [{"keep": 0.7}, *further]:
             outputs = generate(model, toy.inputs(*toy.mixed_rows()), 2, pruning=pruning, output_pruning=True)
             kept = [stage.kept for row in outputs.pruning for stage in row.stages]
             found[f"{family.name} {pruning}"] = step_logits(outputs), kept

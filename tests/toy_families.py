@@ -206,8 +206,93 @@ class Qwen3Toy(Qwen25Toy):
         return {"video_processor_type": "Qwen3VLVideoProcessor", "patch_size": 2, "size": self.pixel_range}
 
 
+class Qwen2Toy(Qwen25Toy):
+    family, language_model, processor_class = "qwen2_vl", "qwen2_vl_text", "Qwen2VLProcessor"
+
+    def tower_options(self):
+        return {"embed_dim": 16, "hidden_size": 32, "mlp_ratio": 2}
+
+
+class Qwen3MoeToy(Qwen3Toy):
+    """Two of its layers have no experts."""
+
+    family, language_model = "qwen3_vl_moe", "qwen3_vl_moe_text"
+
+    def text_config(self, **options):
+        experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "mlp_only_layers": [1, 6]}
+        return super().text_config(**options, **experts)
+
+
+class Qwen35Toy(Qwen3Toy):
+    """Three layers in four have linear attention."""
+
+    family, language_model = "qwen3_5", "qwen3_5_text"
+
+    def tower_options(self):
+        return {"num_position_embeddings": 16}
+
+    def text_config(self, rope_parameters, head_dim):
+        rope = rope_parameters | {"partial_rotary_factor": 0.5}
+        heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        sizes = {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+        return super().text_config(rope_parameters=rope, head_dim=2 * head_dim, **heads, **sizes)
+
+    def processor(self, tokenizer):
+        """transformers loads any tokenizer of this family as a BPE, which finds only the words that were added."""
+        tokenizer.add_tokens([word for word in tokenizer.get_vocab() if word.startswith("w")])
+        return super().processor(tokenizer)
+
+    def adjust(self, weights):
+        """At random, the state would forget a token within a few steps, and so hide most mistakes."""
+        for name, weight in weights.items():
+            if name.endswith("A_log"):
+                weight.copy_(torch.linspace(0.005, 0.2, len(weight)).log())
+
+
+class InternVLToy(Watching, Toy):
+    """With Qwen3. An image is four tiles, of as many tokens in all as LLaVA's."""
+
+    family, language_model, processor_class = "internvl", "qwen3", "InternVLProcessor"
+
+    def config(self):
+        vision = self.vision_options(patch=4) | {"use_qk_norm": True, "initializer_range": 0.2}
+        return transformers.InternVLConfig(
+            text_config=self.text_config(head_dim=8),
+            vision_config=vision,
+            image_token_id=IMAGE,
+            image_seq_length=self.side**2 // 4,
+            tie_word_embeddings=False,
+        )
+
+    def image(self, seed):
+        tiles = tuple(self.tile(4 * seed + index).tiles[0] for index in range(4))
+        return Sample(torch.tensor([*[IMAGE] * self.side**2, SEPARATOR]), tiles)
+
+    pixel_values = LlavaToy.pixel_values
+
+    def video_settings(self):
+        return {"video_processor_type": "InternVLVideoProcessor", "size": self.tile_size}
+
+    @property
+    def tile_size(self):
+        return {"height": 4 * self.side, "width": 4 * self.side}
+
+    def processor(self, tokenizer):
+        names = {"context_image_token": "<image>", "video_token": "<video>"}
+        names |= {"start_image_token": "<global-img>", "end_image_token": "<fake_token_around_image>"}
+        tokenizer = type(tokenizer)(
+            tokenizer_object=tokenizer.backend_tokenizer, pad_token="<pad>", unk_token="<unk>", **names
+        )
+        images = transformers.GotOcr2ImageProcessorPil(size=self.tile_size, max_patches=4)
+        return images_only(self.family)(images, tokenizer, None, self.side**2 // 4, VIDEO_TEMPLATE)
+
+
 _TOYS = LlavaToy, Idefics3Toy, SmallVLMToy, MegrezOToy, LlavaNextToy, LlavaOnevisionToy, SmolVLMToy, Qwen25Toy, Qwen3Toy
+_TOYS += Qwen2Toy, Qwen3MoeToy, Qwen35Toy, InternVLToy
 TOYS = {toy.family: toy for toy in _TOYS}
+
+
+RELATIVES = ("qwen2_vl", "qwen3_vl_moe", "qwen3_5", "internvl")  # they run only the tests marked `every_family`
 
 
 def only_on(*families):

@@ -114,6 +114,9 @@ class Toy:
     def new_stock(self, attention="sdpa"):
         return find_family(self.family).stock_model._from_config(self.config(), attn_implementation=attention)
 
+    def adjust(self, weights):
+        """Change the random weights in place."""
+
     def stock(self, attention="sdpa"):
         model = self.new_stock(attention)
         model.load_state_dict(_weights(self))
@@ -159,6 +162,7 @@ def _weights(toy):
         for name, weight in weights.items():
             if toy.tower_spread and any(part in name for part in (".vis", ".connector")) and weight.ndim > 1:
                 weight.normal_(std=toy.tower_spread)
+        toy.adjust(weights)
         return weights
 
 

@@ -17,6 +17,8 @@ from leanvlm.models.chunked.modeling_chunked import ChunkedImageModel
 from leanvlm.models.families import FAMILIES  # noqa: F401
 from leanvlm.models.idefics3.configuration_idefics3 import LeanIdefics3Config
 from leanvlm.models.idefics3.modeling_idefics3 import LeanIdefics3ForConditionalGeneration, LeanIdefics3Model
+from leanvlm.models.internvl.configuration_internvl import LeanInternVLConfig
+from leanvlm.models.internvl.modeling_internvl import LeanInternVLForConditionalGeneration, LeanInternVLModel
 from leanvlm.models.llama.modeling_llama import LeanLlamaDecoderLayer, LeanLlamaModel
 from leanvlm.models.llava.configuration_llava import LeanLlavaConfig
 from leanvlm.models.llava.modeling_llava import LeanLlavaForConditionalGeneration, LeanLlavaModel
@@ -43,8 +45,17 @@ from leanvlm.models.pruning.sparsevlm import SparseVLM
 from leanvlm.models.pruning.visionzip import VisionZip
 from leanvlm.models.qwen2_5_vl.configuration_qwen2_5_vl import LeanQwen2_5_VLConfig
 from leanvlm.models.qwen2_5_vl.modeling_qwen2_5_vl import LeanQwen2_5_VLForConditionalGeneration, LeanQwen2_5_VLModel
+from leanvlm.models.qwen2_vl.configuration_qwen2_vl import LeanQwen2VLConfig
+from leanvlm.models.qwen2_vl.modeling_qwen2_vl import LeanQwen2VLForConditionalGeneration, LeanQwen2VLModel
+from leanvlm.models.qwen3_5.configuration_qwen3_5 import LeanQwen3_5Config
+from leanvlm.models.qwen3_5.modeling_qwen3_5 import LeanQwen3_5ForConditionalGeneration, LeanQwen3_5Model
 from leanvlm.models.qwen3_vl.configuration_qwen3_vl import LeanQwen3VLConfig
 from leanvlm.models.qwen3_vl.modeling_qwen3_vl import LeanQwen3VLForConditionalGeneration, LeanQwen3VLModel
+from leanvlm.models.qwen3_vl_moe.configuration_qwen3_vl_moe import LeanQwen3VLMoeConfig
+from leanvlm.models.qwen3_vl_moe.modeling_qwen3_vl_moe import (
+    LeanQwen3VLMoeForConditionalGeneration,
+    LeanQwen3VLMoeModel,
+)
 from leanvlm.models.smallvlm.configuration_smallvlm import SmallVLMConfig
 from leanvlm.models.smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMModel
 from leanvlm.models.smolvlm.configuration_smolvlm import LeanSmolVLMConfig
@@ -94,6 +105,9 @@ __all__ = [
     "LeanIdefics3Config",
     "LeanIdefics3ForConditionalGeneration",
     "LeanIdefics3Model",
+    "LeanInternVLConfig",
+    "LeanInternVLForConditionalGeneration",
+    "LeanInternVLModel",
     "LeanLlamaDecoderLayer",
     "LeanLlamaModel",
     "LeanLlavaConfig",
@@ -105,12 +119,21 @@ __all__ = [
     "LeanLlavaOnevisionConfig",
     "LeanLlavaOnevisionForConditionalGeneration",
     "LeanLlavaOnevisionModel",
+    "LeanQwen2VLConfig",
+    "LeanQwen2VLForConditionalGeneration",
+    "LeanQwen2VLModel",
     "LeanQwen2_5_VLConfig",
     "LeanQwen2_5_VLForConditionalGeneration",
     "LeanQwen2_5_VLModel",
     "LeanQwen3VLConfig",
     "LeanQwen3VLForConditionalGeneration",
     "LeanQwen3VLModel",
+    "LeanQwen3VLMoeConfig",
+    "LeanQwen3VLMoeForConditionalGeneration",
+    "LeanQwen3VLMoeModel",
+    "LeanQwen3_5Config",
+    "LeanQwen3_5ForConditionalGeneration",
+    "LeanQwen3_5Model",
     "LeanSmolVLMConfig",
     "LeanSmolVLMForConditionalGeneration",
     "LeanSmolVLMModel",

@@ -12,6 +12,7 @@ from transformers import BatchFeature, Cache, DynamicCache, DynamicLayer
 from leanvlm.models.common.generation_pruned import LeanGenerateOutput
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.llama.pruned_cache import LeanCacheLayer
+from leanvlm.models.llama.pruning_decoder import linear_layers
 from leanvlm.models.llama.static_cache import keys_and_values
 from leanvlm.models.lru_cache import LRUCache
 from leanvlm.models.pruning.report import RowReport
@@ -57,6 +58,8 @@ def _prefix_length(model: PrunedHead, inputs: BatchFeature, options: Mapping[str
     ids, media = inputs["input_ids"], inputs.get("mm_encoder_outputs")
     is_plain = options["use_cache"] and options["num_beams"] == 1 and not any(name in options for name in OWN_PREFILL)
     if not is_plain or len(ids) != 1 or not media or "audio" in media or not model.model.kinds:
+        return 0
+    if linear_layers(model.config):  # their state cannot be cropped to the prefix
         return 0
     pruning = model.config.resolve_pruning(options["pruning"])
     if pruning.tokens is not None and pruning.tokens.needs_question:

@@ -59,7 +59,7 @@ class PruningChoice:
     def one(self, config: PrunedConfigMixin) -> PruningSettings:
         """The source's or the config's settings, changed by the rest. For a stock model and no budget, `auto`."""
         own = config.pruning if self.budgets or self.pruning_loc else own_or_auto(config)
-        stored = self._read(self.sources[0]) if self.sources else read_settings(own)
+        stored = self._read(config, self.sources[0]) if self.sources else read_settings(own)
         settings = self._changed(config, stored, next(iter(self.methods), None), next(iter(self.budgets), {}))
         return config.pruning_settings(replace(settings, **self.extras))
 
@@ -70,7 +70,7 @@ class PruningChoice:
 
     def several(self, config: PrunedConfigMixin) -> list[PruningSettings]:
         """Each source as it is, then each method at each budget. Empty if nothing is named."""
-        settings = [config.pruning_settings(self._read(one)) for one in self.sources]
+        settings = [config.pruning_settings(self._read(config, one)) for one in self.sources]
         own = read_settings(config.pruning)
         methods: Sequence[str | None] = self.methods or ((None,) if self.budgets or self.pruning_loc else ())
         for method in methods:
@@ -80,9 +80,9 @@ class PruningChoice:
                 settings += [self._changed(config, own, method, budget) for budget in self.budgets or [{}]]
         return settings
 
-    def _read(self, source: str) -> PruningSettings:
+    def _read(self, config: PrunedConfigMixin, source: str) -> PruningSettings:
         try:
-            return read_pruning(source) if source in self.files else read_settings(json.loads(source))
+            return read_pruning(source) if source in self.files else config.read_pruning(json.loads(source))
         except json.JSONDecodeError as error:
             raise ValueError(f"""--pruning is not valid JSON ({error}). Write '{{"method": "auto"}}'.""") from error
 

@@ -6,6 +6,7 @@ from transformers import BatchFeature, PreTrainedTokenizerBase
 
 from leanvlm.conversions.int8 import is_int8
 from leanvlm.models.common.modeling_pruned import PrunedHead
+from leanvlm.models.llama.pruning_decoder import linear_layers
 from leanvlm.models.pruning.settings import PruningSettings
 
 from .files import Json
@@ -48,5 +49,7 @@ def _is_plain(options: Mapping[str, object]) -> bool:
 
 
 def _can_verify(model: PrunedHead) -> bool:
+    if linear_layers(model.config):  # their state cannot forget a rejected draft
+        return False
     defaults = model.generation_config
     return not (defaults.stop_strings or defaults.cache_implementation or defaults.guidance_scale)

@@ -5,7 +5,9 @@ from importlib.util import find_spec
 from threading import current_thread, main_thread
 
 from transformers import Cache, PreTrainedModel
+from transformers.cache_utils import LinearAttentionLayer
 
+from leanvlm.models.llama.pruning_decoder import linear_layers
 from leanvlm.models.llama.static_cache import LeanStaticLayer, keys_and_values
 
 from .hardware import device_of
@@ -38,6 +40,7 @@ def _can_compile(model: PreTrainedModel) -> bool:
         and (quantizer is None or quantizer.is_compileable)
         and text._attn_implementation in ("sdpa", "eager")
         and not getattr(text, "sliding_window", None)
+        and not linear_layers(text)
         and "dynamic" not in rope  # it reads the positions on the host
     )
 
@@ -58,7 +61,7 @@ def _suits(model: PreTrainedModel, options: Mapping[str, object]) -> bool:
 
 
 def prefill_cache_bytes(cache: Cache | None, new_tokens: int) -> int:
-    """The bytes that one row's keys and values had after prefill, without a static cache's free slots.
+    """The bytes of one row's keys, values and recurrent states after prefill, without a static cache's free slots.
 
     Args:
         cache: As `generate` returned it.
@@ -66,6 +69,10 @@ def prefill_cache_bytes(cache: Cache | None, new_tokens: int) -> int:
     """
     size = 0
     for layer in getattr(cache, "layers", ()):
+        if isinstance(layer, LinearAttentionLayer):
+            states = *layer.conv_states.values(), *layer.recurrent_states.values()
+            size += sum(state[:1].nbytes for state in states if state is not None)
+            continue
         filled = int(layer.stage.filled if isinstance(layer, LeanStaticLayer) else layer.get_seq_length())
         size += sum(part[:1, :, new_tokens - 1 : filled].nbytes for part in keys_and_values(layer))
     return size

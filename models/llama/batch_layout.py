@@ -25,6 +25,7 @@ class Packing:
     real: Tensor | None  # indices into batch * width; None if nothing is padding
     batch: int
     width: int
+    lengths: tuple[int, ...] = ()  # of the rows, if any is padded
 
     def pack(self, padded: Tensor) -> Tensor:
         if self.real is None:
@@ -55,7 +56,8 @@ class Layout:
         metadata = CacheMetadata(columns, positions, image_start, deltas, length, not is_real.all(), renumbered)
         if is_real.all():
             return cls(metadata, None, rows)
-        return cls(metadata, Packing(send(np.flatnonzero(is_real), rows.device), *is_real.shape), rows)
+        real = send(np.flatnonzero(is_real), rows.device)
+        return cls(metadata, Packing(real, len(is_real), width, tuple(rows.lengths.tolist())), rows)
 
     def scatter_to_input(self, states: Tensor) -> Tensor:
         """Put (batch, width, ...) back in this call's columns. Dropped, merged and padded ones get zeros."""

@@ -1,9 +1,10 @@
-"""Llama, Mistral and Qwen2 with decoder layers that prune."""
+"""Llama, Mistral, Qwen2 and Qwen3 with decoder layers that prune."""
 
-from transformers import LlamaModel, MistralModel, PreTrainedConfig, Qwen2Model
+from transformers import LlamaModel, MistralModel, PreTrainedConfig, Qwen2Model, Qwen3Model
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaRotaryEmbedding
 from transformers.models.mistral.modeling_mistral import MistralAttention, MistralDecoderLayer, MistralRotaryEmbedding
 from transformers.models.qwen2.modeling_qwen2 import Qwen2Attention, Qwen2DecoderLayer, Qwen2RotaryEmbedding
+from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention, Qwen3DecoderLayer, Qwen3RotaryEmbedding
 
 from .pruning_decoder import PruningDecoder
 from .pruning_layer import PruningAttention, PruningLayer
@@ -52,10 +53,24 @@ class LeanQwen2Model(PruningDecoder, Qwen2Model):
     _no_split_modules = ["LeanQwen2DecoderLayer"]
 
 
+class LeanQwen3Attention(PruningAttention, Qwen3Attention):
+    pass
+
+
+class LeanQwen3DecoderLayer(PruningLayer, Qwen3DecoderLayer):
+    attention_class = LeanQwen3Attention
+
+
+class LeanQwen3Model(PruningDecoder, Qwen3Model):
+    layer_class, rotary_class = LeanQwen3DecoderLayer, Qwen3RotaryEmbedding
+    _no_split_modules = ["LeanQwen3DecoderLayer"]
+
+
 DECODERS: dict[str, type[PruningDecoder]] = {
     "llama": LeanLlamaModel,
     "mistral": LeanMistralModel,
     "qwen2": LeanQwen2Model,
+    "qwen3": LeanQwen3Model,
 }
 
 

@@ -8,14 +8,23 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import (
+    Cache,
+    CacheLayerMixin,
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+)
 
 EMPTY = -1
 SPARE_SLOTS = 128
+CANNOT_GO_BACK = "The recurrent state of linear attention keeps no earlier values, so this cache cannot be cropped."
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +121,12 @@ class LeanCacheLayer(DynamicLayer):
         self.keys, self.values = (buffer[:, :, :length] for buffer in self._buffers)
         return self.keys, self.values
 
+    def take_over(self, old: CacheLayerMixin | LinearAttentionLayer, metadata: CacheMetadata) -> None:
+        """Hold what a stock layer holds."""
+        keys, values = attrgetter("keys", "values")(old)
+        self.lazy_initialization(keys, values)
+        self.keys, self.values, self.metadata = keys, values, metadata
+
     def __getstate__(self) -> dict[str, object]:
         """A copy may share `keys` and `values`, so from now on neither layer writes to their memory."""
         self._buffers = ()
@@ -148,6 +163,67 @@ class LeanCacheLayer(DynamicLayer):
             self.metadata = self.metadata.map(change)
 
 
+class LeanLinearCacheLayer(LeanCacheLayer, LinearAttentionLayer):
+    """The state of a layer with linear attention. Its keys and values have no size, and only count the slots."""
+
+    is_croppable = is_compileable = supports_early_init = False
+
+    def __init__(self) -> None:
+        LeanCacheLayer.__init__(self)
+        LinearAttentionLayer.__init__(self)
+
+    def lazy_initialization(self, *keys_and_values: Any, **states: Any) -> None:
+        kind: Any = DynamicLayer if keys_and_values else LinearAttentionLayer
+        kind.lazy_initialization(self, *keys_and_values, **states)
+
+    def count(self, tokens: Tensor) -> None:
+        """Add a slot for each of (batch, length, ...)."""
+        self.keys = self.values = tokens.new_empty(len(tokens), 1, self.get_seq_length() + tokens.shape[1], 0)
+        self.is_initialized = True
+
+    def get_seq_length(self) -> int:
+        return self.keys.shape[2] if self.is_initialized and self.keys is not None else 0
+
+    def take_over(self, old: CacheLayerMixin | LinearAttentionLayer, metadata: CacheMetadata) -> None:
+        vars(self).update(vars(old), is_initialized=False, metadata=metadata)
+        self.count(metadata.columns)
+
+    def select_rows(self, indices: Tensor) -> LinearAttentionLayer:
+        """A stock layer with a copy of these rows' state."""
+        part = LinearAttentionLayer()
+        if (window := self.conv_states[0]) is not None and (state := self.recurrent_states[0]) is not None:
+            part.update_conv_state(window[indices])
+            part.update_recurrent_state(state[indices])
+        return part
+
+    def put_rows(self, indices: Tensor, part: LinearAttentionLayer, batch: int) -> None:
+        """The reverse of `select_rows`. In a new layer, the other rows of the `batch` start from zeros."""
+        window, state = cast(tuple[Tensor, Tensor], (part.conv_states[0], part.recurrent_states[0]))
+        if not self.has_previous_state[0]:
+            self.update_conv_state(window.new_zeros(batch, *window.shape[1:]))
+            self.update_recurrent_state(state.new_zeros(batch, *state.shape[1:]))
+        cast(Tensor, self.conv_states[0]).index_copy_(0, indices, window)
+        cast(Tensor, self.recurrent_states[0]).index_copy_(0, indices, state)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        length = self.metadata.length if self.metadata else self.get_seq_length()
+        if -tokens_to_remove >= length:
+            self.reset()
+        elif tokens_to_remove < 0 or 0 < tokens_to_remove < length:
+            raise ValueError(f"{CANNOT_GO_BACK} Keep a deepcopy of it from the point to return to.")
+
+    def activate_past_recording(self, *args: object, **kwargs: object) -> None:
+        raise ValueError(f"{CANNOT_GO_BACK} Keep a deepcopy of it from the point to return to.")
+
+    def reset(self) -> None:
+        vars(self).update(vars(type(self)()))
+
+    def _change_rows(self, change: Callable[[Tensor], Tensor]) -> None:
+        super()._change_rows(change)
+        for states in (self.conv_states, self.recurrent_states):
+            states[0] = None if states[0] is None else change(states[0])
+
+
 def _has_room(length: int, buffer: Tensor, held: Tensor) -> bool:
     """Whether `held` is still the start of `buffer`, and that can take `length` tokens."""
     is_start = (held.data_ptr(), held.stride(), len(held)) == (buffer.data_ptr(), buffer.stride(), len(buffer))
@@ -165,8 +241,17 @@ def is_pruned(cache: Cache | None) -> bool:
 
 def is_dynamic(cache: Cache | None) -> bool:
     """Whether our layers can take the place of the cache's own."""
-    kinds = (DynamicLayer, DynamicSlidingWindowLayer, LeanCacheLayer)
-    return isinstance(cache, DynamicCache) and all(type(one) in kinds for one in cache.layers) and not cache.offloading
+    return isinstance(cache, DynamicCache) and all(map(_is_replaceable, cache.layers)) and not cache.offloading
+
+
+def _is_replaceable(layer: object) -> bool:
+    if type(layer) is LinearAttentionLayer:
+        return not layer.record_past
+    return type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, LeanCacheLayer, LeanLinearCacheLayer)
+
+
+def cached_rows(cache: Cache) -> int:
+    return next((len(keys) for layer in cache.layers if (keys := getattr(layer, "keys", None)) is not None), 0)
 
 
 def require_dynamic(cache: Cache) -> None:
@@ -184,12 +269,11 @@ def cannot_follow(cache: Cache) -> str:
 
 def adopt(cache: Cache, depth: int, metadata: CacheMetadata | None) -> None:
     """Give an unpruned cache our layers. `metadata` describes what it holds already."""
-    layers = [LeanCacheLayer() for _ in range(depth)]
+    linear = {index for index, old in enumerate(cache.layers) if isinstance(old, LinearAttentionLayer)}
+    layers = [LeanLinearCacheLayer() if index in linear else LeanCacheLayer() for index in range(depth)]
     if metadata is not None:
         if any(cache.get_seq_length(index) != metadata.length for index in range(depth)):
             raise ValueError("The cache's layers differ in length, but it has no record of why. Copy it with deepcopy.")
         for layer, old in zip(layers, cache.layers, strict=True):
-            keys, values = attrgetter("keys", "values")(old)
-            layer.lazy_initialization(keys, values)
-            layer.keys, layer.values, layer.metadata = keys, values, metadata
+            layer.take_over(old, metadata)
     cache.layers[:] = layers

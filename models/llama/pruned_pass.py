@@ -14,7 +14,7 @@ from ..pruning.rows import Rows, find_rows
 from ..pruning.settings import PruningSettings, ResolvedPruning
 from ..pruning.stages import LayerStates, shorten
 from .batch_layout import Layout, is_mrope, mrope_position_ids, position_delta_of, spread, widened
-from .pruned_cache import CacheMetadata, adopt, is_pruned, lean_layer
+from .pruned_cache import CacheMetadata, adopt, cached_rows, is_pruned, lean_layer
 from .pruning_layer import Stage
 
 
@@ -69,7 +69,7 @@ class PrunedPass:
         self.by_layer: list[StageInputs] = []
 
     def _count_past(self) -> int:
-        return self.cache.get_seq_length() if self.cache is not None else 0
+        return int(self.cache.get_seq_length()) if self.cache is not None else 0
 
     def _new_columns_of(self, mask: Tensor) -> Tensor:
         return mask[:, self.past :]
@@ -81,11 +81,7 @@ class PrunedPass:
                 f"Pruning needs a 2-D attention_mask over the cached and the new tokens, of shape {expected}; "
                 f"got {tuple(mask.shape) if hasattr(mask, 'shape') else type(mask).__name__}."
             )
-        if (
-            self.cache is not None
-            and self.past
-            and (rows := len(getattr(self.cache.layers[0], "keys", ()))) != self.batch
-        ):
+        if self.cache is not None and self.past and (rows := cached_rows(self.cache)) != self.batch:
             raise ValueError(
                 f"The cache holds {rows} rows, but the input has {self.batch}. For beams or several sequences on a "
                 "used cache, call cache.batch_repeat_interleave(n) first."

@@ -88,7 +88,7 @@ class PruningDecoder(PreTrainedModel):
         inputs = DecoderInputs(input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache)
         masks = visual_mask, prompt_mask, skipped_mask, audio_mask
         media = MediaTokens(*masks, attention_stats, mrope_offsets, deepstack_features)
-        prunes = visual_mask is not None and read_settings(pruning).prunes
+        prunes = self.prunes(inputs, visual_mask, pruning)
         if static_layers(cache) or (prunes and isinstance(cache, StaticCache)):
             return self._run_static(inputs, media, (pruning or {}) if prunes else None, **kwargs)
         if not prunes and not is_pruned(cache):
@@ -99,6 +99,10 @@ class PruningDecoder(PreTrainedModel):
             require_dynamic(inputs.cache)
         self._refuse_what_cannot_work(inputs.cache, kwargs)
         return self._run_pruned(inputs, media, (pruning or {}) if prunes else None, **kwargs)
+
+    def prunes(self, inputs: DecoderInputs, visual_mask: Tensor | None, pruning: Pruning | None) -> bool:
+        """Whether this call lays its rows out anew."""
+        return visual_mask is not None and read_settings(pruning).prunes
 
     def _run_static(
         self, inputs: DecoderInputs, media: MediaTokens, pruning: Pruning | None, **kwargs: object
@@ -220,12 +224,20 @@ class PruningDecoder(PreTrainedModel):
                 for layer, states in enumerate(packed.hidden_states)
             )
         if packed.attentions is not None:
-            outputs.attentions = tuple(run.scatter_attention(own, layer) for layer, own in enumerate(packed.attentions))
+            linear = linear_layers(self.config)
+            layers = (layer for layer in range(self.config.num_hidden_layers) if layer not in linear)
+            outputs.attentions = tuple(map(run.scatter_attention, packed.attentions, layers))
         if run.layout.rows is not None:
             outputs.kept_mask = run.scatter_to_input(last.new_ones(last.shape[:2], dtype=torch.bool))
             outputs.stages, *audio = (tuple(group.reports) for group in run.layout.rows.groups)
             outputs.audio_stages = audio[0] if audio else None
         return outputs
+
+
+def linear_layers(config: PreTrainedConfig) -> list[int]:
+    """The language model's layers that have linear attention, and so a recurrent state in place of keys and values."""
+    kinds = getattr(config.get_text_config(), "layer_types", None) or ()
+    return [layer for layer, kind in enumerate(kinds) if kind == "linear_attention"]
 
 
 def embed(embeddings: nn.Module, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:

@@ -45,6 +45,16 @@ class QwenVLDecoder(PruningDecoder):
         return outputs
 
 
+class DeepstackDecoder(QwenVLDecoder):
+    """The vision encoder adds features after the first layers."""
+
+    def run_stock(self, inputs: DecoderInputs, media: MediaTokens, **kwargs: object) -> BaseModelOutputWithPast:
+        if media.deepstack_features is not None:
+            by_layer = media.deepstack_features[media.visual].split(self.config.hidden_size, dim=1)
+            kwargs |= {"visual_pos_masks": media.visual, "deepstack_visual_embeds": by_layer}
+        return super().run_stock(inputs, media, **kwargs)
+
+
 class QwenVLGenerationMixin(PrunedGenerationMixin):
     def _prepare_position_ids_for_generation(self, inputs_tensor: Tensor, model_kwargs: ModelInputs) -> Tensor:
         """Only count the tokens. The stock rule keeps state on the model, and needs the grids of earlier turns."""

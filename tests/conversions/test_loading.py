@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import leanvlm
 from leanvlm.models.families import find_family
 from leanvlm.models.llama.pruning_layer import PruningLayer
+from leanvlm.models.qwen3_5.hybrid_decoder import HybridLayer
 from tests.toy_families import TOYS, only_on
 
 
@@ -23,11 +24,13 @@ def edit_config(folder, change):
     (folder / "config.json").write_text(json.dumps(config))
 
 
+@pytest.mark.every_family
 def test_a_stock_checkpoint_opens_as_it_is(toy, checkpoint):
     model, family = leanvlm.load(checkpoint, {"keep": 0.4}), find_family(toy.family)
     assert type(model) is family.model
     assert isinstance(model, family.stock_model or transformers.PreTrainedModel)
     kind = leanvlm.LeanLlamaDecoderLayer if toy.language_model == "llama" else PruningLayer
+    kind = HybridLayer if toy.family == "qwen3_5" else kind
     assert all(isinstance(layer, kind) for layer in model.get_decoder().layers)
     torch.testing.assert_close(model.state_dict(), toy.stock().state_dict(), atol=0, rtol=0)
     inputs = toy.inputs(toy.prompt())
@@ -69,6 +72,7 @@ def test_a_given_config_keeps_its_attention_and_is_not_changed(toy, checkpoint, 
     assert config.to_dict() == before
 
 
+@pytest.mark.every_family
 def test_the_classes_take_a_stock_config(stock_toy):
     family, config = find_family(stock_toy.family), stock_toy.config()
     model = family.model._from_config(config, attn_implementation="eager")
@@ -102,9 +106,10 @@ LLAVA_NAMES = {
 QWEN_NAMES = {"model.language_model.": "model.", "lm_head.": "lm_head.", "model.visual.": "visual."}
 
 
-@pytest.mark.parametrize("family", ["llava", "llava_next", "llava_onevision", "qwen2_5_vl"])
+@pytest.mark.parametrize("family", ["llava", "llava_next", "llava_onevision", "internvl", "qwen2_vl", "qwen2_5_vl"])
 def test_the_older_tensor_names_on_the_hub(family, tmp_path):
-    toy, prefixes = TOYS[family](), LLAVA_NAMES if "llava" in family else QWEN_NAMES
+    toy, prefixes = TOYS[family](), QWEN_NAMES if "qwen" in family else LLAVA_NAMES
+    prefixes = prefixes | ({"model.vision_tower.": "vision_tower."} if family == "internvl" else {})
     weights = toy.stock().state_dict()
     older = {
         old + name.removeprefix(new): weights[name]
@@ -115,6 +120,18 @@ def test_the_older_tensor_names_on_the_hub(family, tmp_path):
     toy.config().save_pretrained(tmp_path)
     save_file(older, tmp_path / "model.safetensors")
     torch.testing.assert_close(leanvlm.load(tmp_path).state_dict(), weights, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["model", "backbone"])
+def test_the_experts_as_the_hub_stores_them(kind, tmp_path):
+    toy = TOYS["qwen3_vl_moe"]()
+    weights = toy.stock().state_dict()
+    stored = {name: weight.mT.contiguous() if ".experts." in name else weight for name, weight in weights.items()}
+    toy.config().save_pretrained(tmp_path)
+    save_file(stored, tmp_path / "model.safetensors")
+    loaded = getattr(find_family(toy.family), kind).from_pretrained(tmp_path)
+    torch.testing.assert_close(loaded.base_model.state_dict(), toy.stock().model.state_dict(), atol=0, rtol=0)
+    assert loaded.config.text_config._experts_implementation == toy.stock().config.text_config._experts_implementation
 
 
 @pytest.mark.parametrize("fault", ["missing", "unexpected", "of the wrong shape"])

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -48,9 +49,11 @@ def auto_classes_of(toy):
     like = type(toy.config()) if find_family(toy.family).stock_model else transformers.SmolVLMConfig
     autos = {name: auto for name, auto in vars(modeling_auto).items() if name.startswith("AutoModel")}
     names = {name for name, auto in autos.items() if like in auto._model_mapping}
+    names = {name for name in names if not re.search("Decision|Classification", name)}  # other heads, of Qwen3.5
     return names | ({"AutoModelForCausalLM"} if toy.family == "megrezo" else set())
 
 
+@pytest.mark.every_family
 def test_every_auto_class_of_the_stock_model_gives_ours(toy, checkpoint, tmp_path):
     family, out = find_family(toy.family), leanvlm.convert(checkpoint, tmp_path / "out")
     assert "AutoModelForMultimodalLM" in auto_classes_of(toy)
@@ -61,6 +64,7 @@ def test_every_auto_class_of_the_stock_model_gives_ours(toy, checkpoint, tmp_pat
 
 
 @pytest.mark.slow(cases=1)
+@pytest.mark.every_family
 def test_repositories_load_without_leanvlm_and_still_do_after_saving(toy, checkpoint, tmp_path):
     inputs, model = toy.inputs(*toy.mixed_rows()), leanvlm.load(checkpoint, {"keep": 0.4})
     torch.save(inputs, tmp_path / "inputs.pt")

@@ -8,6 +8,7 @@ from transformers import AutoModelForImageTextToText
 import leanvlm
 from leanvlm.cli.main import main
 from leanvlm.processors.chat_inputs import chat_inputs
+from tests.processors.test_video_processing import assert_as_stock
 from tests.toys import SAMPLE_IMAGE
 
 NAME, QUESTION = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "What color is the roof of the house?"
@@ -32,3 +33,7 @@ def test_it_watches_a_video(tmp_path, capfd):
     image.save(film, save_all=True, append_images=[image.rotate(turn) for turn in (2, 4, 6)], duration=1000)
     assert main(["ask", "--video", film, QUESTION, "--model", NAME, "--frames", "3", "--max-new-tokens", "16"]) == 0
     assert "red" in capfd.readouterr().out.lower()
+
+
+def test_its_processor_gives_the_stock_outputs_for_video():
+    assert_as_stock(leanvlm.load_processor(NAME), NAME)

@@ -9,6 +9,8 @@ from transformers import BatchFeature
 from tests.plain_sparsevlm import Turn, plain_logits, turn_of
 from tests.toys import IMAGE, Sample, assert_close, generate, step_logits, text
 
+pytestmark = pytest.mark.every_family
+
 PRESETS = {
     192: ([300, 200, 110], [309, 204, 113]),
     128: ([303, 110, 36], [312, 117, 39]),
@@ -31,6 +33,7 @@ def test_unpruned_beams_and_loss_equal_stock(toy):
     assert model(**inputs, labels=inputs["input_ids"]).loss == stock(**inputs, labels=inputs["input_ids"]).loss
 
 
+@pytest.mark.full_attention
 def test_without_an_image_logits_equal_stock(toy, side):
     inputs = toy.inputs(text(30), text(11), side=side)
     assert torch.equal(toy.lean()(**inputs).logits, toy.stock()(**inputs).logits)
@@ -38,6 +41,7 @@ def test_without_an_image_logits_equal_stock(toy, side):
 
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.slow(cases=9)
+@pytest.mark.full_attention
 def test_presets_at_the_papers_size(toy, preset):
     toy = replace(toy, depth=32, side=24)
     sample, model, (kept, remaining) = toy.prompt(question=12), toy.lean({"retained_tokens": preset}), PRESETS[preset]
@@ -53,6 +57,7 @@ def test_presets_at_the_papers_size(toy, preset):
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("images", [1, 3])
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.full_attention
 def test_prefill_and_decoding_equal_the_plain_version(toy, attention, images, variant):
     if toy.has_axes and "renumber_positions" in variant:
         with pytest.raises(ValueError, match="renumbering would erase"):
@@ -67,12 +72,14 @@ def test_prefill_and_decoding_equal_the_plain_version(toy, attention, images, va
 
 
 @pytest.mark.parametrize("question", [1, 300], ids=["no token above the mean", "raters in several blocks"])
+@pytest.mark.full_attention
 def test_very_short_and_long_questions(toy, question):
     sample, model = toy.prompt(question=question), toy.lean()
     expected = plain_logits(toy.stock("eager"), toy.inputs(sample), [turn_of(model, sample)])
     assert_close(model(**toy.inputs(sample)).logits[0], expected)
 
 
+@pytest.mark.full_attention
 def test_a_prompt_that_ends_in_an_image_keeps_its_last_token_as_the_rater(toy):
     sample = text(4) + toy.image(0)
     sample = Sample(sample.ids[: int((sample.ids == IMAGE).nonzero()[-1]) + 1], sample.tiles)
@@ -85,6 +92,7 @@ def test_a_prompt_that_ends_in_an_image_keeps_its_last_token_as_the_rater(toy):
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.full_attention
 def test_half_precision_follows_float32(toy, side, attention, dtype):
     pruning = {"keep": 0.95, "pruning_loc": [5]}  # late and light, so that a flipped near-tie moves the logits little
     inputs, model = toy.inputs(*toy.mixed_rows(), side=side), toy.lean(pruning, attention)

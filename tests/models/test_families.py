@@ -44,6 +44,26 @@ def test_unpruned_video_equals_stock(watcher, side):
     assert torch.equal(step_logits(generate(model, inputs)), step_logits(generate(stock, inputs)))
 
 
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl_moe", "qwen3_5"])
+def test_the_relatives_place_video_as_their_stock_classes_do(family):
+    test_unpruned_video_equals_stock(TOYS[family](), "left")
+
+
+def test_router_logits_are_refused():
+    toy = TOYS["qwen3_vl_moe"](depth=2)
+    with pytest.raises(ValueError, match="no router logits"):
+        toy.lean()(**toy.inputs(toy.prompt()), output_router_logits=True)
+
+
+def test_internvls_attention_stats_follow_its_tokens():
+    toy = TOYS["internvl"]()
+    inputs, stock = toy.inputs(toy.prompt()), toy.stock("eager")
+    seen = stock.model.vision_tower(inputs["pixel_values"], output_attentions=True).attentions[-1][:, :, 0, 1:].mean(1)
+    expected = stock.model.pixel_shuffle(seen.view(4, 6, 6, 1)).mean(-1).flatten()
+    attention_stats = toy.lean({"method": "visionzip"})(**inputs).image_outputs.attention_stats
+    torch.testing.assert_close(torch.cat(attention_stats)[:, 0], expected)
+
+
 def test_pruned_video_equals_the_plain_version_in_any_batch(watcher, side):
     skip_older_video_positions(watcher)
     model, rows = watcher.lean({"keep": 0.45}), rows_with_video(watcher)[:3]

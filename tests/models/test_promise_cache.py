@@ -9,6 +9,8 @@ from transformers import DynamicCache
 from tests.plain_sparsevlm import plain_logits, turn_of
 from tests.toys import Sample, assert_close, generate, step_logits, text
 
+pytestmark = pytest.mark.every_family
+
 
 def follow(toy, mask, *samples, side="left"):
     """Inputs that add `samples` to a cache that was made under `mask`."""
@@ -16,6 +18,7 @@ def follow(toy, mask, *samples, side="left"):
     return {**inputs, "attention_mask": torch.cat([mask, inputs["attention_mask"]], dim=1)}
 
 
+@pytest.mark.full_attention
 def test_each_layer_stores_only_what_it_saw(toy):
     sample = toy.prompt()
     outputs = toy.lean({"pruning_loc": [1, 2, 5], "merge_flag": False})(**toy.inputs(sample))
@@ -24,6 +27,7 @@ def test_each_layer_stores_only_what_it_saw(toy):
     assert all(layer.keys.untyped_storage().nbytes() == layer.keys.nbytes for layer in outputs.cache.layers)
 
 
+@pytest.mark.full_attention
 def test_a_batch_is_as_wide_as_its_longest_shortened_row(toy, side):
     model, rows = toy.lean(), toy.mixed_rows()
     together, *alone = (
@@ -34,6 +38,7 @@ def test_a_batch_is_as_wide_as_its_longest_shortened_row(toy, side):
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.full_attention
 def test_a_second_turn_with_new_images(toy, side, renumber, attention):
     model, stock = toy.lean({"renumber_positions": renumber}, attention), toy.stock("eager")
     firsts = [toy.prompt(1, 9, seed=1), toy.prompt(0, 4, seed=2), toy.prompt(2, 3, seed=3)]
@@ -57,6 +62,7 @@ def test_a_second_turn_with_new_images(toy, side, renumber, attention):
     [({"pruning_loc": [1, 4]}, {"pruning_loc": [0, 2, 5]}), ({"keep": 1}, {}), ({}, {"keep": 1})],
     ids=["other layers", "unpruned first", "unpruned second"],
 )
+@pytest.mark.full_attention
 def test_turns_may_differ_in_their_settings(toy, side, budgets, renumber):
     model, first, second = toy.lean(), toy.prompt(seed=1), toy.prompt(seed=2)
     early, late = ({**budget, "renumber_positions": renumber} for budget in budgets)
@@ -68,6 +74,7 @@ def test_turns_may_differ_in_their_settings(toy, side, budgets, renumber):
     assert_close(logits[0], expected[len(first) :])
 
 
+@pytest.mark.full_attention
 def test_beam_search_in_a_second_turn(toy):
     model, first, second = toy.lean(), toy.prompt(seed=1), toy.prompt(seed=2)
     cache = model(**toy.inputs(first)).cache
@@ -87,6 +94,7 @@ def test_the_cache_alone_is_enough_to_decode(toy, side, renumber):
         assert_close(own, model(more[:1], cache=model(**toy.inputs(row)).cache).logits[0])
 
 
+@pytest.mark.full_attention
 def test_the_mask_can_hide_cached_tokens(toy):
     model, sample, more = toy.lean({"renumber_positions": not toy.has_axes}), toy.prompt(), text(3).ids[None]
     cache = model(**toy.inputs(sample)).cache
@@ -97,6 +105,7 @@ def test_the_mask_can_hide_cached_tokens(toy):
 
 
 @pytest.mark.parametrize("images", [0, 1], ids=["text", "a whole turn"])
+@pytest.mark.full_attention
 def test_cropping_undoes_later_calls(toy, side, renumber, images):
     model, inputs = toy.lean({"renumber_positions": renumber}), toy.inputs(*toy.mixed_rows(), side=side)
     cache = model(**inputs).cache
@@ -109,6 +118,7 @@ def test_cropping_undoes_later_calls(toy, side, renumber, images):
     assert_close(model(more, cache=cache).logits, model(more, cache=original).logits)
 
 
+@pytest.mark.full_attention
 def test_cropping_the_end_of_a_padded_prompt(toy):
     model, inputs = toy.lean(), toy.inputs(*toy.mixed_rows())
     outputs = model(**inputs)
@@ -116,6 +126,7 @@ def test_cropping_the_end_of_a_padded_prompt(toy):
     assert_close(model(inputs["input_ids"][:, -2:], cache=outputs.cache).logits, outputs.logits[:, -2:])
 
 
+@pytest.mark.full_attention
 def test_cropping_through_an_image_is_refused_and_changes_nothing(toy):
     cache = toy.lean()(**toy.inputs(toy.prompt())).cache
     shapes = [layer.keys.shape for layer in cache.layers]
@@ -125,6 +136,7 @@ def test_cropping_through_an_image_is_refused_and_changes_nothing(toy):
 
 
 @pytest.mark.parametrize("empty", [lambda cache: cache.reset(), lambda cache: cache.crop(-999)], ids=["reset", "crop"])
+@pytest.mark.full_attention
 def test_an_emptied_cache_is_as_new(toy, empty):
     model, inputs = toy.lean(), toy.inputs(*toy.mixed_rows())
     cache = model(**toy.inputs(toy.prompt()), pruning={"pruning_loc": [3]}).cache
@@ -159,6 +171,7 @@ def test_the_older_cache_keyword(toy):
     assert cache.get_seq_length(7) < cache.get_seq_length(0)
 
 
+@pytest.mark.full_attention
 def test_images_after_a_turn_of_padded_text(toy, side, renumber):
     """The first turn leaves a stock cache, and its padding is longer than all of the second."""
     model, firsts, second = toy.lean({"renumber_positions": renumber}), [text(3), text(90)], toy.prompt()

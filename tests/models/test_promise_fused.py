@@ -12,6 +12,8 @@ from transformers import modeling_flash_attention_utils as flash
 
 from tests.toys import Sample, assert_close, generate, step_logits
 
+pytestmark = pytest.mark.every_family
+
 
 class Operations(TorchDispatchMode):
     def __init__(self):
@@ -34,6 +36,7 @@ def fuses_grouped_queries():
 
 
 @pytest.mark.skipif(not fuses_grouped_queries(), reason="this torch's CPU kernel takes no grouped queries")
+@pytest.mark.full_attention
 def test_sdpa_runs_fused_and_no_square_matrix_is_built(toy, side):
     toy = replace(toy, side=24)
     model, inputs = toy.lean(), toy.inputs(toy.prompt(1, 30), toy.prompt(1, 4), toy.prompt(0, 9), side=side)
@@ -91,6 +94,7 @@ def test_transformers_flash_path_with_a_plain_kernel(toy, side, batched, monkeyp
     assert set(imports) == {"flash_attention_2"}
 
 
+@pytest.mark.full_attention
 def test_autocast_does_not_lower_the_choosing(toy):
     model, products = toy.lean({"pruning_loc": [0]}), []
     inputs = toy.encoded(model, toy.inputs(toy.prompt()))

@@ -8,6 +8,8 @@ from transformers import GenerationConfig
 from tests.plain_sparsevlm import plain_logits, turn_of
 from tests.toys import IMAGE, VOCABULARY, assert_close, generate, text
 
+pytestmark = pytest.mark.every_family
+
 
 def test_removed_positions_are_zeros_and_all_text_stays(toy, side):
     inputs = toy.inputs(*toy.mixed_rows(), side=side)
@@ -40,6 +42,7 @@ def test_removed_positions_stay_out_of_the_loss(toy, side):
 
 @pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)
 @torch.enable_grad()
+@pytest.mark.full_attention
 def test_gradients_equal_the_plain_versions(toy, side, checkpointing):
     model, stock, answer = toy.lean().train(), toy.stock("eager"), text(3, seed=8)
     if checkpointing:
@@ -55,6 +58,7 @@ def test_gradients_equal_the_plain_versions(toy, side, checkpointing):
             torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-3, rtol=1e-3, msg=name)
 
 
+@pytest.mark.full_attention
 def test_hidden_states_and_attentions_line_up(toy, side):
     inputs, wanted = toy.inputs(*toy.mixed_rows(), side=side), {"output_hidden_states": True, "output_attentions": True}
     outputs = toy.lean({"pruning_loc": [2]}, "eager")(**inputs, **wanted, output_pruning=True)
@@ -74,6 +78,7 @@ def test_the_backbone_marks_its_outputs(toy):
     assert_close(model.lm_head(outputs.last_hidden_state), model(**inputs, return_dict=False)[0])
 
 
+@pytest.mark.full_attention
 def test_the_report_accounts_for_every_token(toy, side):
     inputs = toy.inputs(*toy.mixed_rows(), side=side)
     reports = toy.lean()(**inputs, output_pruning=True).pruning
@@ -109,6 +114,7 @@ def test_a_later_turn_is_reported_in_the_whole_sequences_columns(toy):
     assert torch.isin(report.stages[0].kept, report.visual).all()
 
 
+@pytest.mark.full_attention
 def test_the_report_with_a_generation_config(toy):
     config = GenerationConfig(max_new_tokens=2)
     outputs = toy.lean().generate(**toy.inputs(toy.prompt()), generation_config=config, output_pruning=True)

@@ -6,6 +6,8 @@ from transformers import SequenceBiasLogitsProcessor
 
 from tests.toys import IMAGE, Sample, assert_close, generate, step_logits, text
 
+pytestmark = pytest.mark.every_family
+
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"do_sample": True}], ids=["greedy", "beams", "sampling"])
 def test_no_cache_gives_the_same_tokens(toy, side, options, renumber):
@@ -27,6 +29,7 @@ def test_a_generated_image_token_is_text(toy, images):
 
 
 @pytest.mark.parametrize("marked_by", ["labels", "prompt_mask"])
+@pytest.mark.full_attention
 def test_answer_tokens_never_rate(toy, side, marked_by):
     model, rows = toy.lean(), toy.mixed_rows()
     inputs = toy.inputs(*(row + text(12, seed=7) for row in rows), side=side)
@@ -49,6 +52,7 @@ def test_generate_obeys_a_prompt_mask(toy):
 
 
 @pytest.mark.parametrize("draft", ["prompt lookup", "stock assistant", "pruned assistant"])
+@pytest.mark.full_attention
 def test_drafted_tokens_never_rate(toy, draft):
     model, inputs = toy.lean(), toy.inputs(toy.prompt() + text(4, seed=5) + text(4, seed=5))
     options = {

@@ -6,6 +6,8 @@ from transformers import DynamicCache, StaticCache
 
 from tests.toys import IMAGE, Sample, generate, text
 
+pytestmark = pytest.mark.every_family
+
 FOUND_BY_BOUNDS = ("megrezo",)  # their other mismatches are in their own tests
 
 
@@ -19,6 +21,7 @@ FOUND_BY_BOUNDS = ("megrezo",)  # their other mismatches are in their own tests
         ({"pruning": {"kep": 0.5}}, "Did you mean 'keep'"),
     ],
 )
+@pytest.mark.full_attention
 def test_generate(toy, options, reason):
     with pytest.raises(ValueError, match=reason):
         generate(toy.lean(), toy.inputs(toy.prompt()), **options)
@@ -32,6 +35,7 @@ def test_what_is_refused_works_without_pruning(toy):
         assert torch.equal(ours.sequences, generate(toy.stock(), inputs).sequences)
 
 
+@pytest.mark.full_attention
 def test_forward(toy):
     model, inputs = toy.lean(), toy.inputs(toy.prompt())
     length = inputs["input_ids"].shape[1]
@@ -61,9 +65,10 @@ def test_image_tokens_must_match_the_images(toy, call):
             call(toy.lean(), toy.inputs(toy.prompt() + Sample(torch.tensor([IMAGE]))))
         return
     sample, one_more = toy.prompt(), Sample(torch.tensor([IMAGE]))
+    features = "9, 9, 9, 9" if toy.family == "internvl" else "36"  # each of its tiles counts as an image
     one_fewer = Sample(sample.ids[torch.arange(len(sample)) != 10], sample.tiles)
     for rows, counts in [
-        ([sample + one_more], r"\[37\] image tokens, and the images give \[36\]"),
+        ([sample + one_more], rf"\[37\] image tokens, and the images give \[{features}\]"),
         ([Sample(sample.ids)], r"36\] image tokens, and the images give no"),
         ([Sample(sample.ids), Sample(sample.ids)], r"36, 36\] image tokens, and the images give no"),
         ([Sample(text(9).ids, sample.tiles)], r"\[0\] image tokens"),
@@ -73,6 +78,7 @@ def test_image_tokens_must_match_the_images(toy, call):
             call(toy.lean(), toy.inputs(*rows))
 
 
+@pytest.mark.full_attention
 def test_a_cache_must_fit_the_call(toy):
     model, inputs = toy.lean(), toy.inputs(toy.prompt())
     cache = model(**inputs).cache

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from tests.plain_sparsevlm import plain_logits, turn_of
 from tests.toys import Sample, assert_close, generate, step_logits
 
+pytestmark = pytest.mark.every_family
+
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_greedy(toy, side, attention, renumber):
@@ -44,6 +46,7 @@ def test_beam_search(toy, side):
     assert_close(together.sequences_scores, torch.cat([one.sequences_scores for one in alone]))
 
 
+@pytest.mark.full_attention
 def test_sampling_draws_from_each_rows_own_distribution(toy, side):
     model, stock, rows = toy.lean(), toy.stock("eager"), [toy.prompt(1, 9, seed=1), toy.prompt(2, 3, seed=2)]
     torch.manual_seed(0)
@@ -55,6 +58,7 @@ def test_sampling_draws_from_each_rows_own_distribution(toy, side):
         assert_close(logits, expected[-5:])
 
 
+@pytest.mark.full_attention
 def test_padding_costs_no_matrix_products(toy, side):
     model, rows, seen = toy.lean(), toy.mixed_rows(), []
     for layer in model.get_decoder().layers:

@@ -11,8 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from leanvlm.models.families import FAMILIES
 from leanvlm.models.llama.pruning_layer import all_heads
-from tests.tensor_parallel_rank import results
-from tests.toy_families import TOYS
+from tests.tensor_parallel_rank import results, toy_of
 from tests.toys import assert_close
 
 ROOT = Path(__file__).parents[2]
@@ -32,7 +31,7 @@ def save_tied(source, folder):
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="transformers cannot shard weights on an older torch")
 def test_every_family_and_method(tmp_path):
     for family in FAMILIES:
-        save_tied(TOYS[family.name](depth=3).save(tmp_path / family.name), tmp_path / f"{family.name}-tied")
+        save_tied(toy_of(family).save(tmp_path / family.name), tmp_path / f"{family.name}-tied")
     command = [sys.executable, "-m", "tests.tensor_parallel_rank", tmp_path]
     ranks = [subprocess.Popen([*command, str(rank)], cwd=ROOT, stderr=subprocess.PIPE, text=True) for rank in (0, 1)]
     try:

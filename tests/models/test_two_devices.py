@@ -78,6 +78,7 @@ def test_every_method_on_a_padded_batch(toy, two_devices):
 
 
 @pytest.mark.slow(cases=8)
+@pytest.mark.every_family
 def test_every_place_where_an_automatic_map_can_end_the_first_device(toy, two_devices):
     """Up to the language model. VisionZip reaches furthest into the tower."""
     *devices, context = two_devices

@@ -37,6 +37,7 @@ def engine(llava):
     return Engine(llava, processor=processor, dtype=torch.float32, max_new_tokens=4)
 
 
+@pytest.mark.every_family
 def test_unpruned_it_gives_the_stock_answer_and_a_batch_gives_what_each_gets_alone(toy, checkpoint):
     engine = Engine(checkpoint, {"method": "none"}, dtype="float32", max_new_tokens=4)
     assert engine.answer(asking(0)).text == plain_answer(toy.stock(), engine.processor, asking(0)).strip()

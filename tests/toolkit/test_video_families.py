@@ -10,7 +10,8 @@ from tests.toolkit.requesting import batch_command, model_flags, picture, read_l
 from tests.toy_families import only_on
 from tests.toys import answer_text
 
-pytestmark = [pytest.mark.usefixtures("here"), only_on("llava_onevision", "smolvlm", "qwen2_5_vl", "qwen3_vl")]
+WATCHING = "llava_onevision", "smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "internvl"
+pytestmark = [pytest.mark.usefixtures("here"), only_on(*WATCHING)]
 
 
 def test_unpruned_it_is_the_stock_answer(cli, toy, checkpoint):

@@ -24,8 +24,8 @@ def run(arguments: Namespace) -> None:
     require_writable(out)
     if not load_config(chosen_source(arguments)).supports_token_maps:
         raise ValueError(
-            "Each of this model's tokens sums up a whole slice, so it has no place in the picture. "
-            "For the numbers, use ask --json."
+            "This model's tokens have no place in the picture: each sums up a whole slice, or the inputs do not say "
+            "how the tiles lie. For the numbers, use ask --json."
         )
     done = answer([arguments.image], arguments)
     engine, title = done.engine, f"{arguments.question}  ->  {done.reply.text}"
