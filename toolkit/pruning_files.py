@@ -115,7 +115,7 @@ def _name(config: PrunedConfigMixin, settings: PruningSettings) -> str:
     tower, usual_tower = values.pop("tower") or {}, usual["tower"] or {}
     is_usual_auto = settings.method == "auto" and all(values[name] == usual[name] for name in BUDGETS)
     words = [settings.method, *(str(values[name]) for name in BUDGETS if values.get(name) and not is_usual_auto)]
-    changed = {name: value for name, value in values.items() if name not in BUDGETS and value != usual[name]}
+    changed = {name: value for name, value in values.items() if name not in BUDGETS and value != usual.get(name)}
     if tower != usual_tower or "tiles" in values:
         changed |= {name: value for name, value in tower.items() if value}
     words += [name if value is True else f"{name}={value}".replace(" ", "") for name, value in changed.items()]

@@ -6,13 +6,12 @@ from functools import partial
 from math import ceil
 from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..batching import Ragged, send
+from ..batching import Ragged
 from .budget import BEFORE_LAYERS, Plan, Step, checked_layers, fit_counts, mean_tokens, require_depth
-from .scoring import BatchChoice, BatchStep, BatchView, RowView, ranking
+from .scoring import BatchChoice, BatchStep, BatchView, RowView, last_tokens, ranking
 from .settings import PruningSettings
 
 
@@ -47,7 +46,7 @@ class Scheduled(PruningSettings):
         return Step(layer, remaining)
 
     def find_batch_raters(self, embeddings: Tensor, visual: Ragged, text: Ragged) -> Tensor:
-        return send(np.arange(text.values.shape[1]) == text.lengths[:, None] - 1, embeddings.device)
+        return last_tokens(text, embeddings.device)
 
     def scores(self, step: Step, view: RowView) -> Tensor:
         """One number for each visual token. The highest stay."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..batching import Ragged
+from ..batching import Ragged, send
 from .budget import Step
 
 RATERS_AT_ONCE = 64  # bounds the memory of scoring, however long the question is
@@ -101,6 +101,21 @@ def without_positions(view: View) -> View:
     return view._replace(queries=turned_back(view.queries), keys=turned_back(own_keys), past_visible=None)
 
 
+def with_heads(view: BatchView, heads: Sequence[int]) -> BatchView:
+    """As if the layer had only these query heads, each with its own keys."""
+    count, kv_heads = view.queries.shape[1], view.keys.shape[1]
+    if max(heads) >= count:
+        raise ValueError(f"heads has head {max(heads)}, but this model's heads are 0 to {count - 1}.")
+    queries = torch.stack([view.queries[:, head] for head in heads], dim=1)
+    keys = torch.stack([view.keys[:, head * kv_heads // count] for head in heads], dim=1)
+    return view._replace(queries=queries, keys=keys)
+
+
+def last_tokens(text: Ragged, device: torch.device) -> Tensor:
+    """A mask of each row's last token: (batch, text)."""
+    return send(np.arange(text.values.shape[1]) == text.lengths[:, None] - 1, device)
+
+
 def rater_attention(view: RowView | BatchView) -> Tensor:
     """The attention that each visual token gets, averaged over heads and raters. Only the raters' rows are computed."""
     if isinstance(view, RowView):
@@ -149,6 +164,10 @@ class BatchStep(NamedTuple):
     @classmethod
     def of_rows(cls, steps: Sequence[Step | None], tokens: np.ndarray) -> "BatchStep":
         return cls(steps, *np.array([step[1:] if step else (n, 0, 0) for step, n in zip(steps, tokens, strict=True)]).T)
+
+    @property
+    def layer(self) -> int:
+        return next(step.layer for step in self.steps if step)
 
 
 class BatchChoice(NamedTuple):

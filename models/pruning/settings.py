@@ -58,9 +58,19 @@ class PruningSettings(HasAliases):
                 raise ValueError(f"{name} must be true or false; got {getattr(self, name)!r}.")
 
     def to_dict(self) -> Fields:
-        """Every field, as JSON holds it. Defaults are written too, so that stored settings outlive a change in them."""
-        values = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+        """The fields, as JSON holds them. Defaults are written too, so that stored settings outlive a change in them.
+
+        Only a field that has its `implied_fields` value is left out, since results are named by a digest of this dict.
+        """
+        values = {name: _as_lists(value) for name, value in asdict(self).items()}
+        implied = self.implied_fields(values)
+        values = {name: value for name, value in values.items() if (name, value) not in implied.items()}
         return {"method": self.method, **values, "tower": self.tower and self.tower.to_dict()}
+
+    @classmethod
+    def implied_fields(cls, stored: Fields) -> Fields:
+        """The fields that the first release lacked, with the values that give its results for `stored`."""
+        return {}
 
     @property
     def prunes(self) -> bool:
@@ -121,6 +131,10 @@ class PruningSettings(HasAliases):
     def choose_batch(self, step: BatchStep, view: BatchView) -> BatchChoice:
         """`choose` for all rows."""
         raise NotImplementedError
+
+
+def _as_lists(value: object) -> object:
+    return [*map(_as_lists, value)] if isinstance(value, tuple) else value
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from ...processors.checks import is_integer
 from ..batching import Ragged, take
 from .budget import Plan, Step, checked_layers, fit_counts, mean_tokens, require_depth
 from .merging import batch_density_peaks
-from .scoring import BatchChoice, BatchStep, BatchView, rater_attention, without_positions
-from .settings import PruningSettings
+from .scoring import BatchChoice, BatchStep, BatchView, last_tokens, rater_attention, with_heads, without_positions
+from .settings import Fields, PruningSettings
 
 # The paper's schedule, for LLaVA-1.5. Other models get it in proportion to their depth and token count.
 PAPER_TOKENS, PAPER_DEPTH, PAPER_LAYERS = 576, 32, (2, 6, 15)
@@ -37,6 +37,8 @@ class SparseVLM(PruningSettings):
         prune_flag: Drop tokens. Without it, those that do not stay are all merged.
         merge_flag: Recycle the best of the dropped tokens into a few summary tokens.
         debias: Score without the rotary positions, which favour the tokens nearest to the question.
+        heads: For each layer in `pruning_loc`, the zero-based attention heads that score there. By default all do.
+        last_token_rates: Make the prompt's last token the only rater.
     """
 
     method: ClassVar[str] = "sparsevlm"
@@ -45,15 +47,23 @@ class SparseVLM(PruningSettings):
     prune_flag: bool = True
     merge_flag: bool = True
     debias: bool = False
+    heads: Sequence[Sequence[int]] | None = None
+    last_token_rates: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_flags("prune_flag", "merge_flag", "debias")
+        self._require_flags("prune_flag", "merge_flag", "debias", "last_token_rates")
         if not (self.prune_flag or self.merge_flag):
             raise ValueError("prune_flag and merge_flag are both false. Set one, or use method 'none' not to prune.")
         self._settle_budget()
         if self.pruning_loc is not None:
             object.__setattr__(self, "pruning_loc", checked_layers(self.pruning_loc))
+        if self.heads is not None:
+            object.__setattr__(self, "heads", _checked_heads(self.heads, self.pruning_loc))
+
+    @classmethod
+    def implied_fields(cls, stored: Fields) -> Fields:
+        return {"heads": None, "last_token_rates": False}
 
     def _settle_budget(self) -> None:
         if self.keep is None:
@@ -128,6 +138,8 @@ class SparseVLM(PruningSettings):
         return self._cost(layers, [1] * len(layers), many, depth) / many
 
     def find_batch_raters(self, embeddings: Tensor, visual: Ragged, text: Ragged) -> Tensor:
+        if self.last_token_rates:
+            return last_tokens(text, embeddings.device)
         logits = take(embeddings, visual.values).float().bmm(take(embeddings, text.values).float().mT)
         shares = text.masked(logits, -torch.inf, dim=2).softmax(2)  # (batch, visual, text)
         relevance = visual.masked(shares, 0).sum(1) / visual.divisor
@@ -135,7 +147,10 @@ class SparseVLM(PruningSettings):
         return above | ~above.any(1, keepdim=True)
 
     def choose_batch(self, step: BatchStep, view: BatchView) -> BatchChoice:
-        order = view.visual.ranking(rater_attention(without_positions(view) if self.debias else view))
+        scoring = view
+        if self.heads is not None and self.pruning_loc is not None:
+            scoring = with_heads(view, self.heads[self.pruning_loc.index(step.layer)])
+        order = view.visual.ranking(rater_attention(without_positions(scoring) if self.debias else scoring))
         if not step.merged.any():
             return BatchChoice.without_merging(order)
         if not self.prune_flag:  # the best are merged, and the others stay
@@ -155,3 +170,18 @@ def _checked_tokens(tokens: int | None) -> int:
             f"got {tokens!r}. For a share, use keep."
         )
     return int(tokens)
+
+
+def _checked_heads(heads: Sequence[Sequence[int]], layers: Sequence[int] | None) -> tuple[tuple[int, ...], ...]:
+    def is_valid(own: Sequence[int]) -> bool:
+        is_whole = isinstance(own, Sequence) and all(is_integer(head) and head >= 0 for head in own)
+        return is_whole and 0 < len(own) == len({*own})
+
+    if layers is None:
+        raise ValueError("heads belong to certain layers. Also give those, as pruning_loc.")
+    if not isinstance(heads, Sequence) or len(heads) != len(layers) or not all(map(is_valid, heads)):
+        raise ValueError(
+            f"heads must have a list of different heads for each layer in pruning_loc={[*layers]}, "
+            f"such as {[[0, 2]] * len(layers)}; got {heads!r}."
+        )
+    return tuple(tuple(sorted(map(int, own))) for own in heads)

@@ -12,7 +12,7 @@ from ..processes import ProcessGroup, process_group
 from ..pruning_files import named_settings, read_pruning, write_pruning
 from .evaluate import chosen_evaluator, chosen_questions
 from .loading_flags import chosen_source, pruning_choice
-from .terminal import emit, markdown_table, one_line, share_cell, speedup_cell
+from .terminal import emit, markdown_table, one_line, say, share_cell, speedup_cell
 
 VERDICTS = {
     tuning.CONFIRMED: "{questions} questions that were not searched on confirm that it keeps {quality:.1%}.",
@@ -35,14 +35,22 @@ def _tune(arguments: Namespace, processes: ProcessGroup) -> None:
     tuning.split_questions(questions)
     _require_replaceable(arguments.out)
     config = load_config(chosen_source(arguments))
-    named = named_settings(config, pruning_choice(arguments).several(config) or tuning.usual_candidates(config))
+    chosen = pruning_choice(arguments).several(config)
     evaluator = chosen_evaluator(arguments, questions, processes)
+    settings, stage_record = chosen or tuning.usual_candidates(config), None
+    if not chosen and (with_check := tuning.tune_stage(evaluator, questions, arguments.quality)):
+        stage, check = with_check
+        staged = tuning.stage_candidates(config, stage)
+        settings, stage_record = settings + staged, stage._asdict() | {"pruning": staged[0].to_dict(), "check": check}
+        if processes.leads:
+            say(_format_stage(stage_record))
+    named = named_settings(config, settings)
     candidates = [evaluator.candidate(name, one, arguments.quantize) for name, one in named.items()]
     tuned = tuning.tune(evaluator, candidates, questions, arguments.quality, arguments.timed)
     if not processes.leads:
         return
     found = evaluator.summary(questions) | {"quality": arguments.quality, "quantize": arguments.quantize}
-    found |= {"name": tuned.name, "verdict": tuned.verdict, "tried": tuned.tried}
+    found |= {"name": tuned.name, "verdict": tuned.verdict, "stage": stage_record, "tried": tuned.tried}
     write_pruning(arguments.out, tuned.settings, found)
     result = {"out": str(arguments.out), "pruning": tuned.settings.to_dict(), **found}
     emit(json.dumps(result) if arguments.json else _format(result | {"out": one_line(arguments.out)}))
@@ -57,6 +65,15 @@ def _require_replaceable(path: Path) -> None:
             raise ValueError(f"{path} exists, and holds something other than settings. Give another --out.") from error
 
 
+def _format_stage(stage: Json) -> str:
+    check = stage["check"]
+    return (
+        f"Found a stage: after layer {stage['layer']}, {stage['share']:.0%} of the visual tokens stay, chosen by heads "
+        f"{[*stage['heads']]}. By itself, on the {check['questions']} questions that were not searched on, it gets "
+        f"{check['right']} right, which is {share_cell(check['share'])} of stock; {check['agreement']:.0%} agree."
+    )
+
+
 def _format(result: Json) -> str:
     def row(trial: Json) -> list[str]:
         shares = (trial[half]["share"] if half in trial else None for half in ("search", "check"))
@@ -64,6 +81,8 @@ def _format(result: Json) -> str:
 
     header = ["Settings", "Speed-up", "Share of stock, searched", "Share of stock, kept aside"]
     lines = [markdown_table(header, [*map(row, result["tried"])]), ""]
+    if result["stage"]:
+        lines.append(_format_stage(result["stage"]))
     if result["without_answers"]:
         lines.append(f"{result['without_answers']} questions have no answers, and are scored by agreement with stock.")
     if result["verdict"] == tuning.STOCK:

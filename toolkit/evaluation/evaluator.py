@@ -28,10 +28,11 @@ from ..files import Json
 from ..hardware import cause_of, describe, device_of, dtype_name, is_device_fault
 from ..processes import ALONE, ProcessGroup
 from ..streaming import Reporter
+from .attention_probe import last_token_attention
 from .metrics import METRICS, SHORT_TOKENS
 from .questions import Question, by_image
 from .timing import Candidate, stock_twin, wait_for
-from .work_folder import WorkFolder
+from .work_folder import Result, WorkFolder
 
 Progress = Callable[[Sequence[Question], str], Iterable[Question]]  # wraps a sequence, under a title
 STORED_NAMES = {"attention_stats": "cues", "mrope_offsets": "places"}  # of the features in a work folder
@@ -128,19 +129,23 @@ class Evaluator:
 
     def replies(self, candidates: Sequence[Candidate], questions: Sequence[Question]) -> dict[str, list[StoredReply]]:
         """Each candidate's replies. An image is encoded once for all settings that encode alike."""
-
-        def about_image(own: list[Question]) -> list[dict[str, StoredReply]]:
-            return [self._replies_to(question, candidates) for question in own]
-
-        groups = by_image(questions)
-        with closing(step for step in self.progress(questions, "answering")) as steps:  # before any error is printed
-            next(steps, None)  # a step counts as done when the next is taken
-            results = self.processes.map(groups, about_image, lambda own: [next(steps, None) for _ in own])
-        found = dict(zip(chain(*groups), chain(*results), strict=True))
+        results = self.map(questions, partial(self._replies_to, candidates=candidates), "answering")
+        found = dict(zip(questions, results, strict=True))
         if self.processes.leads:
             stock = {question: own[self.stock.name] for question, own in found.items() if self.stock.name in own}
             _warn_of_cuts([one for one in questions if one in stock and stock[one].get("is_cut")])
         return {one.name: [found[question][one.name] for question in questions] for one in candidates}
+
+    def map(self, questions: Sequence[Question], work: Callable[[Question], Result], title: str) -> list[Result]:
+        """The processes share the `work`, image by image."""
+        groups = by_image(questions)
+        with closing(step for step in self.progress(questions, title)) as steps:  # before any error is printed
+            next(steps, None)  # a step counts as done when the next is taken
+            results = self.processes.map(
+                groups, lambda own: [*map(work, own)], lambda own: [next(steps, None) for _ in own]
+            )
+        found = dict(zip(chain(*groups), chain(*results), strict=True))
+        return [found[question] for question in questions]
 
     def _replies_to(self, question: Question, candidates: Sequence[Candidate]) -> dict[str, StoredReply]:
         inputs = cache(partial(self._inputs, question))
@@ -195,11 +200,7 @@ class Evaluator:
         return perf_counter() - start
 
     def _reply(self, candidate: Candidate, question: Question, make_inputs: Callable[[], BatchFeature]) -> StoredReply:
-        inputs, settings = make_inputs(), candidate.settings or NoPruning()
-        if candidate.settings or not self.model.config.uses_mrope:  # a stock Qwen-VL cannot take our encoder outputs
-            key = self.features_key(question, settings, self._setup(candidate))
-            inputs = self._engine(candidate).encode(inputs, settings, partial(self._stored_features, key))
-        reply = self._generate(candidate, question, inputs)
+        reply = self._generate(candidate, question, self._encoded(candidate, question, make_inputs()))
         return {
             "text": self._text(reply),
             "cache_bytes": reply.cache_bytes,
@@ -207,6 +208,25 @@ class Evaluator:
             "tower_keep": reply.report.tower_keep,
             "is_cut": reply.finish_reason == "length",
         }
+
+    def _encoded(self, candidate: Candidate, question: Question, inputs: BatchFeature) -> BatchFeature:
+        if not candidate.settings and self.model.config.uses_mrope:  # a stock Qwen-VL cannot take our encoder outputs
+            return inputs
+        settings = candidate.settings or NoPruning()
+        key = self.features_key(question, settings, self._setup(candidate))
+        return self._engine(candidate).encode(inputs, settings, partial(self._stored_features, key))
+
+    def attention(self, question: Question) -> Tensor:
+        """`last_token_attention` in the unpruned model: (layers, heads, visual tokens)."""
+        unpruned = self.candidate("none", NoPruning())
+
+        def measure() -> dict[str, Tensor]:
+            inputs = self._encoded(unpruned, question, self._inputs(question, None))
+            return {"attention": last_token_attention(self.model, inputs)}
+
+        with _naming(question):
+            key = self.setup, question.image_digest, question.prompt
+            return self.work.tensors("attention", key, measure)["attention"]
 
     def features_key(self, question: Question, settings: PruningSettings, setup: Json | None = None) -> object:
         """All that the encoder's output depends on. A method that selects its tokens there shares with no other."""

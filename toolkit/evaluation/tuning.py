@@ -1,6 +1,6 @@
 """Finding the fastest settings that keep a share of the score, and checking them on questions kept aside."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from random import Random
 from typing import NamedTuple
@@ -8,12 +8,14 @@ from typing import NamedTuple
 from leanvlm.conversions.loading import own_or_auto
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.pruning.downscale import Downscale
+from leanvlm.models.pruning.methods import Pruning
 from leanvlm.models.pruning.settings import NoPruning, PruningSettings
 
 from ..files import Json
 from .evaluator import Evaluator
 from .questions import Question, by_group, by_image, spread_sample
 from .scoreboard import quality, speed
+from .stage_search import Stage, find_stage
 from .timing import Candidate
 
 CONFIRMED, TOO_FEW, REFUTED, STOCK = "confirmed", "too few questions", "refuted", "stock"
@@ -22,11 +24,10 @@ LEAST_GAIN = 1.05  # a smaller speed-up is within the noise of a few timings
 FOR_TILES = (
     {"method": "downscale", "tiles": 1},
     {"method": "none", "tower": {"tiles": 2, "merge_below": 0.1, "merge_scenes_below": 0.3}},
-    {"method": "auto"},
     {"method": "downscale", "tiles": 2},
     {"method": "downscale", "tiles": 3},
-    {"method": "none", "tower": {"merge_below": 0.04}},
 )
+TOWERS = ({"pixelprune": True}, {"merge_below": 0.04}, {"detail_loss": 0.025, "merge_below": 0.04})
 FOR_WHOLE_IMAGES = tuple(
     {"method": method, "keep": keep} for keep in (0.1, 0.2, 0.33, 0.5, 0.7) for method in ("sparsevlm", "visionzip")
 )
@@ -46,11 +47,24 @@ def baselines(config: PrunedConfigMixin) -> list[PruningSettings]:
 
 
 def usual_candidates(config: PrunedConfigMixin) -> list[PruningSettings]:
-    candidates = []
-    for values in FOR_TILES if config.tiled else FOR_WHOLE_IMAGES:
-        with suppress(ValueError):  # a budget that so few layers cannot meet
-            candidates.append(config.pruning_settings(values))
-    return candidates
+    towers = [{"method": "none", "tower": tower} for tower in TOWERS]
+    return _accepted(config, [{"method": "auto"}, *(FOR_TILES if config.tiled else FOR_WHOLE_IMAGES), *towers])
+
+
+def stage_candidates(config: PrunedConfigMixin, stage: Stage) -> list[PruningSettings]:
+    """The stage alone, and after each of the vision encoder's savings that the model has."""
+    own = stage.settings(config.text_config.num_hidden_layers).to_dict()
+    of_auto = [auto.tower for auto in _accepted(config, [{"method": "auto"}])]
+    return _accepted(config, [own | {"tower": tower} for tower in (None, *of_auto, *TOWERS)])
+
+
+def _accepted(config: PrunedConfigMixin, requests: Iterable[Pruning]) -> list[PruningSettings]:
+    """Without repeats, and without what the model refuses, such as a budget that so few layers cannot meet."""
+    accepted = []
+    for request in requests:
+        with suppress(ValueError):
+            accepted.append(config.pruning_settings(request))
+    return [*dict.fromkeys(accepted)]
 
 
 def split_questions(questions: Sequence[Question]) -> tuple[list[Question], list[Question]]:
@@ -66,31 +80,40 @@ def split_questions(questions: Sequence[Question]) -> tuple[list[Question], list
     return halves
 
 
+def tune_stage(evaluator: Evaluator, questions: Sequence[Question], target: float) -> tuple[Stage, Json] | None:
+    """Find a stage on one half. With it comes its `quality` on the other half, with the stock vision encoder."""
+    search, check = split_questions(questions)
+    if (stage := find_stage(evaluator, search, target)) is None:
+        return None
+    alone = evaluator.candidate("stage", stage.settings(evaluator.model.config.text_config.num_hidden_layers))
+    return stage, _measured(evaluator, alone, check)
+
+
+def _measured(evaluator: Evaluator, candidate: Candidate, asked: Sequence[Question]) -> Json:
+    replies = evaluator.replies([evaluator.stock, candidate], asked)
+    return quality(asked, replies[candidate.name], replies[evaluator.stock.name])
+
+
 def tune(
     evaluator: Evaluator, candidates: Sequence[Candidate], questions: Sequence[Question], target: float, timed: int
 ) -> Tuned:
     """Take the fastest candidate that reaches `target` on one half, unless the other half proves that it does not."""
     search, check = split_questions(questions)
     times = evaluator.times([evaluator.stock, *candidates], spread_sample(search, timed))
-
-    def measured(candidate: Candidate, asked: Sequence[Question]) -> Json:
-        replies = evaluator.replies([evaluator.stock, candidate], asked)
-        return quality(asked, replies[candidate.name], replies[evaluator.stock.name])
-
     tried = []
     for candidate in sorted(candidates, key=lambda one: sum(times[one.name])):
         trial = {"name": candidate.name, **speed(times[candidate.name], times[evaluator.stock.name])}
         if trial["speedup"]["value"] < LEAST_GAIN:
             break
         tried.append(trial)
-        trial["search"] = measured(candidate, search)
+        trial["search"] = _measured(evaluator, candidate, search)
         if trial["search"]["share"] is None:
             raise ValueError(
                 "The stock model gets none of the searched questions right, so there is no score to keep. "
                 "Check the answers and the metric, or remove the answers to compare with the stock model's replies."
             )
         if trial["search"]["share"]["value"] >= target:
-            trial["check"] = measured(candidate, check)
+            trial["check"] = _measured(evaluator, candidate, check)
             trial["verdict"] = verdict(trial["check"]["share"], target)
             if trial["verdict"] != REFUTED:
                 return Tuned(candidate.name, candidate.settings or NoPruning(), trial["verdict"], tried)
