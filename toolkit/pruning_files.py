@@ -1,8 +1,8 @@
 """Pruning settings as users give and read them: in files, by flags, and as short names in tables."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from leanvlm.conversions.loading import is_converted, own_or_auto
@@ -98,6 +98,15 @@ class PruningChoice:
         return config.pruning_settings(values | changes)
 
 
+def begun_with(
+    settings: Sequence[PruningSettings], is_stored: Callable[[list[Fields]], bool]
+) -> list[PruningSettings] | None:
+    """The settings of a run to resume: these, or what the same request meant in the first release. Or neither."""
+    released = [with_first_recipe(one).as_first_released() for one in settings]
+    options = [*settings], [*map(with_first_recipe, settings)], released
+    return next((option for option in options if is_stored([one.to_dict() for one in option])), None)
+
+
 def named_settings(config: PrunedConfigMixin, settings: Iterable[PruningSettings]) -> dict[str, PruningSettings]:
     """Each is named by its method, its budget, and whatever else differs from the method's defaults on this model."""
     listed = [*settings]
@@ -111,11 +120,13 @@ def named_settings(config: PrunedConfigMixin, settings: Iterable[PruningSettings
 
 
 def _name(config: PrunedConfigMixin, settings: PruningSettings) -> str:
-    values, usual = settings.to_dict(), type(settings)().for_model(config.tiled).to_dict()
+    default = type(settings)().for_model(config.tiled)
+    default = default.with_flags_filled(refused=["renumber_positions"] * config.uses_mrope)
+    values, usual = ({**one.implied_fields(asdict(one)), **one.to_dict()} for one in (settings, default))
     tower, usual_tower = values.pop("tower") or {}, usual["tower"] or {}
     is_usual_auto = settings.method == "auto" and all(values[name] == usual[name] for name in BUDGETS)
     words = [settings.method, *(str(values[name]) for name in BUDGETS if values.get(name) and not is_usual_auto)]
-    changed = {name: value for name, value in values.items() if name not in BUDGETS and value != usual.get(name)}
+    changed = {name: value for name, value in values.items() if name not in BUDGETS and value != usual[name]}
     if tower != usual_tower or "tiles" in values:
         changed |= {name: value for name, value in tower.items() if value}
     words += [name if value is True else f"{name}={value}".replace(" ", "") for name, value in changed.items()]

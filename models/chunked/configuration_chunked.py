@@ -57,6 +57,9 @@ class ChunkedImageConfig(PrunedConfigMixin, PreTrainedConfig):
         if pruning is None or (isinstance(pruning, Mapping) and "method" not in pruning):
             pruning = {"method": "divprune" if (pruning or {}).get("keep") is not None else "none", **(pruning or {})}
         settings = read_settings(pruning)
+        settings = settings.with_flags_filled(refused=settings.published_flags)
+        if getattr(settings, "as_published", False):
+            raise ValueError("On pages, VisionZip chooses band by band and merges by means. Leave out as_published.")
         if settings.method == "auto":
             shared = {name: getattr(settings, name) for name in ("keep", "tower", "renumber_positions", "audio_keep")}
             if getattr(settings, "retained_tokens", None) or getattr(settings, "pruning_loc", None):

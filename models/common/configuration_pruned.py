@@ -84,6 +84,8 @@ class PrunedConfigMixin(PruningFields, HasAliases, ShipsCode, Config):
                 "This model places tokens by time, row and column, which renumbering would erase. "
                 "Leave out renumber_positions."
             )
+        settings = settings.with_flags_filled(refused=["renumber_positions"] * self.uses_mrope)
+        settings.check_heads(self.text_config.num_attention_heads)
         return ResolvedPruning.of(settings, self.text_config.num_hidden_layers)
 
     def pruning_settings(self, override: Pruning | None = None) -> PruningSettings:

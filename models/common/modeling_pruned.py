@@ -15,6 +15,7 @@ from ..llama.pruning_decoder import embed
 from ..pruning.methods import Pruning
 from ..pruning.report import RowReport, StageReport
 from ..pruning.settings import PruningSettings, ResolvedPruning
+from ..vision.attention_stats import ProjectorInputs
 from ..vision.image_output import (
     EncoderOutputs,
     LeanImageOutput,
@@ -143,6 +144,10 @@ class PrunedBackbone(VisionEncoder):
         """Mark the image tokens that are not `shown`, and the text that only announces them."""
         return visual & ~shown
 
+    def project(self, states: Tensor) -> Tensor:
+        """The features for states of the vision encoder. A family that gives `projector_inputs` has it."""
+        raise NotImplementedError
+
     def pruned_forward(
         self,
         *,
@@ -187,6 +192,8 @@ class PrunedBackbone(VisionEncoder):
         if audio is not None:  # a clip's first and last token delimit it, and stay
             audio = audio & audio.roll(1, 1) & audio.roll(-1, 1)
         scored = {kind: media[kind] for kind in media if pruning.encoder.attention_stats and pruning.tokens_for(kind)}
+        if (packed := field_in_columns("projector_inputs", masks, scored)) is not None:
+            pruning = replace(pruning, projector_inputs=ProjectorInputs.unpacked(packed, self.project))
         past = int(cache.get_seq_length()) if cache is not None and output_pruning else 0
         outputs = self.get_decoder()(
             inputs_embeds=embeddings,

@@ -12,7 +12,8 @@ from transformers.models.llava_next.modeling_llava_next import get_anyres_image_
 from ..common.modeling_pruned import PrunedBackbone
 from ..common.stock_likeness import NewlineStaysInMemory, in_memory
 from ..llama.modeling_llama import lean_decoder
-from ..vision.attention_stats import compute_attention_stats
+from ..vision.attention_stats import NEWLINE, OVERVIEW, ProjectorInputs, compute_attention_stats
+from ..vision.image_output import LeanImageOutput
 from ..vision.tower_settings import EncoderSettings
 from ..vision.vision_encoder import NO_TOKEN, STOCK_ENCODER, MediaInput, TokenMap
 
@@ -37,12 +38,31 @@ class LlavaBackbone(PrunedBackbone):
         """`compute_attention_stats` of the layer that makes the features, for the patches that the projector gets."""
         source, tower = self.option("vision_feature_layer", media), self.vision_tower
         layer = max(max(i % len(hidden_states) for i in ([source] if isinstance(source, int) else source)) - 1, 0)
-        has_class_token = hasattr(tower.embeddings, "class_embedding")
-        stats = compute_attention_stats(tower.encoder.layers[layer], hidden_states[layer], has_class_token)
+        stats = compute_attention_stats(tower.encoder.layers[layer], hidden_states[layer], self.has_class_token)
         return stats[:, 1:] if self.option("vision_feature_select_strategy", media) == "default" else stats
 
     def attention_stats(self, media: MediaInput, hidden_states: Sequence[Tensor]) -> list[Tensor]:
         return [*self.tile_stats(media, hidden_states)]
+
+    def encode_batch(self, media: MediaInput, settings: EncoderSettings) -> LeanImageOutput:
+        """With the attention stats come the `projector_inputs`, if the features lack a class token that there is."""
+        output = super().encode_batch(media, settings)
+        lacks_class_token = self.option("vision_feature_select_strategy", media) == "default" and self.has_class_token
+        if settings.attention_stats and lacks_class_token and media.kind == "image":
+            source = self.option("vision_feature_layer", media)
+            layers = [output.hidden_states[index] for index in ([source] if isinstance(source, int) else source)]
+            output.projector_inputs = self.projector_inputs(media, torch.cat(layers, dim=2))
+        return output
+
+    @property
+    def has_class_token(self) -> bool:
+        return hasattr(self.vision_tower.embeddings, "class_embedding")
+
+    def projector_inputs(self, media: MediaInput, states: Tensor) -> list[Tensor]:
+        return [*ProjectorInputs.packed(states, states.new_full(states.shape[:1], OVERVIEW))]
+
+    def project(self, states: Tensor) -> Tensor:
+        return self.multi_modal_projector(states)
 
 
 class AnyResBackbone(NewlineStaysInMemory, LlavaBackbone):
@@ -70,6 +90,11 @@ class AnyResBackbone(NewlineStaysInMemory, LlavaBackbone):
     def attention_stats(self, media: MediaInput, hidden_states: Sequence[Tensor]) -> list[Tensor]:
         stats = self.tile_stats(media, hidden_states)
         return self.pack(stats.split(self.tile_counts(media)), stats.new_zeros(stats.shape[-1]), media)
+
+    def projector_inputs(self, media: MediaInput, states: Tensor) -> list[Tensor]:
+        counts = self.tile_counts(media)
+        values = ProjectorInputs.packed(states, torch.cat([OVERVIEW + torch.arange(count) for count in counts]))
+        return self.pack(values.split(counts), values.new_full(values.shape[-1:], NEWLINE), media)
 
     def split_media(self, media: MediaInput) -> list[MediaInput]:
         counts = self.tile_counts(media)

@@ -30,6 +30,8 @@ class DivPrune(Scheduled):
     method: ClassVar[str] = "divprune"
     needs_question: ClassVar[bool] = False
     ratio: ClassVar[float] = 0.1
+    published_flags: ClassVar[tuple[str, ...]] = ("renumber_positions",)
+    renumber_positions: bool | None = None  # type: ignore[assignment]  # until a model fills it in
 
     def batch_scores(self, step: BatchStep, view: BatchView) -> Tensor:
         """Each pick reads all tokens again, so a CPU takes only as many rows at a time as its cache holds."""

@@ -43,4 +43,6 @@ def _from_fields(pruning: object) -> PruningSettings:
     names = ["method", *(field.name for field in fields(METHODS[method]))]
     for name in values:
         require_known(name, names, f"{method} setting")
-    return METHODS[method](**values)
+    implied = METHODS[method].implied_fields(values)
+    is_stored = {*names[1:]} <= {*values, *implied}  # only `to_dict` gives every field
+    return METHODS[method](**(implied | values if is_stored else values))

@@ -23,6 +23,8 @@ class PyramidDrop(FastV):
     """
 
     method: ClassVar[str] = "pyramiddrop"
+    published_flags: ClassVar[tuple[str, ...]] = ("renumber_positions",)
+    renumber_positions: bool | None = None  # type: ignore[assignment]  # until a model fills it in
 
     def own_layers(self, depth: int) -> Sequence[int]:
         return [stage * depth // STAGES - 1 for stage in range(1, STAGES)]

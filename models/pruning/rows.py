@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..batching import Ragged, length_mask, own_precision, pad_rows, send, take
+from ..vision.attention_stats import ProjectorInputs
 from .budget import Plan, Step
 from .merging import batch_cluster_means
 from .report import StageReport
@@ -45,11 +46,12 @@ class Shortening(NamedTuple):
     clusters: Ragged
     most_clusters: int  # in a row
     order: Tensor  # (batch, new width), indices into the rows before, followed by the clusters
+    centres: Tensor | None = None  # (batch, clusters), the tokens to which the means are added, if any
 
     def apply(self, states: Tensor) -> Tensor:
         if self.most_clusters:
             means = batch_cluster_means(take(states, self.merged), self.clusters.to(states.device), self.most_clusters)
-            states = torch.cat([states, means], dim=1)
+            states = torch.cat([states, means if self.centres is None else means + take(states, self.centres)], dim=1)
         return take(states, self.order)
 
 
@@ -66,6 +68,7 @@ class Rows:
     past: int  # the columns that the cache held before this call
     first_columns: Ragged  # `columns` before any stage
     history: tuple[Shortening, ...] = ()
+    projector_inputs: ProjectorInputs | None = None  # for each of the call's columns
 
     @property
     def lengths(self) -> np.ndarray:
@@ -126,7 +129,7 @@ def find_rows(
     for group, chosen in zip(rows.groups, on_host, strict=True):
         raters = [text[is_rater[: len(text)]] for text, is_rater in zip(group.raters, chosen, strict=True)]
         groups.append(replace(group, raters=raters))
-    return replace(rows, groups=tuple(groups)), states
+    return replace(rows, groups=tuple(groups), projector_inputs=pruning.projector_inputs), states
 
 
 def _find_raters(settings: PruningSettings, embeddings: Tensor, visual: Ragged, text: Ragged) -> Tensor:

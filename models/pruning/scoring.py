@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..batching import Ragged, send
+from ..vision.attention_stats import ProjectorInputs
 from .budget import Step
 
+NO_CLUSTER = -1
 RATERS_AT_ONCE = 64  # bounds the memory of scoring, however long the question is
 
 
@@ -49,6 +51,7 @@ class BatchView(NamedTuple):
     lengths: np.ndarray
     rotation: tuple[Tensor, Tensor] | None = None
     attention_stats: Tensor | None = None
+    projector_inputs: ProjectorInputs | None = None  # of the visual tokens; before layer 0 only
 
     @classmethod
     def of_row(cls, view: RowView) -> "BatchView":
@@ -104,8 +107,6 @@ def without_positions(view: View) -> View:
 def with_heads(view: BatchView, heads: Sequence[int]) -> BatchView:
     """As if the layer had only these query heads, each with its own keys."""
     count, kv_heads = view.queries.shape[1], view.keys.shape[1]
-    if max(heads) >= count:
-        raise ValueError(f"heads has head {max(heads)}, but this model's heads are 0 to {count - 1}.")
     queries = torch.stack([view.queries[:, head] for head in heads], dim=1)
     keys = torch.stack([view.keys[:, head * kv_heads // count] for head in heads], dim=1)
     return view._replace(queries=queries, keys=keys)
@@ -170,12 +171,26 @@ class BatchStep(NamedTuple):
         return next(step.layer for step in self.steps if step)
 
 
+class Arrangement(NamedTuple):
+    """In place of the usual merging, where a cluster becomes its mean and follows the last image: (batch, visual)."""
+
+    added_to: Ragged  # a cluster becomes its centre plus the mean of the tokens that name it here. Or `NO_CLUSTER`
+    holds_class: Tensor  # true on kept tokens that give their place to their tile's class token
+    anchors: Tensor  # the visual token beside which a kept token or a centre's cluster stands
+    offsets: Tensor  # their order there: below 0 before the anchor, and above 0 after it
+
+
 class BatchChoice(NamedTuple):
     """The `Choice` of each row."""
 
     order: Ragged  # all of a row's visual tokens: the kept ones, then the merged ones, then the dropped ones
     clusters: Ragged
     centres: Ragged
+    arrangement: Arrangement | None = None
+
+    def to(self, device: torch.device) -> "BatchChoice":
+        own = self.arrangement and Arrangement._make(part.to(device) for part in self.arrangement)
+        return BatchChoice(self.order.to(device), self.clusters.to(device), self.centres.to(device), own)
 
     @classmethod
     def without_merging(cls, order: Ragged) -> "BatchChoice":
@@ -185,7 +200,8 @@ class BatchChoice(NamedTuple):
     @classmethod
     def of_rows(cls, choices: Sequence[Choice]) -> "BatchChoice":
         rows = [(torch.cat([one.kept, one.merged, one.dropped]), one.clusters, one.centres) for one in choices]
-        return cls(*map(Ragged.from_rows, zip(*rows, strict=True)))
+        order, clusters, centres = map(Ragged.from_rows, zip(*rows, strict=True))
+        return cls(order, clusters, centres)
 
     def row(self, index: int, step: Step) -> Choice:
         kept, merged, dropped = self.order.row(index).tensor_split([step.kept, step.kept + step.merged])

@@ -1,5 +1,6 @@
 """The base of all pruning methods. A method is a frozen dataclass, and its fields are its settings."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..aliases import Alias, HasAliases
 from ..batching import Ragged
+from ..vision.attention_stats import ProjectorInputs
 from ..vision.tower_settings import EncoderSettings, TowerSettings, read_tower
 from .budget import Plan, Step
 from .scoring import BatchChoice, BatchStep, BatchView, Choice, RowView
@@ -26,7 +28,8 @@ class PruningSettings(HasAliases):
 
     Args:
         keep: The share of visual-token work left in the language model: the mean over the layers' inputs.
-        renumber_positions: Close the gaps in the positions after each stage. By default tokens keep theirs.
+        renumber_positions: Close the gaps in the positions after each stage. By default this is done for the
+            methods whose authors do it, on the models that allow it.
         tower: Savings in the vision encoder, as `TowerSettings` or a dict of its fields.
         audio_keep: Also prune audio tokens, by the same method and to this share of their own.
         skip_blank: On the retrieval model, first leave out the tokens that show only the page's background.
@@ -37,6 +40,7 @@ class PruningSettings(HasAliases):
     needs_cues = Alias("needs_attention_stats")
     needs_question: ClassVar[bool] = True  # whether the choice depends on the raters
     tower_is_optional: ClassVar[bool] = False  # whether input that allows no tower savings runs without them
+    published_flags: ClassVar[tuple[str, ...]] = ()  # on by default where a model allows; off in the first release
     keep: float | None = None
     renumber_positions: bool = False
     tower: TowerSettings | None = None
@@ -54,7 +58,8 @@ class PruningSettings(HasAliases):
 
     def _require_flags(self, *names: str) -> None:
         for name in names:
-            if not isinstance(getattr(self, name), bool):
+            is_open = name in self.published_flags and getattr(self, name) is None
+            if not (is_open or isinstance(getattr(self, name), bool)):
                 raise ValueError(f"{name} must be true or false; got {getattr(self, name)!r}.")
 
     def to_dict(self) -> Fields:
@@ -71,6 +76,16 @@ class PruningSettings(HasAliases):
     def implied_fields(cls, stored: Fields) -> Fields:
         """The fields that the first release lacked, with the values that give its results for `stored`."""
         return {}
+
+    def with_flags_filled(self, *, refused: Collection[str] = ()) -> Self:
+        """The `published_flags` that were left out become true, but for those that the model cannot follow."""
+        flags: Fields = {name: name not in refused for name in self.published_flags if getattr(self, name) is None}
+        return replace(self, **flags) if flags else self
+
+    def as_first_released(self) -> Self:
+        """What the same request meant in the first release. A run that was begun with that goes on with it."""
+        flags: Fields = dict.fromkeys(self.published_flags, False)
+        return replace(self, **flags)
 
     @property
     def prunes(self) -> bool:
@@ -110,6 +125,9 @@ class PruningSettings(HasAliases):
     def check(self, depth: int) -> None:
         """Raise `ValueError` if a language model of `depth` layers cannot meet these settings."""
 
+    def check_heads(self, count: int) -> None:
+        """Raise `ValueError` if a language model with `count` attention heads cannot meet these settings."""
+
     def plan(self, tokens: int, depth: int) -> Plan:
         """The stages of a row with this many visual tokens."""
         raise NotImplementedError
@@ -145,6 +163,7 @@ class ResolvedPruning:
     encoder: EncoderSettings
     tokens: PruningSettings | None  # None if the language model keeps all visual tokens
     audio: PruningSettings | None
+    projector_inputs: ProjectorInputs | None = None  # of one call's images, if the family and the method have them
 
     @classmethod
     def of(cls, settings: PruningSettings, depth: int) -> Self:

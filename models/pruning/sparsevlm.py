@@ -1,9 +1,9 @@
 """SparseVLM: the question decides which visual tokens stay, and the best of the rest are recycled."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -17,8 +17,9 @@ from .settings import Fields, PruningSettings
 
 # The paper's schedule, for LLaVA-1.5. Other models get it in proportion to their depth and token count.
 PAPER_TOKENS, PAPER_DEPTH, PAPER_LAYERS = 576, 32, (2, 6, 15)
-PRESETS = {192: (300, 200, 110), 128: (303, 110, 36), 64: (66, 30, 17)}
+PRESETS = {192: (300, 200, 110), 128: (303, 110, 36), 96: (238, 48, 26), 64: (66, 30, 17)}
 DEFAULT_PRESET = 192
+LATER_PRESET = 96  # the first release counted it as any other number
 TAPER = PRESETS[DEFAULT_PRESET][-1] / PRESETS[DEFAULT_PRESET][0]  # the last stage's count over the first one's
 MOST_BEFORE_PRUNING = 0.75  # default layers move forward until at most this much of the budget is spent unavoidably
 
@@ -31,14 +32,15 @@ class SparseVLM(PruningSettings):
     https://arxiv.org/abs/2410.04417.
 
     Args:
-        retained_tokens: The budget as the paper states it, in tokens of every 576. 192, 128 and 64 are its presets.
-            Give this or `keep`; with neither, it is 192.
+        retained_tokens: The budget as the paper states it, in tokens of every 576. 192, 128, 96 and 64 are its
+            presets. Give this or `keep`; with neither, it is 192.
         pruning_loc: The zero-based layers after which tokens go. By default 2, 6 and 15 of 32.
         prune_flag: Drop tokens. Without it, those that do not stay are all merged.
         merge_flag: Recycle the best of the dropped tokens into a few summary tokens.
         debias: Score without the rotary positions, which favour the tokens nearest to the question.
         heads: For each layer in `pruning_loc`, the zero-based attention heads that score there. By default all do.
         last_token_rates: Make the prompt's last token the only rater.
+        use_preset: If false, a preset's `retained_tokens` is counted as any other number is.
     """
 
     method: ClassVar[str] = "sparsevlm"
@@ -49,10 +51,11 @@ class SparseVLM(PruningSettings):
     debias: bool = False
     heads: Sequence[Sequence[int]] | None = None
     last_token_rates: bool = False
+    use_preset: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_flags("prune_flag", "merge_flag", "debias", "last_token_rates")
+        self._require_flags("prune_flag", "merge_flag", "debias", "last_token_rates", "use_preset")
         if not (self.prune_flag or self.merge_flag):
             raise ValueError("prune_flag and merge_flag are both false. Set one, or use method 'none' not to prune.")
         self._settle_budget()
@@ -63,7 +66,10 @@ class SparseVLM(PruningSettings):
 
     @classmethod
     def implied_fields(cls, stored: Fields) -> Fields:
-        return {"heads": None, "last_token_rates": False}
+        return {"heads": None, "last_token_rates": False, "use_preset": stored.get("retained_tokens") != LATER_PRESET}
+
+    def as_first_released(self) -> Self:
+        return replace(self, use_preset=False) if self.retained_tokens == LATER_PRESET else self
 
     def _settle_budget(self) -> None:
         if self.keep is None:
@@ -94,6 +100,10 @@ class SparseVLM(PruningSettings):
                 f"Raise it to at least {lowest}" + (", or start pruning_loc earlier." if layers[0] else ".")
             )
 
+    def check_heads(self, count: int) -> None:
+        if self.heads is not None and (last := max(map(max, self.heads))) >= count:
+            raise ValueError(f"heads has head {last}, but this model's heads are 0 to {count - 1}.")
+
     def layers(self, depth: int) -> Sequence[int]:
         """`pruning_loc`, or else the paper's layers for this depth, moved forward if the budget is tight."""
         if self.pruning_loc is not None:
@@ -113,7 +123,7 @@ class SparseVLM(PruningSettings):
         return self._steps(layers, counts, tokens)
 
     def _preset(self, layers: Sequence[int]) -> tuple[int, ...] | None:
-        return PRESETS.get(self.retained_tokens or 0) if len(layers) == len(PAPER_LAYERS) else None
+        return PRESETS.get(self.retained_tokens or 0) if self.use_preset and len(layers) == len(PAPER_LAYERS) else None
 
     def _steps(self, layers: Sequence[int], counts: Sequence[int], live: int, always: bool = False) -> Plan:
         """A stage whose count leaves nothing to remove is left out, or with `always` takes one token."""

@@ -6,11 +6,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..batching import Ragged, length_mask, own_precision, send, split_rows, take
+from ..vision.attention_stats import NEWLINE, ProjectorInputs
+from .budget import BEFORE_LAYERS
+from .merging import batch_cluster_means
 from .report import StageReport
 from .rows import REMOVED, Rows, Shortening
-from .scoring import BatchChoice, BatchStep, BatchView, Choice
+from .scoring import NO_CLUSTER, Arrangement, BatchChoice, BatchStep, BatchView, Choice
 from .settings import PruningSettings
 
 
@@ -40,10 +44,14 @@ def shorten(settings: PruningSettings, layer: int, rows: Rows, seen: LayerStates
         for index, group in enumerate(rows.groups):
             if any(steps := group.steps_at(layer)):
                 tokens, step = rows.tokens_of(index), BatchStep.of_rows(steps, group.counts)
+                inputs = rows.projector_inputs if layer == BEFORE_LAYERS else None
+                inputs = inputs and inputs.at(tokens.select(rows.columns.values).values.to(device))
                 with torch.no_grad():
                     view = seen.view(tokens.to(device), rows.raters_of(index, device), rows.lengths)
-                    choice = _choose(settings, step, view)
-                chosen[index] = tokens, step, BatchChoice(*(part.to(rows.device) for part in choice))
+                    choice = _choose(settings, step, view._replace(projector_inputs=inputs))
+                if inputs is not None and choice.arrangement is not None:
+                    states, choice = _merged_before_projector(states, view.visual, step, choice, inputs)
+                chosen[index] = tokens, step, choice.to(rows.device)
         states = states[:, : rows.width]
         for turn, (index, (tokens, step, choice)) in enumerate(chosen.items()):
             rows = _apply(rows, index, rows.tokens_of(index) if turn else tokens, step, choice)
@@ -65,23 +73,49 @@ def _choose(settings: PruningSettings, step: BatchStep, view: BatchView) -> Batc
     return BatchChoice.of_rows(choices)
 
 
+def _merged_before_projector(
+    states: Tensor, visual: Ragged, step: BatchStep, choice: BatchChoice, inputs: ProjectorInputs
+) -> tuple[Tensor, BatchChoice]:
+    """The states with the class tokens and the merged ones in their places, and a choice that has no more to add."""
+    assert choice.arrangement is not None
+    added_to, holds_class, *_ = choice.arrangement
+    kept, centres = choice.order.span(0, step.kept), choice.centres
+    sums = take(inputs.states, centres.values)
+    if step.clusters.any():
+        sums = sums + batch_cluster_means(inputs.states, added_to, sums.shape[1])
+    new = inputs.project(torch.cat([take(inputs.class_states, kept.values), sums], dim=1)).to(states)
+    is_patch = inputs.tiles.gather(1, centres.values) != NEWLINE
+    is_new = torch.cat([holds_class.gather(1, kept.values) & ~kept.padding, is_patch & ~centres.padding], dim=1)
+    spare = states.shape[1]  # takes what is not needed
+    places = visual.values.gather(1, torch.cat([kept.values, centres.values], dim=1)).masked_fill(~is_new, spare)
+    states = pad(states, (0, 0, 0, 1)).scatter(1, places[..., None].expand_as(new), new)[:, :spare]
+    nothing = replace(added_to, values=torch.full_like(added_to.values, NO_CLUSTER))
+    return states, choice._replace(arrangement=choice.arrangement._replace(added_to=nothing))
+
+
 def _apply(rows: Rows, index: int, tokens: Ragged, step: BatchStep, choice: BatchChoice) -> Rows:
-    """Merged tokens go after the group's last image or clip; all others keep their order."""
+    """Without an `Arrangement`, merged tokens go after the group's last image or clip, and others keep their order."""
     group, device, count = rows.groups[index], rows.device, int(step.clusters.max())
     ordered, centres = choice.order.select(tokens.values), choice.centres.select(tokens.values)
     width = ordered.values.shape[1]
     is_gone = length_mask(group.counts, width) & ~length_mask(step.kept, width)
-    new_ranks = np.where(length_mask(step.clusters, count), group.end_ranks[:, None], REMOVED)
-    ranks = rows.ranks.scatter_add(1, ordered.values, send(REMOVED * is_gone, device))
+    removal = send(REMOVED * is_gone, device)
     counts = step.kept + step.clusters
     lengths = rows.lengths - group.counts + counts
-    in_order = torch.cat([ranks, send(new_ranks, device)], dim=1).sort(stable=True)
+    if choice.arrangement is None:
+        new_ranks = np.where(length_mask(step.clusters, count), group.end_ranks[:, None], REMOVED)
+        ranks = torch.cat([rows.ranks.scatter_add(1, ordered.values, removal), send(new_ranks, device)], dim=1)
+        in_order: tuple[Tensor, Tensor] = ranks.sort(stable=True)
+    else:
+        in_order = _arranged(rows.ranks, tokens, ordered, centres, removal, choice.arrangement)
     ranks, order = (part[:, : lengths.max()] for part in in_order)
     own_indices = torch.arange(rows.width, device=device).expand(len(lengths), -1)
     sources = Ragged(torch.cat([own_indices, centres.values], dim=1).gather(1, order), lengths)
     reports = _reports(rows, step, choice, ordered, centres)
     reports = [earlier + new for earlier, new in zip(group.reports, reports, strict=True)]
     shortening = Shortening(ordered.span(step.kept, step.merged).values, choice.clusters, count, order)
+    if choice.arrangement is not None:
+        shortening = Shortening(tokens.values, choice.arrangement.added_to, count, order, centres.values)
     return replace(
         rows,
         columns=sources.select(rows.columns.values),
@@ -92,6 +126,20 @@ def _apply(rows: Rows, index: int, tokens: Ragged, step: BatchStep, choice: Batc
         groups=(*rows.groups[:index], replace(group, counts=counts, reports=reports), *rows.groups[index + 1 :]),
         history=(*rows.history, shortening),
     )
+
+
+def _arranged(
+    ranks: Tensor, tokens: Ragged, ordered: Ragged, centres: Ragged, removal: Tensor, arrangement: Arrangement
+) -> tuple[Tensor, Tensor]:
+    """The sorted ranks of the rows' tokens and the clusters, and their order. A token takes its anchor's rank."""
+    own = ranks.gather(1, tokens.values)
+    ranks = ranks.scatter_add(1, tokens.values, tokens.masked(own.gather(1, arrangement.anchors) - own, 0))
+    offsets = torch.zeros_like(ranks).scatter_add(1, tokens.values, tokens.masked(arrangement.offsets, 0))
+    new_ranks = centres.masked(ranks.gather(1, centres.values), REMOVED)
+    ranks = torch.cat([ranks.scatter_add(1, ordered.values, removal), new_ranks], dim=1)
+    by_offset = torch.cat([offsets, offsets.gather(1, centres.values)], dim=1).argsort(stable=True)
+    ranks, order = ranks.gather(1, by_offset).sort(stable=True)
+    return ranks, by_offset.gather(1, order)
 
 
 def _reports(

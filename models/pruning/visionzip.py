@@ -1,7 +1,8 @@
 """VisionZip: the tokens that the vision encoder attends to stay, and the rest are merged."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from torch.nn.functional import normalize
@@ -11,6 +12,8 @@ from .budget import Step
 from .merging import nearest_centre
 from .schedule import Scheduled
 from .scoring import BatchChoice, BatchStep, BatchView
+from .settings import Fields
+from .tile_choice import choose_by_tile
 
 CONTEXTUAL = 10 / 64  # the paper's share of merged tokens among those that remain
 
@@ -24,12 +27,31 @@ class VisionZip(Scheduled):
 
     Args:
         keep: By default a third of the tokens remain.
+        as_published: As the authors do, choose in each tile, keep its class token, and add the mean of a cluster's
+            other tokens to its target, before the projector. This is the default, except on the retrieval model.
+            If false, all of a row's tokens compete, and a cluster becomes its mean.
     """
 
     method: ClassVar[str] = "visionzip"
     needs_question: ClassVar[bool] = False
     ratio: ClassVar[float] = 1 / 3
     needs_attention_stats: ClassVar[bool] = True
+    published_flags: ClassVar[tuple[str, ...]] = ("renumber_positions", "as_published")
+    renumber_positions: bool | None = None  # type: ignore[assignment]  # until a model fills it in
+    as_published: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require_flags("as_published")
+
+    @classmethod
+    def implied_fields(cls, stored: Fields) -> Fields:
+        return {"as_published": False}
+
+    def with_flags_filled(self, *, refused: Collection[str] = ()) -> Self:
+        """A subclass's own `choose` gives a `Choice`, which can only merge by means."""
+        is_by_row = type(self).choose is not Scheduled.choose
+        return super().with_flags_filled(refused=[*refused, "as_published"] if is_by_row else refused)
 
     def step(self, layer: int, remaining: int, live: int) -> Step:
         clusters = round(CONTEXTUAL * remaining)
@@ -39,6 +61,8 @@ class VisionZip(Scheduled):
     def choose_batch(self, step: BatchStep, view: BatchView) -> BatchChoice:
         if view.attention_stats is None:
             raise ValueError("VisionZip needs the tower's attention. Pass pixel_values, not encoded images.")
+        if self.as_published is not False:
+            return choose_by_tile(step, view, view.attention_stats)
         best, device = view.visual.ranking(view.attention_stats[..., 0]), view.attention_stats.device
         if not step.clusters.any():
             return BatchChoice.without_merging(best)

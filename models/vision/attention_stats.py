@@ -1,15 +1,50 @@
 """What a vision encoder's attention says about its patches. Fused attention hides it, so it is recomputed."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.models.qwen2_vl.modeling_qwen2_vl import apply_rotary_pos_emb_vision
 from transformers.vision_utils import get_vision_position_ids, get_vision_window_index
 
-from ..batching import chunk_size
+from ..batching import chunk_size, take
 
 QUERIES_AT_ONCE = 64  # at least
+NEWLINE, OVERVIEW = 0, 1  # among an image's tiles; those of its grid follow
+MOST_TILES = 256  # up to which bfloat16 holds every whole number
+
+
+class ProjectorInputs(NamedTuple):
+    """The tokens of a vision encoder with a class token, before the projector. The tensors are (batch, tokens, ...)."""
+
+    images: Tensor  # the number of the token's image in its row
+    tiles: Tensor  # the number of its tile in that image
+    states: Tensor
+    class_states: Tensor  # of its tile
+    project: Callable[[Tensor], Tensor]
+
+    @staticmethod
+    def packed(states: Tensor, tiles: Tensor) -> Tensor:
+        """From (tiles, class token + patches, hidden) and the tiles' numbers, one vector for each patch."""
+        patches = states[:, 1:]
+        numbers = tiles.to(states)[:, None, None].expand(-1, patches.shape[1], 1)
+        starts = torch.zeros_like(numbers)
+        starts[:, 0] = numbers[:, 0] == OVERVIEW
+        return torch.cat([starts, numbers, patches, states[:, :1].expand_as(patches)], dim=2)
+
+    @classmethod
+    def unpacked(cls, values: Tensor, project: Callable[[Tensor], Tensor]) -> "ProjectorInputs":
+        states, class_states = values[..., 2:].chunk(2, dim=2)
+        return cls(values[..., 0].long().cumsum(1), values[..., 1].long(), states, class_states, project)
+
+    def at(self, indices: Tensor) -> "ProjectorInputs":
+        images, tiles, states, class_states = (take(part, indices).to(indices.device) for part in self[:4])
+        return ProjectorInputs(images, tiles, states, class_states, self.project)
+
+    @property
+    def tile_labels(self) -> Tensor:
+        return self.images * MOST_TILES + self.tiles
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ..aliases import Alias, renamed_keywords
 
-PER_TOKEN = ("pooler_output", "shown", "patch_work", "attention_stats", "mrope_offsets")
+PER_TOKEN = ("pooler_output", "shown", "patch_work", "attention_stats", "mrope_offsets", "projector_inputs")
 
 
 class MediaMismatchError(ValueError):
@@ -26,6 +26,7 @@ class _ImageFields(BaseModelOutputWithPooling):
     patch_work: list[Tensor] | None = None  # (tokens, patches per token), as in `RowReport`
     attention_stats: list[Tensor] | None = None  # (tokens, 1 + key size), from `compute_attention_stats`
     mrope_offsets: list[Tensor] | None = None  # (tokens, 4), from `mrope_offsets_of`
+    projector_inputs: list[Tensor] | None = None  # (tokens, size), from `ProjectorInputs.packed`
 
 
 class LeanImageOutput(_ImageFields):

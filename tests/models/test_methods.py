@@ -14,7 +14,7 @@ from leanvlm.models.pruning.budget import mean_tokens
 from leanvlm.models.pruning.methods import METHODS, read_settings
 from leanvlm.models.pruning.scoring import RowView
 from tests.plain_sparsevlm import features_of
-from tests.toys import IMAGE, Sample, assert_close, generate, pop_pixels, step_logits, text
+from tests.toys import IMAGE, Idefics3Toy, Sample, assert_close, generate, pop_pixels, step_logits, text
 
 TESTED_ELSEWHERE = ("none", "auto", "sparsevlm", "downscale")
 NAMES = [name for name in METHODS if name not in TESTED_ELSEWHERE]
@@ -102,11 +102,9 @@ def test_the_papers_token_counts_for_llava(kind, steps):
 
 @pytest.mark.parametrize("name", BEFORE_LAYERS)
 def test_a_choice_before_the_layers_equals_the_stock_model_on_what_is_left(toy, name, renumber):
-    model, stock, sample = (
-        toy.lean({"method": name, "keep": 0.4, "renumber_positions": renumber}),
-        toy.stock(),
-        toy.prompt(),
-    )
+    by_means = {"as_published": False} if name == "visionzip" else {}
+    model = toy.lean({"method": name, "keep": 0.4, "renumber_positions": renumber, **by_means})
+    stock, sample = toy.stock(), toy.prompt()
     outputs = generate(model, toy.inputs(sample), 3, output_pruning=True)
     stage, whole = outputs.pruning[0].stages[0], toy.inputs(Sample(outputs.sequences[0, :-1], sample.tiles))
     embeddings = stock(**whole, output_hidden_states=True).hidden_states[0][0]
@@ -222,11 +220,39 @@ def test_visionzip_follows_the_towers_attention_and_keys(toy):
         attention = seen.attentions[-1].mean((1, 2)).view(4, 3, 4, 3, 4).mean((2, 4)).flatten()
         keys = layer.self_attn.k_proj(layer.layer_norm1(seen.hidden_states[-2]))
         keys = keys.view(4, 3, 4, 3, 4, 2, 8).mean((2, 4, 5)).view(36, 8)
-    stage, columns = first_stage(toy.lean({"method": "visionzip", "keep": 0.5}), inputs), visual_columns(inputs)
+    model = toy.lean({"method": "visionzip", "keep": 0.5, "as_published": False})
+    stage, columns = first_stage(model, inputs), visual_columns(inputs)
     assert stage.kept.tolist() == best(columns, attention, 15)
     assert torch.equal(stage.centres, stage.merged[::7])
     merged, centres = (keys[torch.searchsorted(columns, part)] for part in (stage.merged, stage.centres))
     assert torch.equal(stage.merged_into, stage.centres[cosine_similarity(merged[:, None], centres, -1).argmax(1)])
+
+
+@pytest.mark.parametrize("toy", [Idefics3Toy(tower_spread=0.5)], ids=["idefics3"])
+def test_visionzip_chooses_in_each_tile_and_adds_the_mean_to_its_target(toy):
+    """Four tiles of 9 tokens, between separators. Each keeps 5 and merges 4 into one."""
+    inputs, stock = toy.inputs(toy.prompt()), toy.stock("eager")
+    seen = stock.get_image_features(inputs["pixel_values"], output_attentions=True)
+    attention = seen.attentions[-1].mean((1, 2)).view(4, 3, 4, 3, 4).mean((2, 4)).view(4, 9)
+    embeddings = stock(**inputs, output_hidden_states=True).hidden_states[0][0]
+    tiles, left = visual_columns(inputs).view(4, 9), [*embeddings[:4]]
+    for columns, scores in zip(tiles, attention, strict=True):
+        dominant = best(columns, scores, 5)
+        target, *others = (column for column in columns.tolist() if column not in dominant)
+        left += [*embeddings[dominant], embeddings[target] + embeddings[others].mean(0), embeddings[columns[-1] + 1]]
+    left = torch.stack([*left, *embeddings[tiles[-1, -1] + 2 :]])
+    outputs = toy.lean({"method": "visionzip", "keep": 24 / 36})(**inputs)
+    assert_close(outputs.logits[:, -7:], stock(inputs_embeds=left[None]).logits[:, -7:])
+
+
+def test_sparsevlm_scores_by_the_heads_given(toy):
+    inputs = toy.inputs(toy.prompt())
+    columns, attentions = visual_columns(inputs), toy.stock("eager")(**inputs, output_attentions=True).attentions
+    stages = {"pruning_loc": [2, 5], "heads": [[3, 0], [1]], "keep": 0.6, "last_token_rates": True}
+    stage = first_stage(toy.lean(stages), inputs)
+    assert stage.kept.tolist() == best(columns, attentions[2][0, [0, 3], -1].sum(0)[columns], len(stage.kept))
+    other = toy.lean(stages | {"heads": [[3, 0], [2]]})(**inputs).logits
+    assert not torch.allclose(other, toy.lean(stages)(**inputs).logits)
 
 
 def test_visionzip_refuses_features_without_the_towers_attention(toy):
@@ -255,6 +281,7 @@ def test_settings_survive_their_dict(name):
     [
         ({"method": "fastv", "keep": 0.05}, "out of reach"),
         ({"method": "dart", "pruning_loc": [9]}, "layers are 0 to 7"),
+        ({"pruning_loc": [1], "heads": [[0, 4]], "keep": 0.5}, "heads are 0 to 3"),
         ({"method": "dart", "pivots": 0}, "pivots must be"),
         ({"method": "random", "seed": -1}, "seed must be"),
         ({"method": "fastv", "debias": "yes"}, "debias must be true or false"),

@@ -33,7 +33,8 @@ def test_row_by_row_gives_what_the_whole_batch_gives(name):
             calls.append(len(view.outputs))
             return super().choose(step, view)
 
-    assert_close(reports(RowByRow(keep=0.4)), reports(METHODS[name](keep=0.4)))
+    by_means = {"as_published": False} if name == "visionzip" else {}
+    assert_close(reports(RowByRow(keep=0.4)), reports(METHODS[name](keep=0.4, **by_means)))
     assert calls[:3] == [len(row) for row in TOY.mixed_rows() if row.tiles]
 
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from leanvlm.models.pruning.auto_recipe import with_first_recipe
-
 from ..checkpoints import identity
 from ..engine import Engine
 from ..files import Json
 from ..hardware import dtype_name
+from ..pruning_files import begun_with
 from ..streaming import Reporter
 from .answer_file import AnswerFile, opened_answers, stored_setup
 from .batching import BatchRunner, in_order, like_sized
@@ -71,12 +70,9 @@ class Run:
 
     def _keep_defaults_of(self, path: Path) -> None:
         """A file is finished with the defaults that it was begun with."""
-        stored, earlier = (
-            self.processes.from_leader(partial(stored_setup, path)),
-            with_first_recipe(self.engine.pruning),
-        )
-        if stored.get("pruning") == short_digest(earlier.to_dict()):
-            self.engine.pruning = earlier
+        stored = self.processes.from_leader(partial(stored_setup, path))
+        if earlier := begun_with([self.engine.pruning], lambda own: stored.get("pruning") == short_digest(own[0])):
+            (self.engine.pruning,) = earlier
         if stored and self.engine.loader.is_int8_by_default:
             self.engine.loader.quantize = stored.get("quantize") and "int8"
 

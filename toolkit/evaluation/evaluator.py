@@ -232,7 +232,9 @@ class Evaluator:
         """All that the encoder's output depends on. A method that selects its tokens there shares with no other."""
         selects = self.model.config.resolve_pruning(settings).encoder.selector is not None
         tower = settings.to_dict() if selects else settings.tower and settings.tower.to_dict()
-        return setup or self.setup, question.image_digest, tower, settings.changes_tower, settings.needs_attention_stats
+        key = setup or self.setup, question.image_digest, tower, settings.changes_tower, settings.needs_attention_stats
+        has_more = settings.needs_attention_stats and getattr(self.model.model, "has_class_token", False)
+        return (*key, "projector_inputs") if has_more else key  # which the first release did not store
 
     def _stored_features(self, key: object, encode: Callable[[], LeanImageOutput]) -> LeanImageOutput:
         stored = self.work.tensors("features", key, partial(self._encode, encode))

@@ -1,7 +1,6 @@
 """Finding the layers and heads in which a model reads the image, and how many tokens it needs after them."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from math import ceil
 from random import Random
@@ -10,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.pruning.sparsevlm import SparseVLM
 
 from .evaluator import Evaluator
@@ -35,26 +33,23 @@ class Stage(NamedTuple):
         return ceil(1000 * (self.layer + 1 + self.share * (depth - self.layer - 1)) / depth) / 1000
 
     def settings(self, depth: int) -> SparseVLM:
-        place = {"pruning_loc": [self.layer], "heads": [self.heads]}
-        return SparseVLM(keep=self.keep(depth), last_token_rates=True, merge_flag=False, **place)
+        return SparseVLM(
+            keep=self.keep(depth), pruning_loc=[self.layer], heads=[self.heads], last_token_rates=True, merge_flag=False
+        )
 
 
 def find_stage(evaluator: Evaluator, questions: Sequence[Question], target: float) -> Stage | None:
     """The cheapest stage with which a share `target` of the replies stay the stock model's. No answer is read."""
     config = evaluator.model.config
-    if not _allows_stages(config):
-        return None
     depth, changed = config.text_config.num_hidden_layers, list[Question]()
+    try:
+        config.pruning_settings(Stage(0, (0,), SHARES[0]).settings(depth))
+    except ValueError:  # the model has no stages between its layers
+        return None
     for stage in possible_stages(question_dependence(evaluator, questions)):
         if _agrees(evaluator, stage.settings(depth), questions, target, changed):
             return stage
     return None
-
-
-def _allows_stages(config: PrunedConfigMixin) -> bool:
-    with suppress(ValueError):
-        return config.pruning_settings(Stage(0, (0,), SHARES[0]).settings(config.text_config.num_hidden_layers)).prunes
-    return False
 
 
 def question_dependence(evaluator: Evaluator, questions: Sequence[Question]) -> Tensor:

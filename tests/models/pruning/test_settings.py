@@ -22,6 +22,13 @@ from leanvlm.models.pruning.methods import METHODS, read_settings
         ({"prune_flag": False, "merge_flag": False}, "both false"),
         ({"merge_flag": "false"}, "true or false"),
         ({"renumber_positions": 1}, "true or false"),
+        ({"heads": [[0]]}, "Also give those, as pruning_loc"),
+        *(
+            ({"pruning_loc": [2], "heads": heads}, "a list of different heads for each layer")
+            for heads in (1, [1], [[]], [[-1]], [[1, 1]], [[0], [1]], ["1"], [[0.5]])
+        ),
+        ({"renumber_positions": None}, "true or false"),
+        ({"method": "visionzip", "as_published": "yes"}, "true or false"),
         ("sparsevlm", "settings or a dict"),
     ],
 )
@@ -37,7 +44,12 @@ def test_a_layer_must_exist():
 
 @pytest.mark.parametrize(
     "settings",
-    [*(kind() for kind in METHODS.values()), SparseVLM(keep=np.float32(0.25), pruning_loc=[np.int64(1), 4])],
+    [
+        *(kind() for kind in METHODS.values()),
+        SparseVLM(keep=np.float32(0.25), pruning_loc=[np.int64(1), 4], heads=[[np.int64(2)], [0, 1]]),
+        *(SparseVLM(retained_tokens=tokens, use_preset=use) for tokens in (96, 128) for use in (True, False)),
+        *(METHODS["visionzip"](as_published=flag) for flag in (True, False)),
+    ],
 )
 def test_settings_survive_json(settings):
     assert read_settings(json.loads(json.dumps(settings.to_dict()))) == settings
