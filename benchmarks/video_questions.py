@@ -12,7 +12,22 @@ from leanvlm.processors.media.video_reading import read_video
 
 FRAMES = 16  # one a second, as SmolVLM2's processor takes them
 QUESTION = "One frame of this video shows a number on a yellow sign. What is the number? Answer with the number only."
-WORDS = "plan budget review team market growth design release support quality training safety energy water".split()
+WORDS = [
+    "plan",
+    "budget",
+    "review",
+    "team",
+    "market",
+    "growth",
+    "design",
+    "release",
+    "support",
+    "quality",
+    "training",
+    "safety",
+    "energy",
+    "water",
+]
 
 
 class VideoQuestion(NamedTuple):

@@ -13,7 +13,7 @@ from leanvlm.models.pruning.methods import METHODS
 from tests.toy_families import RELATIVES, TOYS
 from tests.toys import generate, step_logits
 
-SETTINGS = [{"method": name, "keep": 0.7} for name in METHODS if name not in ("none", "downscale")]
+SETTINGS = [{"method": name, "keep": 0.7} for name in METHODS if name not in ("none", "downscale", "pixelprune")]
 SETTINGS += [{"method": "none"}, {"keep": 0.7, "debias": True}]
 
 

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.gpu
 
 CUT = 2
 LIGHT = {"keep": 0.95, "pruning_loc": [5]}  # so that a near-tie flipped by rounding moves the logits little
-FOR_ANY_TOWER = sorted(METHODS.keys() - {"auto", "downscale"})
+FOR_ANY_TOWER = sorted(METHODS.keys() - {"auto", "downscale", "pixelprune"})
 
 
 @pytest.fixture(autouse=True)

@@ -1,14 +1,14 @@
 """Pruning settings as users give and read them: in files, by flags, and as short names in tables."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from leanvlm.conversions.loading import is_converted, own_or_auto
 from leanvlm.conversions.staging import write_text
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
-from leanvlm.models.pruning.auto_recipe import FOR_TILES, with_first_recipe
+from leanvlm.models.pruning.auto_recipe import with_first_recipe
 from leanvlm.models.pruning.methods import read_settings
 from leanvlm.models.pruning.settings import Fields, PruningSettings
 from leanvlm.processors.checks import require_format
@@ -17,7 +17,7 @@ from .files import Json, read_text
 
 FORMAT_VERSION = 1
 BUDGETS = ("keep", "retained_tokens")
-WITHOUT_BUDGET = ("none", "downscale")
+WITHOUT_BUDGET = ("none", "downscale", "pixelprune")
 
 
 def read_pruning(path: str | Path) -> PruningSettings:
@@ -98,20 +98,34 @@ class PruningChoice:
         return config.pruning_settings(values | changes)
 
 
+def begun_with(
+    settings: Sequence[PruningSettings], is_stored: Callable[[list[Fields]], bool]
+) -> list[PruningSettings] | None:
+    """The settings of a run to resume: these, or what the same request meant in the first release. Or neither."""
+    released = [with_first_recipe(one).as_first_released() for one in settings]
+    options = [*settings], [*map(with_first_recipe, settings)], released
+    return next((option for option in options if is_stored([one.to_dict() for one in option])), None)
+
+
 def named_settings(config: PrunedConfigMixin, settings: Iterable[PruningSettings]) -> dict[str, PruningSettings]:
     """Each is named by its method, its budget, and whatever else differs from the method's defaults on this model."""
     listed = [*settings]
 
     def named_as(one: PruningSettings) -> PruningSettings:
         """`auto` with the first release's recipe keeps its plain name, unless today's stands beside it."""
-        today = replace(one, tower=FOR_TILES)
+        if one.method != "auto":
+            return one
+        today = config.pruning_settings({"method": "auto"})
+        today = replace(one, tower=today.tower) if config.tiled else today
         return today if with_first_recipe(today) == one and today not in listed else one
 
     return {_name(config, named_as(one)): one for one in listed}
 
 
 def _name(config: PrunedConfigMixin, settings: PruningSettings) -> str:
-    values, usual = settings.to_dict(), type(settings)().for_model(config.tiled).to_dict()
+    default = type(settings)().for_family(config.traits)
+    default = default.with_flags_filled(refused=["renumber_positions"] * config.uses_mrope)
+    values, usual = ({**one.implied_fields(asdict(one)), **one.to_dict()} for one in (settings, default))
     tower, usual_tower = values.pop("tower") or {}, usual["tower"] or {}
     is_usual_auto = settings.method == "auto" and all(values[name] == usual[name] for name in BUDGETS)
     words = [settings.method, *(str(values[name]) for name in BUDGETS if values.get(name) and not is_usual_auto)]

@@ -9,6 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
 
 from ..common.stock_likeness import NewlineStaysInMemory, in_memory
+from ..vision.attention_stats import NEWLINE, OVERVIEW, ProjectorInputs
 from ..vision.group_layers import build_group_layers, has_group_layers
 from ..vision.image_output import LeanImageOutput, in_place_of
 from ..vision.tower_settings import EncoderSettings, TowerSettings
@@ -54,21 +55,23 @@ class AnyResBackbone(NewlineStaysInMemory, LlavaBackbone):
         wanted = {*depths, max(max(depths) - 1, 0)}
         states, work = encode_tiles(self.vision_tower, media.pixels[0], padding, wanted, tower)
         first = int(self.option("vision_feature_select_strategy", media) == "default")
-        selected = torch.cat([states[depth].to(work.device) for depth in depths], dim=2)[:, first:]
-        fields = {"pooler_output": self._packed(self.multi_modal_projector(selected), self.image_newline, media)}
+        selected = torch.cat([states[depth].to(work.device) for depth in depths], dim=2)
+        fields = {"pooler_output": self._packed(self.project(selected[:, first:]), self.image_newline, media)}
         fields["patch_work"] = self._packed(work[:, first:, None], work.new_ones(1), media)
         if with_stats:
             hidden_states = [states.get(depth, work[:0]) for depth in range(count)]  # the others are not read
             (fields["attention_stats"],) = self.attention_stats(media, hidden_states)
+            if self.drops_class_token(media):
+                (fields["projector_inputs"],) = self.projector_inputs(media, selected)
         return in_place_of(self._token_count(given), fields)
 
     def _packed(self, values: Tensor, newline: Tensor, media: MediaInput) -> Tensor:
         return self.pack([values], newline, media)[0] if media.kind == "image" else self.pack_video(values, newline)
 
     def _token_count(self, media: MediaInput) -> int:
-        vision, has_class_token = self.config.vision_config, hasattr(self.vision_tower.embeddings, "class_embedding")
+        vision = self.config.vision_config
         first = self.option("vision_feature_select_strategy", media) == "default"
-        patches = (vision.image_size // vision.patch_size) ** 2 + has_class_token - first
+        patches = (vision.image_size // vision.patch_size) ** 2 + self.has_class_token - first
         blank = torch.zeros(media.pixels.shape[1], patches, 1, device="cpu")
         return len(self._packed(blank, blank[0, 0], media))
 
@@ -86,6 +89,11 @@ class AnyResBackbone(NewlineStaysInMemory, LlavaBackbone):
     def attention_stats(self, media: MediaInput, hidden_states: Sequence[Tensor]) -> list[Tensor]:
         stats = self.tile_stats(media, hidden_states)
         return self.pack(stats.split(self.tile_counts(media)), stats.new_zeros(stats.shape[-1]), media)
+
+    def projector_inputs(self, media: MediaInput, states: Tensor) -> list[Tensor]:
+        counts = self.tile_counts(media)
+        values = ProjectorInputs.packed(states, torch.cat([OVERVIEW + torch.arange(count) for count in counts]))
+        return self.pack(values.split(counts), values.new_full(values.shape[-1:], NEWLINE), media)
 
     def split_media(self, media: MediaInput) -> list[MediaInput]:
         counts = self.tile_counts(media)

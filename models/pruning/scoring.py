@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..batching import Ragged
+from ..batching import Ragged, send
+from ..vision.attention_stats import ProjectorInputs
 from .budget import Step
 
+NO_CLUSTER = -1
 RATERS_AT_ONCE = 64  # bounds the memory of scoring, however long the question is
 
 
@@ -49,6 +51,7 @@ class BatchView(NamedTuple):
     lengths: np.ndarray
     rotation: tuple[Tensor, Tensor] | None = None
     attention_stats: Tensor | None = None
+    projector_inputs: ProjectorInputs | None = None  # of the visual tokens; before layer 0 only
 
     @classmethod
     def of_row(cls, view: RowView) -> "BatchView":
@@ -101,6 +104,19 @@ def without_positions(view: View) -> View:
     return view._replace(queries=turned_back(view.queries), keys=turned_back(own_keys), past_visible=None)
 
 
+def with_heads(view: BatchView, heads: Sequence[int]) -> BatchView:
+    """As if the layer had only these query heads, each with its own keys."""
+    count, kv_heads = view.queries.shape[1], view.keys.shape[1]
+    queries = torch.stack([view.queries[:, head] for head in heads], dim=1)
+    keys = torch.stack([view.keys[:, head * kv_heads // count] for head in heads], dim=1)
+    return view._replace(queries=queries, keys=keys)
+
+
+def last_tokens(text: Ragged, device: torch.device) -> Tensor:
+    """A mask of each row's last token: (batch, text)."""
+    return send(np.arange(text.values.shape[1]) == text.lengths[:, None] - 1, device)
+
+
 def rater_attention(view: RowView | BatchView) -> Tensor:
     """The attention that each visual token gets, averaged over heads and raters. Only the raters' rows are computed."""
     if isinstance(view, RowView):
@@ -150,6 +166,19 @@ class BatchStep(NamedTuple):
     def of_rows(cls, steps: Sequence[Step | None], tokens: np.ndarray) -> "BatchStep":
         return cls(steps, *np.array([step[1:] if step else (n, 0, 0) for step, n in zip(steps, tokens, strict=True)]).T)
 
+    @property
+    def layer(self) -> int:
+        return next(step.layer for step in self.steps if step)
+
+
+class Arrangement(NamedTuple):
+    """In place of the usual merging, where a cluster becomes its mean and follows the last image: (batch, visual)."""
+
+    added_to: Ragged  # a cluster becomes its centre plus the mean of the tokens that name it here. Or `NO_CLUSTER`
+    holds_class: Tensor  # true on kept tokens that give their place to their tile's class token
+    anchors: Tensor  # the visual token beside which a kept token or a centre's cluster stands
+    offsets: Tensor  # their order there: below 0 before the anchor, and above 0 after it
+
 
 class BatchChoice(NamedTuple):
     """The `Choice` of each row."""
@@ -157,6 +186,11 @@ class BatchChoice(NamedTuple):
     order: Ragged  # all of a row's visual tokens: the kept ones, then the merged ones, then the dropped ones
     clusters: Ragged
     centres: Ragged
+    arrangement: Arrangement | None = None
+
+    def to(self, device: torch.device) -> "BatchChoice":
+        own = self.arrangement and Arrangement._make(part.to(device) for part in self.arrangement)
+        return BatchChoice(self.order.to(device), self.clusters.to(device), self.centres.to(device), own)
 
     @classmethod
     def without_merging(cls, order: Ragged) -> "BatchChoice":
@@ -166,7 +200,8 @@ class BatchChoice(NamedTuple):
     @classmethod
     def of_rows(cls, choices: Sequence[Choice]) -> "BatchChoice":
         rows = [(torch.cat([one.kept, one.merged, one.dropped]), one.clusters, one.centres) for one in choices]
-        return cls(*map(Ragged.from_rows, zip(*rows, strict=True)))
+        order, clusters, centres = map(Ragged.from_rows, zip(*rows, strict=True))
+        return cls(order, clusters, centres)
 
     def row(self, index: int, step: Step) -> Choice:
         kept, merged, dropped = self.order.row(index).tensor_split([step.kept, step.kept + step.merged])

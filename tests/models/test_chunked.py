@@ -156,7 +156,7 @@ def test_what_cannot_work_is_refused(pair):
     model, inputs = pair[0], pair[0].prepare_images(PAGES[0])
     for changes, reason in [
         *(({"pruning": {"method": name}}, "before any question is known") for name in ("sparsevlm", "fastv", "dart")),
-        ({"pruning": {"method": "random", "skip_in_tower": True}}, "sees each image whole"),
+        ({"pruning": {"method": "random", "skip_in_tower": True}}, "Leave out skip_in_tower"),
         ({"pruning": {"keep": 0.5, "renumber_positions": True}}, "keep their positions"),
         ({"position_ids": None}, "Pages need position_ids"),
         ({"position_ids": inputs["position_ids"].bfloat16()}, "loses their halves"),

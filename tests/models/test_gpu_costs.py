@@ -15,7 +15,9 @@ from tests.toy_families import TOYS, only_on
 from tests.toys import tokenizer
 
 ROWS = 16
-TOKEN_METHODS = [{"method": name, "keep": 0.5} for name in METHODS if name not in ("none", "auto", "downscale")]
+TOKEN_METHODS = [
+    {"method": name, "keep": 0.5} for name in METHODS if name not in ("none", "auto", "downscale", "pixelprune")
+]
 
 
 def on_device(model, inputs):

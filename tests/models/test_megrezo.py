@@ -15,7 +15,7 @@ from tests.sounds import babble
 from tests.toys import assert_close, generate, step_logits
 
 NONE = {"method": "none"}
-CHOOSING = [name for name in METHODS if name not in ("none", "downscale")]
+CHOOSING = [name for name in METHODS if name not in ("none", "downscale", "pixelprune")]
 SETTINGS = [NONE, {"keep": 0.5}, {"keep": 0.6, "audio_keep": 0.45}, {"keep": 1, "audio_keep": 0.5}]
 
 

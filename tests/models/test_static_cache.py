@@ -47,7 +47,7 @@ def test_rows_with_different_numbers_of_images(toy, side):
 
 
 @only_on("llava", "qwen3_vl")
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"auto", "downscale", "none"}))
+@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"auto", "downscale", "pixelprune", "none"}))
 @pytest.mark.slow
 def test_each_method(toy, method):
     assert_as_dynamic(toy.lean({"method": method}), toy.inputs(toy.prompt(), toy.prompt(2)))

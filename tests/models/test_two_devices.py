@@ -17,7 +17,9 @@ from tests.toy_families import TOYS, only_on
 from tests.toys import SAMPLE_IMAGE, generate, step_logits, text, tokenizer
 
 DEPTH = 4
-TOKEN_METHODS = [{"method": name, "keep": 0.7} for name in METHODS if name not in ("none", "auto", "downscale")]
+TOKEN_METHODS = [
+    {"method": name, "keep": 0.7} for name in METHODS if name not in ("none", "auto", "downscale", "pixelprune")
+]
 TOWER_SAVINGS = [
     {"method": "auto"},
     {"method": "downscale"},
