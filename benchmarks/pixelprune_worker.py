@@ -1,4 +1,4 @@
-"""The authors' PixelPrune, for qwen_pixelprune.py. It needs their package, and the transformers 4.57 that it patches."""
+"""The authors' PixelPrune, for qwen_pixelprune.py. It needs their package and transformers 4.57."""
 
 import json
 import sys

@@ -81,7 +81,7 @@ def test_without_a_cache(generator):
 @pytest.mark.parametrize(
     "pruning",
     [
-        *({"method": method} for method in METHODS),
+        *({"method": method} for method in METHODS if method != "pixelprune"),
         {"method": "fastv", "renumber_positions": True},
         {"method": "divprune", "renumber_positions": True},
         {"method": "random", "skip_in_tower": True},

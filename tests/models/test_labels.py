@@ -74,7 +74,9 @@ def test_videos_warn_as_images_do(toy):
 
 
 @only_on("idefics3", "llava")
-@pytest.mark.parametrize("settings", [*({"method": name} for name in METHODS), {"keep": 1}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [*({"method": name} for name in METHODS if name != "pixelprune"), {"keep": 1}], ids=str
+)
 def test_a_method_warns_or_else_chooses_as_for_the_prompt_alone(toy, settings):
     if settings.get("method") == "downscale" and toy.family == "llava":
         pytest.skip("only for towers that work on tiles")

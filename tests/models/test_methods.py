@@ -16,7 +16,7 @@ from leanvlm.models.pruning.scoring import RowView
 from tests.plain_sparsevlm import features_of
 from tests.toys import IMAGE, Idefics3Toy, Sample, assert_close, generate, pop_pixels, step_logits, text
 
-TESTED_ELSEWHERE = ("none", "auto", "sparsevlm", "downscale")
+TESTED_ELSEWHERE = ("none", "auto", "sparsevlm", "downscale", "pixelprune")
 NAMES = [name for name in METHODS if name not in TESTED_ELSEWHERE]
 BEFORE_LAYERS = ["visionzip", "divprune", "random"]
 

@@ -4,12 +4,15 @@ import copy
 
 import pytest
 import torch
+from accelerate import disk_offload
 from accelerate.utils import send_to_device
 from transformers import AutoModelForCausalLM, AutoProcessor
 
 import leanvlm
 from leanvlm.models.pruning.methods import METHODS
 from tests.device_maps import device_map, dispatched, split_at, units
+from tests.models.test_frame_reuse import clip
+from tests.models.test_pixelprune import page as repeating_page
 from tests.qwen_toys import BACKBONES, model_and_stock, page
 from tests.simulated_devices import FIRST, SECOND, simulation
 from tests.sounds import babble
@@ -99,6 +102,26 @@ def test_a_split_tower_that_starts_on_another_device_than_the_inputs(toy, two_de
     plain, inputs = toy.lean({"method": "visionzip"}), toy.inputs(toy.prompt())
     places = split_at(plain, next(name for name in units(plain) if name.endswith((".1", ".1.mlp"))), second, first)
     assert_as_on_the_cpu(plain, places, context, lambda model, move: model(**move(inputs)).logits)
+
+
+@only_on("llava_next", "llava_onevision", "smallvlm", "megrezo", "smolvlm", "qwen2_5_vl", "qwen3_vl")
+@pytest.mark.parametrize("offloads", [False, True])
+def test_the_savings_of_each_vision_encoder(toy, two_devices, offloads, tmp_path):
+    """On a tower that is split over the devices, or else on disk."""
+    *devices, context = two_devices
+    toy = TOYS[toy.family](2, tower_spread=0.3)
+    plain, rows = toy.lean({"method": "none"}), [toy.prompt()]
+    wanted = {"detail_loss": 0.5, "merge_below": 0.9, "reuse_below": 0.1, "pixelprune": True}
+    tower = {name: value for name, value in wanted.items() if name in plain.config.tower_fields}
+    rows += [clip(toy) + text(2)] if "reuse_below" in tower else []
+    rows += [repeating_page() + text(2)] if "pixelprune" in tower else []
+    call = generating(toy.inputs(*rows), {"method": "visionzip", "tower": tower})
+    if offloads:
+        expected = call(plain, dict)
+        assert_same(call(disk_offload(plain, tmp_path, torch.device("cpu")), dict), expected)
+    else:
+        places = split_at(plain, next(name for name in units(plain) if name.endswith((".1", ".1.mlp"))), *devices)
+        assert_as_on_the_cpu(plain, places, context, call)
 
 
 @only_on("llava", "megrezo", "qwen3_vl")
