@@ -115,7 +115,7 @@ def encode_tiles(
     if padding is None:
         group_ids = with_reuse(group_ids, patches, anchors, settings).cpu()
     else:
-        group_ids = _without_padding(group_ids.cpu(), padding, anchors if settings.merges else None)
+        group_ids = _without_padding(group_ids.cpu(), padding, anchors if settings.merge_tiles_below else None)
     if has_class_token:  # it is computed whenever a patch of its tile is
         first = group_ids.amax(1, keepdim=True).clamp(max=0)
         group_ids = torch.cat([first, group_ids + (group_ids >= 0)], dim=1)
@@ -125,7 +125,7 @@ def encode_tiles(
 
 
 def _without_padding(group_ids: Tensor, padding: np.ndarray, anchors: Tensor | None) -> Tensor:
-    """No feature of a tile of padding is read. Where patches are merged, any other tile's padding is one group."""
+    """No feature of a tile of padding is read. Given the `anchors`, any other tile's padding is one group."""
     if anchors is not None:
         merged = send(padding, group_ids.device) & ~anchors.flatten().cpu()
         name = merged.int().argmax(1, keepdim=True)
