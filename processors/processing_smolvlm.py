@@ -78,8 +78,6 @@ class SmolVLMProcessor(WithVideo, transformers.SmolVLMProcessor):
         options = self._merge_kwargs(tokenizer_init_kwargs=self.tokenizer.init_kwargs, **kwargs)
         pictures, image_texts = self._image_items(images, options["images_kwargs"])
         films, video_texts = self._process_videos(videos, **options["videos_kwargs"] | {"return_tensors": "pt"})
-        if (marks := sum(one.count(self.video_token) for one in text)) != len(video_texts):
-            raise ValueError(f"The text has {marks} {self.video_token} for {len(video_texts)} videos. Give one each.")
         places: Any  # for each row, its placeholders in order
         text, places = self.get_text_with_replacements(text, image_texts, video_texts)
         items = {"image": iter(pictures), "video": iter(_video_items(films))}

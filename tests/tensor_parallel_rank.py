@@ -34,6 +34,8 @@ def results(folder, **options):
             outputs = generate(model, toy.inputs(*toy.mixed_rows()), 2, pruning=pruning, output_pruning=True)
             kept = [stage.kept for row in outputs.pruning for stage in row.stages]
             found[f"{family.name} {pruning}"] = step_logits(outputs), kept
+        if family.name in RELATIVES:
+            continue
         tied = leanvlm.load(folder / f"{family.name}-tied", {"keep": 0.7}, **options)
         found[f"{family.name} tied"] = tied(**toy.inputs(toy.prompt())).logits
     return found

@@ -30,7 +30,7 @@ def noise(*shape, seed):
 
 
 class Watching:
-    """The processor is saved with its part for video, which loads only beside torchvision."""
+    """The processor is saved with its part for video, whose stock class needs torchvision."""
 
     video_token = "<video>"
 
@@ -241,6 +241,12 @@ class Qwen35Toy(Qwen3Toy):
         """transformers loads any tokenizer of this family as a BPE, which finds only the words that were added."""
         tokenizer.add_tokens([word for word in tokenizer.get_vocab() if word.startswith("w")])
         return super().processor(tokenizer)
+
+    def save(self, folder):
+        """Such a BPE drops the times between the frames, so a known token must part them."""
+        settings = super().save(folder) / "tokenizer_config.json"
+        settings.write_text(json.dumps(json.loads(settings.read_text()) | {"vision_start_token": "<global-img>"}))
+        return folder
 
     def adjust(self, weights):
         """At random, the state would forget a token within a few steps, and so hide most mistakes."""

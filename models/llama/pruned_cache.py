@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.cache_utils import (
     Cache,
-    CacheLayerMixin,
     DynamicCache,
     DynamicLayer,
     DynamicSlidingWindowLayer,
@@ -121,7 +120,7 @@ class LeanCacheLayer(DynamicLayer):
         self.keys, self.values = (buffer[:, :, :length] for buffer in self._buffers)
         return self.keys, self.values
 
-    def take_over(self, old: CacheLayerMixin | LinearAttentionLayer, metadata: CacheMetadata) -> None:
+    def take_over(self, old: object, metadata: CacheMetadata) -> None:
         """Hold what a stock layer holds."""
         keys, values = attrgetter("keys", "values")(old)
         self.lazy_initialization(keys, values)
@@ -163,7 +162,7 @@ class LeanCacheLayer(DynamicLayer):
             self.metadata = self.metadata.map(change)
 
 
-class LeanLinearCacheLayer(LeanCacheLayer, LinearAttentionLayer):
+class LeanLinearCacheLayer(LeanCacheLayer, LinearAttentionLayer):  # type: ignore[misc]
     """The state of a layer with linear attention. Its keys and values have no size, and only count the slots."""
 
     is_croppable = is_compileable = supports_early_init = False
@@ -184,7 +183,7 @@ class LeanLinearCacheLayer(LeanCacheLayer, LinearAttentionLayer):
     def get_seq_length(self) -> int:
         return self.keys.shape[2] if self.is_initialized and self.keys is not None else 0
 
-    def take_over(self, old: CacheLayerMixin | LinearAttentionLayer, metadata: CacheMetadata) -> None:
+    def take_over(self, old: object, metadata: CacheMetadata) -> None:
         vars(self).update(vars(old), is_initialized=False, metadata=metadata)
         self.count(metadata.columns)
 

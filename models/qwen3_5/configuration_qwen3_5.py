@@ -34,5 +34,5 @@ class LeanQwen3_5Config(PrunedConfigMixin, Qwen3_5Config):
     def resolve_pruning(self, override: Pruning | None = None) -> ResolvedPruning:
         resolved = super().resolve_pruning(override)
         if resolved is not override:
-            require_early_choice(resolved.tokens, self.text_config.num_hidden_layers)
+            require_early_choice(resolved.tokens, self.get_text_config().num_hidden_layers)
         return resolved

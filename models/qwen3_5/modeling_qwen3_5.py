@@ -19,7 +19,7 @@ from .hybrid_decoder import HybridDecoder, HybridLayer
 
 
 class LeanQwen3_5Attention(stock.Qwen3_5Attention):
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         hidden_states: Tensor,
         position_embeddings: Rotation,
@@ -49,7 +49,7 @@ class LeanQwen3_5DecoderLayer(HybridLayer, stock.Qwen3_5DecoderLayer):
     def __init__(self, config: Qwen3_5TextConfig, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
         if self.block_type != "linear_attention":
-            self.self_attn = LeanQwen3_5Attention(config, layer_idx)
+            self.self_attn = LeanQwen3_5Attention(self.self_attn.config, layer_idx)
 
 
 class LeanQwen3_5TextModel(HybridDecoder, stock.Qwen3_5TextModel):

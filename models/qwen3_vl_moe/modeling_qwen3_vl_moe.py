@@ -41,7 +41,7 @@ class LeanQwen3VLMoeModel(StockExperts, QwenVLBackbone, stock.Qwen3VLMoeModel):
     encoder_class, decoder_class = stock.Qwen3VLMoeVisionModel, LeanQwen3VLMoeTextModel
 
     def pruned_forward(self, *, output_router_logits: bool | None = None, **inputs: Any) -> LeanModelOutput:
-        if self.config.text_config.output_router_logits or output_router_logits:
+        if self.config.get_text_config().output_router_logits or output_router_logits:
             raise ValueError(
                 "A pruned model's layers route different tokens, so it gives no router logits and no load-balancing "
                 "loss. Set output_router_logits to false, in text_config too, or use the stock class."

@@ -12,10 +12,10 @@ from leanvlm.models.families import FAMILIES, find_family
 from tests.conversions.test_assembly import save_llama, save_tower
 from tests.quantizing import QUANTIZERS, WEIGHTS_ONLY, dequantized, quantization
 from tests.qwen_toys import BACKBONES, model_and_stock, page, stock_config, tokenizer
-from tests.toy_families import TOYS
+from tests.toy_families import RELATIVES, TOYS
 from tests.toys import assert_close, generate, step_logits
 
-STOCK = [family.name for family in FAMILIES if family.stock_model]
+STOCK = [family.name for family in FAMILIES if family.stock_model and family.name not in RELATIVES]
 BUDGETED = ("sparsevlm", "visionzip", "fastv", "divprune", "dart", "pyramiddrop", "random")
 pytestmark = pytest.mark.usefixtures("generic_cpu_kernel")
 

@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -49,7 +48,8 @@ def auto_classes_of(toy):
     like = type(toy.config()) if find_family(toy.family).stock_model else transformers.SmolVLMConfig
     autos = {name: auto for name, auto in vars(modeling_auto).items() if name.startswith("AutoModel")}
     names = {name for name, auto in autos.items() if like in auto._model_mapping}
-    names = {name for name in names if not re.search("Decision|Classification", name)}  # other heads, of Qwen3.5
+    same = autos["AutoModel"]._model_mapping[like], autos["AutoModelForMultimodalLM"]._model_mapping[like]
+    names = {name for name in names if autos[name]._model_mapping[like] in same}  # Qwen3.5 has other heads too
     return names | ({"AutoModelForCausalLM"} if toy.family == "megrezo" else set())
 
 

@@ -40,7 +40,7 @@ def test_an_automatic_map_within_a_memory_limit(toy, checkpoint, tmp_path):
     assert_same_outputs(model, toy, toy.inputs(*toy.mixed_rows()))
 
 
-@pytest.mark.parametrize("family", ["llava_onevision", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("family", ["llava_onevision", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"])
 def test_video_with_everything_offloaded(family, tmp_path):
     toy = TOYS[family]()
     places = {"model": "disk", "lm_head": "disk"}

@@ -80,7 +80,7 @@ def test_smolvlm2_takes_any_mix_of_images_and_videos(toy, checkpoint, tower):
     batch = inputs(*rows)
     assert torch.equal(batch["pixel_values"][0], torch.cat([inputs([one])["pixel_values"][0] for one in rows[0]]))
     assert_close(model(**batch).logits[:, -1], torch.cat([model(**inputs(row)).logits[:, -1] for row in rows]))
-    with pytest.raises(ValueError, match="2 <video> for 1 videos"):
+    with pytest.raises(ValueError, match="2 <video> tokens and 1 videos"):
         processor(text="<video> <video>", videos=[short])
 
 
