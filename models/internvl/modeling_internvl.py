@@ -13,6 +13,7 @@ from ..common.modeling_pruned import PrunedHead
 from ..common.stock_likeness import forward_like, read_older_names
 from ..llava.llava_backbone import LlavaBackbone
 from ..vision.attention_stats import attention_received
+from ..vision.image_output import LeanImageOutput
 from ..vision.vision_encoder import MediaInput
 from .configuration_internvl import LeanInternVLConfig
 
@@ -26,6 +27,10 @@ class LeanInternVLModel(LlavaBackbone, stock.InternVLModel):
     forward = forward_like(stock.InternVLModel)
     projector_class = stock.InternVLMultiModalProjector
     _no_split_modules = ["InternVLVisionEmbeddings"]
+
+    def token_counts(self, items: Sequence[MediaInput], output: LeanImageOutput) -> list[int]:
+        """The output may hold all tiles in one tensor."""
+        return [sum(super().token_counts(items, output)) // len(items)] * len(items)
 
     @torch.no_grad()
     def tile_stats(self, media: MediaInput, hidden_states: Sequence[Tensor]) -> Tensor:

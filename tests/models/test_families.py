@@ -27,7 +27,7 @@ def qwen(request):
 
 
 def skip_older_video_positions(toy):
-    if toy.family == "qwen2_5_vl" and Version(transformers.__version__) < Version("5.27"):
+    if toy.family in ("qwen2_vl", "qwen2_5_vl") and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("the stock model lets the text after a long video overlap its frames' positions")
 
 
