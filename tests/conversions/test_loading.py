@@ -122,6 +122,13 @@ def test_the_older_tensor_names_on_the_hub(family, tmp_path):
     torch.testing.assert_close(leanvlm.load(tmp_path).state_dict(), weights, atol=0, rtol=0)
 
 
+def test_qwen2_vls_older_flat_config(tmp_path):
+    toy = TOYS["qwen2_vl"]()
+    edit_config(toy.save(tmp_path), lambda config: config.update(config.pop("text_config"), model_type="qwen2_vl"))
+    inputs = toy.inputs(toy.prompt())
+    assert torch.equal(leanvlm.load(tmp_path, {"method": "none"})(**inputs).logits, toy.stock()(**inputs).logits)
+
+
 @pytest.mark.parametrize("kind", ["model", "backbone"])
 def test_the_experts_as_the_hub_stores_them(kind, tmp_path):
     toy = TOYS["qwen3_vl_moe"]()

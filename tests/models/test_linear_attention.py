@@ -1,10 +1,12 @@
 """The promises on Qwen3.5, where they need tests of their own. The truth is the stock model on the tokens that stay."""
 
 import copy
+import shutil
 from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch.nn.functional import cross_entropy, pad
 from transformers import BatchFeature, DynamicCache
 
@@ -217,7 +219,9 @@ def test_the_engine_does_without_drafts_prefixes_and_a_static_cache(toy, checkpo
 
 
 def test_the_defaults_work(toy, checkpoint, tmp_path):
-    inputs = toy.inputs(toy.prompt())
+    """The Hub's checkpoints also hold a head for multi-token prediction."""
+    inputs, source = toy.inputs(toy.prompt()), shutil.copytree(checkpoint, tmp_path / "source")
+    save_file(toy.stock().state_dict() | {"mtp.fc.weight": torch.ones(2, 2)}, source / "model.safetensors")
     expected = step_logits(generate(toy.stock(), inputs))
-    for folder in (checkpoint, leanvlm.convert(checkpoint, tmp_path / "out")):
+    for folder in (source, leanvlm.convert(source, tmp_path / "out")):
         assert_close(step_logits(generate(leanvlm.load(folder), inputs)), expected)
