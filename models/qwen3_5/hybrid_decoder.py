@@ -14,8 +14,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ..batching import send
+from ..common.generation_pruned import cached_tokens
 from ..llama.batch_layout import Packing
-from ..llama.pruned_cache import EMPTY, LeanLinearCacheLayer, lean_layer
+from ..llama.pruned_cache import EMPTY, LeanLinearCacheLayer, is_dynamic, lean_layer
 from ..llama.pruned_pass import DecoderInputs, MediaTokens
 from ..llama.pruning_decoder import LeanLlamaOutput, ids_or_embeds
 from ..pruning.budget import BEFORE_LAYERS
@@ -99,7 +100,10 @@ class HybridDecoder(QwenVLDecoder):
         )
 
     def run_stock(self, inputs: DecoderInputs, media: MediaTokens, **kwargs: object) -> BaseModelOutputWithPast:
+        """After cached tokens, padding on the left too would enter the stock model's state."""
         self._give_layers(inputs.cache)
+        if is_dynamic(inputs.cache) and _may_be_padded(inputs) and cached_tokens(inputs.cache):
+            return self._run_pruned(inputs, media, None, **kwargs)
         return super().run_stock(inputs, media, **kwargs)
 
     def _run_pruned(

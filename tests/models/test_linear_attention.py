@@ -55,8 +55,8 @@ def test_a_batch_equals_the_stock_model_on_what_is_left(toy, side, attention):
 
 @pytest.mark.parametrize(
     ("images", "early", "late"),
-    [(1, None, None), (0, None, None), (1, NONE, None), (1, None, NONE)],
-    ids=["pruned", "text first", "unpruned first", "unpruned second"],
+    [(1, None, None), (0, None, None), (1, NONE, None), (1, None, NONE), (0, NONE, NONE)],
+    ids=["pruned", "text first", "unpruned first", "unpruned second", "nothing pruned"],
 )
 def test_three_turns(toy, side, images, early, late):
     """The stock model's state takes in padding on the right, so an unpruned first turn is padded on the left."""
