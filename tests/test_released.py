@@ -131,3 +131,13 @@ def test_a_journal_that_was_begun_with_the_released_auto_is_finished_with_it(run
     flags = "bench", "--shape", "smolvlm-tiny", "--rounds", "1", "--new-tokens", "1", "--journal", "journal.json"
     begun = run(*flags, "--pruning", RELEASED_AUTO)
     assert run(*flags, "--method", "auto")["results"][1]["seconds"] == begun["results"][1]["seconds"]
+
+
+def test_a_journal_that_was_begun_with_the_released_divprune_is_finished_with_it(run):
+    flags = "bench", "--shape", "smolvlm-tiny", "--rounds", "1", "--new-tokens", "1", "--journal", "journal.json"
+    stored = '{"method": "divprune", "renumber_positions": false}'
+    seconds = run(*flags, "--pruning", stored)["results"][1]["seconds"]
+    journal = Path("journal.json")
+    journal.write_text(journal.read_text().replace("divprune renumber_positions=False", "divprune"))  # its name then
+    for request in (("--method", "divprune"), ("--pruning", stored)):
+        assert run(*flags, *request)["results"][1]["seconds"] == seconds

@@ -10,7 +10,7 @@ from transformers import Cache, PreTrainedConfig
 from transformers.masking_utils import create_causal_mask
 
 from ..pruning.budget import BEFORE_LAYERS
-from ..pruning.rows import Rows, find_rows
+from ..pruning.rows import TEXT, Rows, find_rows
 from ..pruning.settings import PruningSettings, ResolvedPruning
 from ..pruning.stages import LayerStates, shorten
 from .batch_layout import Layout, is_mrope, mrope_position_ids, position_delta_of, spread, widened
@@ -153,7 +153,11 @@ class PrunedPass:
             states, rows = shorten(settings, BEFORE_LAYERS, rows, LayerStates(states, attention_stats=stats))
         layout, given = Layout.of_rows(rows, self.width, self.past + self.width, renumbered=False), self.layout.metadata
         counted = (given.positions + given.position_delta).gather(1, rows.columns.values)
-        delta = widened(rows.columns.masked(counted - rows.positions, 0), self.width)
+        delta = counted - rows.positions
+        if settings.renumber_positions:  # a cache that is cropped to the images' end goes on from any of their slots
+            among_images = (rows.group_ids != TEXT) | (rows.image_start != rows.columns.values + self.past)
+            delta = delta.where(~among_images, delta.gather(1, rows.columns.divisor - 1))
+        delta = widened(rows.columns.masked(delta, 0), self.width)
         self.layout = replace(layout, metadata=replace(layout.metadata, position_delta=delta))
         return widened(states, self.width)
 

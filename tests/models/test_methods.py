@@ -14,7 +14,7 @@ from leanvlm.models.pruning.budget import mean_tokens
 from leanvlm.models.pruning.methods import METHODS, read_settings
 from leanvlm.models.pruning.scoring import RowView
 from tests.plain_sparsevlm import features_of
-from tests.toys import IMAGE, Idefics3Toy, Sample, assert_close, generate, pop_pixels, step_logits, text
+from tests.toys import IMAGE, Idefics3Toy, LlavaToy, Sample, assert_close, generate, pop_pixels, step_logits, text
 
 TESTED_ELSEWHERE = ("none", "auto", "sparsevlm", "downscale", "pixelprune")
 NAMES = [name for name in METHODS if name not in TESTED_ELSEWHERE]
@@ -296,3 +296,13 @@ def test_settings_survive_their_dict(name):
 def test_bad_settings(toy, values, reason):
     with pytest.raises(ValueError, match=reason):
         toy.lean(values)
+
+
+@pytest.mark.parametrize("name", BEFORE_LAYERS)
+@pytest.mark.parametrize("toy", [LlavaToy()], ids=["llava"])
+def test_a_renumbered_cache_goes_on_from_the_images_end(toy, name):
+    model, inputs = toy.lean({"method": name, "keep": 0.2, "renumber_positions": True}), toy.inputs(toy.prompt())
+    cache = model(**inputs).cache
+    cache.crop(-7)
+    text_only = {part: inputs[part] for part in ("input_ids", "attention_mask")}
+    assert_close(step_logits(generate(model, text_only, 2, cache=cache)), step_logits(generate(model, inputs, 2)))

@@ -59,7 +59,9 @@ def add_pruning_flags(parser: ArgumentParser, several: bool = False, methods: bo
     group.add_argument("--pruning", metavar="FILE", help="settings from `leanvlm tune`, or a JSON object", **count)
     budget = group if several else group.add_mutually_exclusive_group()
     budget.add_argument("--keep", type=float, metavar="SHARE", help="share of visual-token work to keep", **count)
-    budget.add_argument("--retained-tokens", type=int, metavar="N", help="of every 576; presets: 192, 128, 64", **count)
+    budget.add_argument(
+        "--retained-tokens", type=int, metavar="N", help="of every 576; presets: 192, 128, 96, 64", **count
+    )
     group.add_argument("--pruning-loc", type=_layers, metavar="A,B,C", help="layers after which to prune, from 0")
     if not several:
         group.add_argument("--audio-keep", type=float, metavar="SHARE", help="also prune audio tokens, to this share")

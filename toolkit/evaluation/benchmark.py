@@ -12,7 +12,6 @@ from statistics import median
 from leanvlm.conversions.int8 import with_int8
 from leanvlm.conversions.loading import load_config
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
-from leanvlm.models.pruning.auto_recipe import with_first_recipe
 from leanvlm.models.pruning.settings import NoPruning, PruningSettings
 from leanvlm.processors.media.image_reading import read_image
 
@@ -22,7 +21,7 @@ from ..files import Json
 from ..hardware import describe, dtype_name
 from ..loader import Loader, at_revision
 from ..preprocessing import processor_for
-from ..pruning_files import PruningChoice, named_settings
+from ..pruning_files import PruningChoice, begun_with, named_settings
 from .shapes import SHAPES, random_model
 from .timing import Candidate, profile_request, stock_twin, time_request, weight_bytes
 from .work_folder import Journal, stored_setup
@@ -112,9 +111,9 @@ def run_benchmark(
     workload = workload_for(None)
     dtype, inputs = engine.dtype if engine else loader.dtype_for(config), workload(range(batch))
     settings = named_settings(config, choice.several(config) or [config.pruning_settings()])
-    earlier = {name: with_first_recipe(one) for name, one in settings.items()}
-    if journal and stored_setup(journal).get("pruning") == {name: one.to_dict() for name, one in earlier.items()}:
-        settings = earlier
+    stored = stored_setup(journal).get("pruning", {}) if journal else {}
+    if earlier := begun_with([*settings.values()], lambda own: own == [*stored.values()]):
+        settings = dict(zip(stored, earlier, strict=True))  # under the names that its results have
     visual = visual_tokens(config, inputs)
     setup = {
         "model": name,
