@@ -211,6 +211,11 @@ class PrunedPass:
             return None
         return Stage(self.settings, rows, self.by_layer[layer].past_visible)
 
+    def ahead(self, layer: int, hidden_states: Tensor) -> tuple[StageInputs, Tensor | None]:
+        """The inputs that `layer` would get if no token left before it, and the keys that it has cached."""
+        cached = lean_layer(self.cache, layer)
+        return self._stage_inputs(layer, hidden_states), cached.keys if cached and cached.metadata else None
+
     def repack(self, stage: Stage, rows: Rows) -> None:
         self.layout = Layout.of_rows(rows, rows.width, self.past + self.width, stage.settings.renumber_positions)
 

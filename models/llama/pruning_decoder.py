@@ -1,7 +1,7 @@
 """What a Llama-like language model gains: it runs pruning layers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, cast
 
 import torch
@@ -21,6 +21,7 @@ from ..pruning.rows import PROFILER_LABEL
 from ..pruning.settings import NoPruning, ResolvedPruning
 from .pruned_cache import is_pruned, require_dynamic
 from .pruned_pass import DecoderInputs, MediaTokens, PrunedPass
+from .pruning_layer import NextLayer, PruningLayer
 from .static_cache import adopt_static, cache_obstacle, move_to_static, static_layers, to_dynamic
 from .static_pass import StaticPass
 
@@ -197,6 +198,11 @@ class PruningDecoder(PreTrainedModel):
             if inputs.positions is not positions:
                 positions = inputs.positions
                 rotation = self.rotary_emb(hidden_states, positions.to(hidden_states.device))
+            if stage and stage.settings.scores_with_next_layer and index + 1 < self.config.num_hidden_layers:
+                ahead, past_keys = run.ahead(index + 1, hidden_states)
+                turned = self.rotary_emb(hidden_states, ahead.positions.to(hidden_states.device))
+                next_layer = NextLayer(cast(PruningLayer, self.layers[index + 1]), turned, past_keys)
+                stage = replace(stage, past_visible=ahead.past_visible, next_layer=next_layer)
             hidden_states = layer(
                 hidden_states,
                 attention_mask=inputs.mask,

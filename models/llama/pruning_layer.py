@@ -1,8 +1,9 @@
 """What a Llama-like decoder layer gains: it scores, drops and recycles visual tokens."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 from transformers import Cache, PreTrainedConfig
@@ -19,13 +20,22 @@ from .batch_layout import Packing
 Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines
 
 
+class NextLayer(NamedTuple):
+    """The layer after a stage, for a method that scores with that layer's queries and keys."""
+
+    layer: "PruningLayer"
+    rotation: Rotation
+    past_keys: Tensor | None
+
+
 @dataclass(frozen=True, eq=False)
 class Stage:
     """The order to prune, given to one layer for one call."""
 
     settings: PruningSettings
     rows: Rows
-    past_visible: Tensor | None  # (batch, past)
+    past_visible: Tensor | None  # (batch, past), of the layer that scores
+    next_layer: NextLayer | None = None
 
 
 class PruningAttention:
@@ -97,10 +107,26 @@ class PruningLayer(GradientCheckpointingLayer):
         with record_function(PROFILER_LABEL):
             return self._prune(stage, outputs, queries, keys, position_embeddings)
 
+    @torch.no_grad()
+    def queries_and_keys(
+        self: Any, states: Tensor, rotation: Rotation, past_keys: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """What this layer would attend with, on the device of `states`."""
+        attention, normed, parts = self.self_attn, self.input_layernorm(states), []
+        for name in "qk":
+            heads = getattr(attention, f"{name}_proj")(normed).unflatten(-1, (-1, attention.head_dim)).transpose(1, 2)
+            parts.append(getattr(attention, f"{name}_norm", nn.Identity())(heads).to(states.device))
+        queries, keys = apply_rotary_pos_emb(*parts, *rotation)
+        return queries, keys if past_keys is None else torch.cat([past_keys.to(keys), keys], dim=2)
+
     def _prune(
         self, stage: Stage, outputs: Tensor, queries: Tensor, keys: Tensor, rotation: Rotation | None
     ) -> tuple[Tensor, Rows]:
         attention = self.self_attn
+        if stage.next_layer is not None:
+            layer, (cosines, sines), past_keys = stage.next_layer
+            rotation = cosines.to(outputs.device), sines.to(outputs.device)
+            queries, keys = layer.queries_and_keys(outputs, rotation, past_keys)
         seen = LayerStates(
             outputs,
             all_heads(queries, attention.q_proj, attention.config.num_attention_heads),

@@ -106,6 +106,11 @@ class PruningSettings(HasAliases):
         return self.keep != 1
 
     @property
+    def scores_with_next_layer(self) -> bool:
+        """Whether a stage sees the queries and keys of the layer after it, and not those of the layer before."""
+        return False
+
+    @property
     def changes_tower(self) -> bool:
         return self.tower is not None
 

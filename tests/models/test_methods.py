@@ -126,10 +126,20 @@ def test_a_choice_before_the_layers_equals_the_stock_model_on_what_is_left(toy, 
     assert_close(step_logits(outputs)[0], stock.lm_head(expected)[0, -3:])
 
 
-@pytest.mark.parametrize("name", ["fastv", "pyramiddrop"])
-def test_the_last_tokens_attention_decides(toy, name):
+def test_pyramiddrop_scores_with_the_next_layer_also_after_cached_text(toy):
+    sample, model = text(5, seed=9) + toy.prompt(), toy.lean({"method": "pyramiddrop", "pruning_loc": [3]})
+    inputs = toy.inputs(sample)
+    columns = visual_columns(inputs)
+    attention = toy.stock("eager")(**inputs, output_attentions=True).attentions[4][0, :, -1].mean(0)
+    later = toy.inputs(toy.prompt()) | {"attention_mask": inputs["attention_mask"]}
+    for call in inputs, later | {"cache": model(sample.ids[None, :5]).cache}:
+        assert first_stage(model, call).kept.tolist() == best(columns, attention[columns], 18)
+
+
+@pytest.mark.parametrize("pruning", [{"method": "fastv"}, {"method": "pyramiddrop", "as_published": False}], ids=str)
+def test_the_last_tokens_attention_decides(toy, pruning):
     inputs = toy.inputs(toy.prompt())
-    stage, columns = first_stage(toy.lean({"method": name}), inputs), visual_columns(inputs)
+    stage, columns = first_stage(toy.lean(pruning), inputs), visual_columns(inputs)
     attention = toy.stock("eager")(**inputs, output_attentions=True).attentions[stage.layer][0, :, -1].mean(0)
     assert (stage.layer, stage.kept.tolist()) == (1, best(columns, attention[columns], 18))
 

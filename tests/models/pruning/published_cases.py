@@ -30,8 +30,7 @@ def weight(name, shape):
 
 
 @cache
-def model(family="llava", twin_layers=()):
-    """Each of `twin_layers` passes its input on unchanged, and has the queries and keys of the layer after it."""
+def model(family="llava"):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4}
     text = transformers.LlamaConfig(**sizes, num_hidden_layers=32, vocab_size=VOCABULARY, eos_token_id=None)
     vision = transformers.CLIPVisionConfig(**sizes, num_hidden_layers=24, image_size=EDGE, patch_size=4)
@@ -40,11 +39,6 @@ def model(family="llava", twin_layers=()):
     parts = {"text_config": text, "vision_config": vision, "tie_word_embeddings": False}
     built = kind.model(kind.config(**parts, image_token_index=IMAGE, **grids))
     built.load_state_dict({name: weight(name, values.shape) for name, values in built.state_dict().items()})
-    layers = built.get_decoder().layers
-    for index in twin_layers:
-        layers[index].load_state_dict(layers[index + 1].state_dict())
-        for projection in layers[index].self_attn.o_proj, layers[index].mlp.down_proj:
-            torch.nn.init.zeros_(projection.weight)
     return built.eval()
 
 

@@ -23,10 +23,10 @@ from tests.toys import assert_close
 VALUES = json.loads(Path(__file__).with_name("published_values.json").read_text())
 
 
-def run(name, pruning, family="llava", twin_layers=()):
+def run(name, pruning, family="llava"):
     """The patches that the first stage kept, and the logits."""
     options = {"output_logits": True, "output_pruning": True, "return_dict_in_generate": True, "do_sample": False}
-    outputs = model(family, twin_layers).generate(
+    outputs = model(family).generate(
         **inputs(family), pruning=pruning, max_new_tokens=len(VALUES[name]["logits"]), **options
     )
     kept = [column - BEFORE for stage in outputs.pruning[0].stages[:1] for column in stage.kept.tolist()]
@@ -34,29 +34,23 @@ def run(name, pruning, family="llava", twin_layers=()):
 
 
 @pytest.mark.parametrize(
-    ("name", "pruning", "twin_layers"),
+    ("name", "pruning"),
     [
-        ("none", {"method": "none"}, ()),
-        ("fastv", {"method": "fastv"}, ()),
-        ("divprune", {"method": "divprune"}, ()),
-        ("sparsevlm 192", {"renumber_positions": True}, ()),
-        ("sparsevlm 96", {"retained_tokens": 96, "renumber_positions": True}, ()),
-        # They score with the layer after a drop, and we with the one before it. Twins make those the same.
-        ("pyramiddrop, twin layers", {"method": "pyramiddrop"}, (7, 15, 23)),
+        ("none", {"method": "none"}),
+        ("fastv", {"method": "fastv"}),
+        ("divprune", {"method": "divprune"}),
+        ("sparsevlm 192", {"renumber_positions": True}),
+        ("sparsevlm 96", {"retained_tokens": 96, "renumber_positions": True}),
+        ("pyramiddrop", {"method": "pyramiddrop"}),
         # They take the pivots in the order of a Python set, which is ours in this case.
-        ("dart", {"method": "dart", "pivots": 1, "pruning_loc": [2], "keep": (3 + 29 * 145 / 576) / 32}, ()),
+        ("dart", {"method": "dart", "pivots": 1, "pruning_loc": [2], "keep": (3 + 29 * 145 / 576) / 32}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_same_tokens_and_logits(name, pruning, twin_layers):
-    kept, logits = run(name, pruning, twin_layers=twin_layers)
+def test_the_same_tokens_and_logits(name, pruning):
+    kept, logits = run(name, pruning)
     assert kept == VALUES[name]["kept"]
     assert_close(logits, torch.tensor(VALUES[name]["logits"]))
-
-
-def test_pyramiddrop_one_layer_later_keeps_the_same_tokens():
-    kept, _ = run("pyramiddrop", {"method": "pyramiddrop", "pruning_loc": [8, 16, 24]})
-    assert kept == VALUES["pyramiddrop"]["kept"]
 
 
 @pytest.mark.parametrize(
