@@ -1,7 +1,6 @@
 """The config of a pruned Qwen3.5."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from transformers import Qwen3_5Config
 
@@ -27,9 +26,7 @@ class LeanQwen3_5Config(PrunedConfigMixin, Qwen3_5Config):
     def read_pruning(value: Pruning | None) -> PruningSettings:
         """DivPrune takes SparseVLM's place as the default method."""
         value = DEFAULT if value is None else value
-        settings = read_settings({"method": "divprune", **value} if isinstance(value, Mapping) else value)
-        has_budget = settings.keep is not None or getattr(settings, "retained_tokens", None) is not None
-        return replace(settings, keep=1.0) if settings.method == "auto" and not has_budget else settings
+        return read_settings({"method": "divprune", **value} if isinstance(value, Mapping) else value)
 
     def resolve_pruning(self, override: Pruning | None = None) -> ResolvedPruning:
         resolved = super().resolve_pruning(override)
