@@ -58,7 +58,7 @@ class ChunkedImageConfig(PrunedConfigMixin, PreTrainedConfig):
 
     @staticmethod
     def read_pruning(pruning: Pruning | None) -> PruningSettings:
-        """`auto` skips blank regions, and meets a budget by DivPrune."""
+        """No recipe has evidence on pages, so `auto` prunes only if it is given a budget, and then by DivPrune."""
         if pruning is None or (isinstance(pruning, Mapping) and "method" not in pruning):
             pruning = {"method": "divprune" if (pruning or {}).get("keep") is not None else "none", **(pruning or {})}
         settings = read_settings(pruning)
@@ -66,10 +66,10 @@ class ChunkedImageConfig(PrunedConfigMixin, PreTrainedConfig):
         if getattr(settings, "as_published", False):
             raise ValueError("On pages, VisionZip chooses band by band and merges by means. Leave out as_published.")
         if settings.method == "auto":
-            shared = {name: getattr(settings, name) for name in ("keep", "tower", "renumber_positions", "audio_keep")}
+            names = "keep", "tower", "renumber_positions", "audio_keep", "skip_blank"
             if getattr(settings, "retained_tokens", None) or getattr(settings, "pruning_loc", None):
                 raise ValueError("For pages, method 'auto' has no stages. Give its budget as keep.")
-            return ChunkedImageConfig.read_pruning({**shared, "skip_blank": True})
+            return ChunkedImageConfig.read_pruning({name: getattr(settings, name) for name in names})
         if settings.method not in WITHOUT_QUESTION:
             raise ValueError(
                 f"Method {settings.method!r} does not work on pages, which are indexed before any question is known. "

@@ -50,8 +50,10 @@ class Auto(SparseVLM):
         tower = self.tower or TOWERS.get(family.model_type)
         if family.tiled:
             return replace(self, tower=tower).for_model(tiled=True)
-        if self._has_budget or self.pruning_loc is not None or family.model_type in WITH_SPARSEVLM:
+        if self._has_budget or self.pruning_loc is not None:
             filled = self._with_stages()
+        elif family.model_type in WITH_SPARSEVLM:  # its authors' code renumbers
+            filled = replace(self._with_stages(), renumber_positions=True)
         else:
             filled = replace(self, keep=1.0, tower=tower or (LOSSLESS if family.tower_fields else None))
         return SparseVLM.for_model(filled, bool(family.tower_fields))
@@ -80,4 +82,6 @@ def with_first_recipe(settings: PruningSettings) -> PruningSettings:
         return replace(settings, tower=FIRST_FOR_TILES)
     if settings.tower in (PIXELPRUNE, LOSSLESS, None) and settings.keep == 1:
         return replace(settings, tower=None, keep=None, retained_tokens=SparseVLM().retained_tokens)
+    if settings.tower is None and settings.retained_tokens == SparseVLM().retained_tokens:
+        return replace(settings, renumber_positions=False)
     return settings

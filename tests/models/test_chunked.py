@@ -16,7 +16,7 @@ from tests.toys import assert_close
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_retrieval.py"
 PRUNINGS = [
     *({"method": method, "keep": 0.4} for method in ("divprune", "visionzip", "random")),
-    {"method": "auto"},
+    {"skip_blank": True},
     {"method": "visionzip", "keep": 0.5, "skip_blank": True},
 ]
 

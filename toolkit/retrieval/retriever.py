@@ -131,7 +131,10 @@ def _manifest(
         config.pruning = stored["pruning"]
         asked = {name: stored["encoding"][name] if value is None else value for name, value in asked.items()}
     before = config.pruning_settings().to_dict()
-    settings = {"encoding": asdict(load_processor(source).encoding(**asked)), "pruning": choice.one(config).to_dict()}
+    pruning = choice.one(config).to_dict()
+    if stored is not None and "auto" in choice.methods:  # the first release's also skipped blank regions
+        pruning["skip_blank"] |= before["skip_blank"]
+    settings = {"encoding": asdict(load_processor(source).encoding(**asked)), "pruning": pruning}
     if stored is not None and settings != (own := {"encoding": stored["encoding"], "pruning": before}):
         raise ValueError(f"The index {folder} has the settings {own}. Keep to them, or index into a new folder.")
     model = {"model": str(Path(name).resolve()) if Path(name).is_dir() else name}
