@@ -111,7 +111,7 @@ def test_a_mistake_exits_2_with_one_line(ask, options, inputs, reason):
 
 
 def test_an_unsupported_family_lists_the_supported_ones(cli, tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "qwen2_vl"}')
+    (tmp_path / "config.json").write_text('{"model_type": "paligemma"}')
     for command in (["convert", tmp_path, tmp_path / "out"], ["bench", "--model", tmp_path]):
         status, _, err = cli(*command)
         assert status == 2
