@@ -157,6 +157,8 @@ def _plan_row(pruning: ResolvedPruning, depth: int, masks: np.ndarray, past: int
     real, skipped = masks[0] > 0, masks[0] * masks[1]
     if (np.diff(masks[3, real]) < 0).any():
         raise ValueError("position_ids start again within a row. Pruning needs one sample per row: pad, do not pack.")
+    if skipped[real][-1:].any():
+        raise ValueError("A row ends with an image token that the tower left out. Put the question after the image.")
     columns = np.flatnonzero(real & (skipped == 0))
     is_prompt, positions, is_visual, is_audio = masks[2:, columns]
     budgets = [(pruning.settings, np.flatnonzero(is_visual * (pruning.tokens is not None)))]

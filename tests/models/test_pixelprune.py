@@ -111,6 +111,11 @@ def test_without_repeats_it_is_the_stock_model_and_visionzip_sees_the_same(toy):
     assert_close(with_tower(**inputs).logits, without(**inputs).logits)
 
 
+def test_a_row_that_ends_in_a_predicted_cell_is_refused():
+    with pytest.raises(ValueError, match="Put the question after the image"):
+        Qwen3Toy().lean(SETTINGS)(**Qwen3Toy().inputs(Sample(page().ids[:-1], page().tiles)))
+
+
 @pytest.mark.parametrize("backbone", qwen_toys.BACKBONES)
 def test_a_page_for_retrieval_loses_its_margin_and_keeps_every_band(backbone):
     model, _ = qwen_toys.model_and_stock(backbone)

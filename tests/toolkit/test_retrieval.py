@@ -257,3 +257,10 @@ def test_another_model_other_settings_and_a_newer_format_are_refused(cli, index,
     manifest.write_text('{"format": 2}')
     assert "format 2" in index(status=2)
     assert "Upgrade leanvlm" in cli("search", "index", "a")[2]
+
+
+def test_auto_goes_on_with_the_first_releases_skip_blank(index):
+    index("--skip-blank")
+    assert index("--method", "auto")["encoded"] == 0
+    index("--method", "pixelprune", out="predicted")
+    assert "has the settings" in index("--method", "auto", out="predicted", status=2)

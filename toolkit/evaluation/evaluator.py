@@ -210,8 +210,9 @@ class Evaluator:
         }
 
     def _encoded(self, candidate: Candidate, question: Question, inputs: BatchFeature) -> BatchFeature:
-        if not candidate.settings and self.model.config.uses_mrope:  # a stock Qwen-VL cannot take our encoder outputs
-            return inputs
+        config = self.model.config
+        if not candidate.settings and (config.uses_mrope or config.stock_model_type == "internvl"):
+            return inputs  # these stock classes cannot take our encoder outputs
         settings = candidate.settings or NoPruning()
         key = self.features_key(question, settings, self._setup(candidate))
         return self._engine(candidate).encode(inputs, settings, partial(self._stored_features, key))

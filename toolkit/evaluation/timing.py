@@ -28,6 +28,7 @@ from leanvlm.models.pruning.settings import NoPruning, PruningSettings
 
 from ..files import Json
 from ..hardware import device_of, devices_of, synchronize, to_model
+from ..static_decoding import prefill_cache_bytes
 
 PREFILL_LABEL = "leanvlm::prefill"
 
@@ -173,7 +174,7 @@ def profile_request(candidate: Candidate, inputs: BatchFeature) -> Json:
     events = trace_events(profiler)
     return {
         "keep": outputs["pruning"][0].keep if candidate.settings else 1.0,
-        "cache_bytes": sum(layer.keys.nbytes + layer.values.nbytes for layer in outputs.cache.layers),
+        "cache_bytes": prefill_cache_bytes(outputs.cache, 1) * len(outputs.sequences),
         "peak_bytes": peak_bytes(events, device_of(model)),
         "pruning_share": _duration(events, PROFILER_LABEL) / _duration(events, PREFILL_LABEL),
     }
