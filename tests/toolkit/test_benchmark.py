@@ -12,6 +12,8 @@ from leanvlm.evaluation.timing import Candidate, stock_twin
 from leanvlm.evaluation.work_folder import Journal
 from leanvlm.evaluation.workloads import synthetic_workload, visual_tokens
 from leanvlm.models.families import find_family
+from tests.toy_families import only_on
+from tests.toys import SAMPLE_IMAGE
 
 
 def test_the_baseline_is_the_stock_class_on_the_same_tensors(toy):
@@ -41,6 +43,24 @@ def test_the_megrez_shape_has_the_published_sizes_and_tokens():
     inputs = synthetic_workload(shape.config(), Image.new("RGB", shape.image_size))([0, 1])
     assert visual_tokens(shape.config(), inputs).tolist() == [448, 448]
     assert inputs["attention_mask"].sum(1).tolist() == [448 + 14 + 2 + 40, 448 + 14 + 2 + 16]  # markers and line breaks
+
+
+def test_the_qwen_shape_has_the_published_size_and_its_tiny_twin_runs(cli):
+    with torch.device("meta"):
+        model = find_family("qwen3_vl").model(SHAPES["qwen3-vl-2b"].config())
+    assert model.num_parameters() == pytest.approx(2.13e9, abs=5e6)
+    status, out, _ = cli(
+        "bench", "--shape", "qwen3-vl-tiny", "--rounds", 1, "--new-tokens", 1, "--dtype", "float32", "--json"
+    )
+    assert (status, json.loads(out)["results"][1]["keep"] < 1) == (0, True)
+
+
+@only_on("qwen3_5", "internvl")
+def test_bench_and_eval_on_the_families_whose_cache_or_encoder_differs(cli, checkpoint, tmp_path):
+    (questions := tmp_path / "questions.jsonl").write_text(json.dumps({"image": SAMPLE_IMAGE, "question": "w20"}))
+    assert cli("bench", "--model", checkpoint, "--rounds", 1, "--new-tokens", 1)[0] == 0
+    status, table, _ = cli("eval", questions, "--model", checkpoint, "--timed", 0, "--work", tmp_path / "work")
+    assert (status, table.count("| 1/1 ")) == (0, 2)
 
 
 def test_a_shape_and_its_rows():
