@@ -161,7 +161,11 @@ def without_a_tensor(folder):
         (None, "--family smallvlm --vision ./absent --text llama out", "no folder"),
         (None, "--family smallvlm --vision tower --text llama tower", "exists already"),
         (None, "--family smallvlm --vision tower --text llama --force llama", "would replace the source"),
-        (None, "--family smallvlm --vision tower --text llama --method downscale out", "sees each image whole"),
+        (
+            None,
+            "--family smallvlm --vision tower --text llama --method downscale out",
+            "cannot follow the tower setting tiles",
+        ),
         (lambda root: without_a_tensor(root / "tower"), None, "tensors of tower .* 4 missing"),
         (lambda root: without_a_tensor(root / "llama"), None, "tensors of llama .* 3 missing"),
         (lambda root: [file.unlink() for file in root.glob("llama/tokenizer*")], None, "tokenizer.* beside"),

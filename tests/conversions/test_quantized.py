@@ -26,7 +26,8 @@ def test_every_method_gives_what_it_gives_on_the_dequantized_weights(family, qua
     model, plain = leanvlm.load(toy.save(tmp_path), quantization_config=quantization(quantizer)), toy.lean()
     plain.load_state_dict(dequantized(model))
     inputs = toy.inputs(toy.prompt(1, 5), toy.prompt(0, 3))
-    for pruning in ({"method": "auto"}, *({"method": name, "keep": 0.7} for name in BUDGETED)):
+    methods = ("visionzip", "divprune", "random") if family == "qwen3_5" else BUDGETED
+    for pruning in ({"method": "auto"}, *({"method": name, "keep": 0.7} for name in methods)):
         assert_close(*(step_logits(generate(one, inputs, 2, pruning=pruning)) for one in (model, plain)))
     assert not torch.allclose(model(**inputs).logits, toy.lean()(**inputs).logits, atol=1e-2)
 

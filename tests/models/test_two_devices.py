@@ -115,7 +115,11 @@ def test_the_savings_of_each_vision_encoder(toy, two_devices, offloads, tmp_path
     tower = {name: value for name, value in wanted.items() if name in plain.config.tower_fields}
     rows += [clip(toy) + text(2)] if "reuse_below" in tower else []
     rows += [repeating_page() + text(2)] if "pixelprune" in tower else []
-    call = generating(toy.inputs(*rows), {"method": "visionzip", "tower": tower})
+
+    def call(model, move):
+        """Only the logits: tokens that were merged in the tower tie in VisionZip's ranking."""
+        return generating(toy.inputs(*rows), {"method": "visionzip", "tower": tower})(model, move)[0]
+
     if offloads:
         expected = call(plain, dict)
         assert_same(call(disk_offload(plain, tmp_path, torch.device("cpu")), dict), expected)

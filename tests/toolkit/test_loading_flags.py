@@ -154,7 +154,7 @@ def test_the_stock_twin_of_an_offloaded_model(family, tmp_path):
     model = leanvlm.load(toy.save(tmp_path / "model"), device_map=places, offload_folder=tmp_path / "offload")
     inputs, twin = toy.inputs(toy.prompt()), stock_twin(model)
     assert_close(step_logits(generate(twin, inputs, 2)), step_logits(generate(toy.stock(), inputs, 2)))
-    assert_close(model(**inputs).logits, toy.lean()(**inputs).logits)
+    assert_close(model(**inputs).logits, toy.lean({"method": "auto"})(**inputs).logits)
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])

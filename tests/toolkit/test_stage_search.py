@@ -106,6 +106,7 @@ def test_tune_searches_on_one_half_and_resumes(cli, checkpoint, toy, tmp_path, m
     probed, probe, out = [], evaluator.Evaluator.attention, tmp_path / "p.json"
     monkeypatch.setattr(evaluator.Evaluator, "attention", lambda own, one: probed.append(one.image) or probe(own, one))
     monkeypatch.setattr(evaluator.Evaluator, "_time", lambda _, one, __: 1 if "heads" in one.name else 2)
+    monkeypatch.setattr("leanvlm.evaluation.questions.Question.agree", lambda *_: 1.0)  # whatever the toy replies
     monkeypatch.setattr(tuning, "verdict", lambda share, target: tuning.TOO_FEW)
     flags = "--model", checkpoint, "--max-new-tokens", 1, "--dtype", "float32", "--work", tmp_path / "work"
     first = json.loads(cli("tune", file, *flags, "--out", out, "--json")[1])

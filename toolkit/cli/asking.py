@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from transformers import BatchFeature
 
 from leanvlm.conversions.int8 import is_int8
+from leanvlm.models.pruning.methods import read_settings
 from leanvlm.processors.chat_inputs import Dialogue, Media
 from leanvlm.processors.media.image_reading import header_size, read_image
 
@@ -25,7 +26,7 @@ from ..files import Json, read_text
 from ..hardware import device_of, dtype_name
 from ..preprocessing import Sources
 from ..request_options import RequestOptions
-from .loading_flags import chosen_engine, chosen_limits
+from .loading_flags import advise_tuning, chosen_engine, chosen_limits
 from .terminal import emit, say
 
 Result = TypeVar("Result")
@@ -126,6 +127,7 @@ def report(result: Json, arguments: Namespace) -> None:
         "the tower ran on {tower_keep:.0%} of the patches; "
         "first token after {time_to_first_token:.2f} s ({device}, {dtype})".format(**result)
     )
+    advise_tuning(read_settings(result["pruning"]))
     if "audio_tokens" in result:
         say("{audio_tokens} audio tokens, {audio_keep:.0%} kept on average".format(**result))
     if result["finish_reason"] == "length":

@@ -50,8 +50,6 @@ def chosen_engine(arguments: Namespace, processes: ProcessGroup = ALONE, pruning
         pruning = choice.one(config)
         if vars(arguments).get("quantize", "none") is None and choice.leaves_it_to_auto(config):
             loader.prefer_int8(config)
-        if choice.leaves_it_to_auto(config) and processes.leads:
-            advise_tuning(pruning)
     return Engine(source, pruning, limits=chosen_limits(arguments), lazy=True, loader=loader, **named)
 
 

@@ -11,7 +11,7 @@ from traceback import format_exception
 
 from ..serving.settings import ServerSettings
 from ..serving.sockets import bound_socket, listen
-from .loading_flags import chosen_engine
+from .loading_flags import advise_tuning, chosen_engine
 from .serve_flags import KEY_VARIABLE
 from .terminal import say
 
@@ -33,6 +33,7 @@ def run(arguments: Namespace) -> None:
         # Once the requests have finished, uvicorn raises the signal again. That is how a server ends, not a failure.
         with _logging_as_text(), open_server(engine, settings) as server, suppress(KeyboardInterrupt):
             say(f"Serving {settings.model_name} at {listen(listener)}/v1")
+            advise_tuning(engine.pruning)
             server.run([listener])
 
 
