@@ -29,7 +29,7 @@ def find_changed(frames: Tensor, tolerance: float, anchors: Tensor | None = None
     changed, reference = [torch.ones_like(first[..., 0], dtype=torch.bool)], first
     for frame in later:
         if tolerance:
-            own = with_neighbours(((frame - reference).float().square().mean(2) >= tolerance**2)[None])[0]
+            own = with_neighbours(_differs(frame, reference, tolerance)[None])[0]
             own = own if anchors is None else own | anchors & own.any()
             changed.append(own | (own.float().mean() > CUT_SHARE))
         else:
@@ -38,6 +38,27 @@ def find_changed(frames: Tensor, tolerance: float, anchors: Tensor | None = None
     masks = torch.stack(changed)
     is_new = masks.flatten(1).any(1)
     return masks | (is_new & (is_new.float().mean() <= STILL_SHARE))[:, None, None]
+
+
+def _differs(frame: Tensor, other: Tensor, tolerance: float) -> Tensor:
+    return (frame - other).float().square().mean(-1) > tolerance**2
+
+
+@torch.no_grad()
+def find_returns(frames: Tensor, changed: Tensor, tolerance: float) -> dict[int, int]:
+    """In a video of still pictures, each new frame that shows an earlier one again, and that one's index."""
+    is_new, is_whole = torch.stack([changed.flatten(1).any(1), changed.flatten(1).all(1)]).cpu().numpy()
+    if (is_new != is_whole).any() or is_new.mean() > STILL_SHARE:
+        return {}
+    first, *later = np.flatnonzero(is_new).tolist()
+    computed, returns = [first], {}
+    for index in later:
+        differs = _differs(frames[computed], frames[index], tolerance).flatten(1).any(1).tolist()
+        if all(differs):
+            computed.append(index)
+        else:
+            returns[index] = computed[differs.index(False)]
+    return returns
 
 
 def last_computed(changed: np.ndarray) -> np.ndarray:

@@ -33,9 +33,21 @@ def encode_groups(
     """Run `embedded` (tiles, patches, hidden) as far as the last of `depths`.
 
     `group_ids` (tiles, patches) names the group of each patch by one of its patches. Or it is `NOT_COMPUTED`, or
-    `REUSED` from the tile before. A CPU takes as few tiles at once as it can: with more, it waits for fresh memory.
+    `REUSED` from the tile before. A tile that is all `REUSED - n` repeats the one that is n further back.
+
+    A CPU takes as few tiles at once as it can: with more, it waits for fresh memory.
     """
     on_host, layers = group_ids.cpu().numpy(), [*layers][: max(depths)]
+    is_repeat, sources = (on_host <= REUSED).all(1), np.arange(len(on_host))
+    for index in np.flatnonzero(is_repeat):
+        sources[index] = sources[index - 1 - (REUSED - on_host[index, 0])]
+    if is_repeat.any():
+        own, spread = np.flatnonzero(~is_repeat), (np.cumsum(~is_repeat) - 1)[sources]
+        states, work = encode_groups(
+            layers, embedded[send(own, embedded.device)], torch.from_numpy(on_host[own]), depths
+        )
+        states = {depth: one[send(spread, one.device)] for depth, one in states.items()}
+        return PatchStates(states, work[send(spread, work.device)] * send(~is_repeat[:, None], work.device))
     starts = np.flatnonzero((on_host != REUSED).all(1)).tolist() if embedded.is_cpu else [0]
     parts = [_encode(layers, embedded[a:b], on_host[a:b], depths) for a, b in pairwise([*starts, len(on_host)])]
     hidden_states = {depth: torch.cat([part.hidden_states[depth] for part in parts]) for depth in depths}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..batching import own_precision, send
-from .frame_reuse import find_changed
+from .frame_reuse import find_changed, find_returns
 from .group_encoding import REUSED
 from .patch_groups import as_patches, find_anchors, find_group_ids
 from .retiling import Grid, edge_spectra, lost_detail, resized
@@ -32,7 +32,11 @@ def with_reuse(group_ids: Tensor, frames: Tensor, anchors: Tensor | None, settin
     """Mark what one video's frames, `as_patches`, take from earlier ones."""
     if not settings.reuses or len(frames) == 1:
         return group_ids
-    return group_ids.where(find_changed(frames.flatten(3), settings.reuse_below, anchors).flatten(1), REUSED)
+    changed = find_changed(frames.flatten(3), settings.reuse_below, anchors)
+    group_ids = group_ids.where(changed.flatten(1), REUSED)
+    for index, earlier in find_returns(frames.flatten(3), changed, settings.reuse_below).items():
+        group_ids[index] = REUSED - (index - 1 - earlier)
+    return group_ids
 
 
 def smaller_grids(grid: Grid) -> list[Grid]:

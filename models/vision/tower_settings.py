@@ -36,7 +36,7 @@ class TowerSettings:
             a converted repository's `AutoProcessor` then do so. Given the stock processor's tiles, the model chooses.
         pixelprune: Leave out the cells that their neighbours predict, as the method `PixelPrune` does.
         pixelprune_threshold: Its `threshold`.
-        reuse_below: In a video, a patch is computed again only if it or a neighbour differs by at least this from when
+        reuse_below: In a video, a patch is computed again only if it or a neighbour differs by more than this from when
             it was last computed. The units are those of `merge_below`.
         lossless: Skip the work that cannot change the features, such as unread layers and repeated frames.
     """

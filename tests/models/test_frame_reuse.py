@@ -89,6 +89,17 @@ def test_lossless_skips_a_repeated_frame_and_equals_the_stock_model(toy):
     assert output.pruning[0].tower_keep < 0.9
 
 
+@only_on("smolvlm", "llava_onevision")
+def test_a_slide_that_comes_back_is_not_computed_again(toy):
+    toy, frames = TOYS[toy.family](tower_spread=0.3), noise(3, 3, 24, 24, seed=1)[[0, 0, 1, 1, 0, 0, 2, 2]]
+    ids = torch.tensor([SEPARATOR, *[IMAGE] * 9, SEPARATOR, 20] * 8)
+    video = Sample(ids, tuple(frames)) if toy.family == "smolvlm" else Sample(toy.video(0).ids, videos=(frames,))
+    inputs = toy.inputs(video + text(3))
+    output = toy.lean(SETTINGS)(**inputs, output_pruning=True)
+    assert_close(output.logits, toy.stock()(**inputs).logits)
+    assert output.pruning[0].tower_keep == pytest.approx(3 / 8, abs=0.02)
+
+
 @on_video
 @pytest.mark.parametrize("method", ["none", "visionzip"])
 def test_no_row_reuses_anothers_frames(toy, method, side):
