@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 
@@ -13,20 +14,21 @@ from safetensors.torch import load_file
 from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
 
-def build(config_file: Path) -> Qwen3VLForConditionalGeneration:
+def build(config_file: Path) -> Callable[..., object]:
+    """The model's `generate`."""
     values = json.loads(config_file.read_text(encoding="utf-8"))
     text = values["text_config"] | {
         "rope_scaling": values["text_config"]["rope_parameters"],
         "tie_word_embeddings": True,
     }
     config = Qwen3VLConfig(text_config=text, vision_config=values["vision_config"], tie_word_embeddings=True)
-    return Qwen3VLForConditionalGeneration._from_config(config, dtype=torch.float32).eval()
+    return Qwen3VLForConditionalGeneration._from_config(config, dtype=torch.float32).eval().generate
 
 
 @torch.no_grad()
 def main() -> None:
     apply_pixelprune(model="qwen3_vl")
-    model = build(Path(sys.argv[1]))
+    generate = build(Path(sys.argv[1]))
     for task, file in map(json.loads, sys.stdin):
         inputs = {name: one.clone() for name, one in load_file(file).items() if name != "mm_token_type_ids"}
         if task == "cells":
@@ -34,7 +36,7 @@ def main() -> None:
             result = {"cells": compute_merged_keep_indices(pixels, inputs["image_grid_thw"])[0].tolist()}
         else:
             start = perf_counter()
-            model.generate(**inputs, max_new_tokens=1, do_sample=False)
+            generate(**inputs, max_new_tokens=1, do_sample=False)
             result = {"seconds": perf_counter() - start}
         print(json.dumps(result), flush=True)
 

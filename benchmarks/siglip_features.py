@@ -4,6 +4,7 @@ import json
 from argparse import ArgumentParser
 from pathlib import Path
 from statistics import fmean
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -45,7 +46,7 @@ def main() -> None:
     stock, tower = (SiglipVisionModel.from_pretrained(arguments.model) for _ in range(2))
     build_group_layers(tower)
     tower.load_state_dict(stock.state_dict())
-    edge, counts, rows = tower.config.image_size, range(1, MOST_TILES + 1), []
+    edge, counts, rows = cast(int, tower.config.image_size), range(1, MOST_TILES + 1), []
     grids = [[edge * down, edge * across] for down in counts for across in counts]
     config = LlavaOnevisionConfig(vision_config=tower.config, image_grid_pinpoints=grids)
     processor = LlavaOnevisionImageProcessorPil(

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import CLIPVisionModel, PreTrainedConfig
+from transformers import CLIPVisionModel, PreTrainedConfig, SiglipVisionModel
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from transformers.models.llava_next.modeling_llava_next import get_anyres_image_grid_shape, unpad_image
 
@@ -100,7 +100,11 @@ def find_padding(image: MediaInput, config: PreTrainedConfig) -> np.ndarray:
 
 
 def encode_tiles(
-    tower: CLIPVisionModel, tiles: Tensor, padding: np.ndarray | None, depths: Collection[int], settings: TowerSettings
+    tower: CLIPVisionModel | SiglipVisionModel,
+    tiles: Tensor,
+    padding: np.ndarray | None,
+    depths: Collection[int],
+    settings: TowerSettings,
 ) -> PatchStates:
     """An image's tiles with their `padding`, or else a video's frames. A class token comes first, as in the tower."""
     tiles, side = tiles.to(tower.dtype), isqrt(tower.embeddings.num_patches)

@@ -38,7 +38,7 @@ def encode_groups(
     A CPU takes as few tiles at once as it can: with more, it waits for fresh memory.
     """
     on_host, layers = group_ids.cpu().numpy(), [*layers][: max(depths)]
-    is_repeat, sources = (on_host <= REUSED).all(1), np.arange(len(on_host))
+    is_repeat, sources = on_host.max(1) <= REUSED, np.arange(len(on_host))
     for index in np.flatnonzero(is_repeat):
         sources[index] = sources[index - 1 - (REUSED - on_host[index, 0])]
     if is_repeat.any():
