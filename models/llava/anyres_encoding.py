@@ -124,7 +124,7 @@ def encode_tiles(
         first = group_ids.amax(1, keepdim=True).clamp(max=0)
         group_ids = torch.cat([first, group_ids + (group_ids >= 0)], dim=1)
     embedded = tower.embeddings(tiles)
-    embedded = tower.pre_layrnorm(embedded) if hasattr(tower, "pre_layrnorm") else embedded
+    embedded = tower.pre_layrnorm(embedded) if isinstance(tower, CLIPVisionModel) else embedded
     return encode_groups(tower.encoder.layers, embedded, group_ids, depths)
 
 
