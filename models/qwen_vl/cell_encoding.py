@@ -166,16 +166,25 @@ def _project(block: nn.Module, states: Tensor, rotation: Rotation) -> tuple[Tens
     return turned[0], turned[1], values, keys
 
 
+def _attend_on_cpu(queries: Tensor, keys: Tensor, values: Tensor, ends: Tensor) -> Tensor:
+    """Within each segment. The kernel is faster where each head is contiguous, most of all on long segments."""
+    by_head = (
+        part.transpose(0, 1).contiguous()[None].split(ends.diff().tolist(), 2) for part in (queries, keys, values)
+    )
+    return torch.cat([own[0].transpose(0, 1) for own in map(scaled_dot_product_attention, *by_head)])
+
+
 def _run_block(block: nn.Module, states: Tensor, rotation: Rotation, plan: Tensor | FrameBatches) -> Tensor:
     """A CPU takes the MLP in parts that fit its cache, and without its slow kernel for GELU's tanh approximation."""
-    first_norm, attention, output, norm, mlp = map(block.get_submodule, ("norm1", "attn", "attn.proj", "norm2", "mlp"))
+    output, norm, mlp = map(block.get_submodule, ("attn.proj", "norm2", "mlp"))
     in_parts = states.is_cpu and not torch.is_grad_enabled() and isinstance(getattr(mlp, "act_fn", None), GELUTanh)
     if isinstance(plan, FrameBatches):
-        attended = output(plan.attend(scaled_dot_product_attention, *_project(block, states, rotation)[:3]).flatten(1))
+        mixed = plan.attend(scaled_dot_product_attention, *_project(block, states, rotation)[:3])
     elif in_parts:
-        attended = attention(first_norm(states), cu_seqlens=plan, position_embeddings=rotation)
+        mixed = _attend_on_cpu(*_project(block, states, rotation)[:3], plan)
     else:
         return block(states, cu_seqlens=plan, position_embeddings=rotation)
+    attended = output(mixed.flatten(1))
     states = states.to(attended.device) + attended
     if not (in_parts and states.is_cpu and hasattr(mlp, "linear_fc1")):
         return states + mlp(norm(states))
