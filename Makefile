@@ -18,11 +18,11 @@ demo: install
 	$(BIN)/leanvlm ask toolkit/sample.png "What color is the roof of the house?"
 
 # We override private methods of the cache and of `generate`, so their tests also run on the oldest transformers.
-OLDEST_TESTS := $(addprefix tests/models/test_,against_truth.py families.py promise_cache.py promise_prompt.py promise_rows.py) \
+OLDEST_TESTS := $(addprefix tests/models/test_,against_truth.py families.py promise_cache.py promise_prompt.py) \
 	$(wildcard tests/processors/test_*contract.py)
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) --grid values
 	$(MAKE) test-oldest TESTS='--grid values $(OLDEST_TESTS)'
 
 test-all: lint

@@ -68,6 +68,7 @@ def labelled(toy, *rows):
 
 
 @torch.enable_grad()
+@pytest.mark.slow(cases=3)
 def test_lora_trains_saves_loads_and_merges(toy, tmp_path):
     torch.manual_seed(0)
     model, batch = get_peft_model(toy.lean(), LoraConfig(**LORA)), labelled(toy, toy.prompt(1), toy.prompt(2, 3))

@@ -64,6 +64,7 @@ def on_answers(toy, *rows, **options):
     return inputs | {"labels": labels}
 
 
+@pytest.mark.slow(cases=3)
 def test_pruned_positions_stay_out_of_the_divisor(toy, trainer):
     toy = TOYS[toy.family](DEPTH)
     model, inputs = toy.lean(HALF), toy.inputs(toy.prompt(1), toy.prompt(0, 3))
@@ -82,6 +83,7 @@ def test_accumulated_batches_weigh_by_their_labels_also_with_lora(trainer):
     assert logged(trainer(model, batches)) == expected
 
 
+@pytest.mark.slow(cases=3)
 def test_with_labels_on_answers_accumulation_changes_nothing(toy, trainer):
     toy = TOYS[toy.family](DEPTH)
     model, rows = toy.lean(HALF), [(toy.prompt(1), text(1)), (toy.prompt(1, 3, seed=2), text(9, seed=1))]

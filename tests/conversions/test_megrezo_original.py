@@ -139,6 +139,7 @@ def test_the_original_never_loads_with_random_weights(original_megrez, capfd):
     assert "leanvlm convert" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_it_loads_and_chats_without_leanvlm_and_still_does_after_saving(original_megrez, media, tmp_path):
     out = leanvlm.convert(original_megrez, "out", {"keep": 0.5, "audio_keep": 0.5})
     model, processor = leanvlm.load(out), AutoProcessor.from_pretrained(out)

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("generic_cpu_kernel")
 
 
 @pytest.mark.parametrize(("family", "quantizer"), [*zip(TOYS, cycle(WEIGHTS_ONLY))])
+@pytest.mark.slow(cases=4)
 def test_every_method_gives_what_it_gives_on_the_dequantized_weights(family, quantizer, tmp_path):
     toy = TOYS[family](depth=4, tower_spread=0.2)
     model, plain = leanvlm.load(toy.save(tmp_path), quantization_config=quantization(quantizer)), toy.lean()
@@ -33,6 +34,7 @@ def test_every_method_gives_what_it_gives_on_the_dequantized_weights(family, qua
 
 
 @pytest.mark.parametrize(("family", "quantizer"), [*zip(STOCK, cycle(QUANTIZERS))])
+@pytest.mark.slow(cases=2)
 def test_a_checkpoint_of_the_stock_class_loads_and_converts(family, quantizer, tmp_path):
     toy = TOYS[family](depth=4)
     source, stored = toy.save(tmp_path / "source"), toy.save(tmp_path / "stored")

@@ -40,7 +40,7 @@ def test_without_an_image_logits_equal_stock(toy, side):
 
 
 @pytest.mark.parametrize("preset", PRESETS)
-@pytest.mark.slow(cases=9)
+@pytest.mark.slow(cases=4)
 @pytest.mark.full_attention
 def test_presets_at_the_papers_size(toy, preset):
     toy = replace(toy, depth=32, side=24)

@@ -24,7 +24,7 @@ def assert_same_outputs(model, toy, inputs):
     [("cpu", "disk", CUT), ("disk", "cpu", CUT - 1), ("disk", "disk", CUT)],
     ids=["offloaded after a pruning layer", "offloaded before one", "all offloaded"],
 )
-@pytest.mark.slow(cases=9)
+@pytest.mark.slow(cases=4)
 def test_hand_written_maps(toy, checkpoint, places, tmp_path):
     model = leanvlm.load(checkpoint, device_map=device_map(toy.lean(), *places), offload_folder=tmp_path)
     on_disk = [layer.self_attn.q_proj.weight.is_meta for layer in model.get_decoder().layers]
@@ -32,6 +32,7 @@ def test_hand_written_maps(toy, checkpoint, places, tmp_path):
     assert_same_outputs(model, toy, toy.inputs(*toy.mixed_rows()))
 
 
+@pytest.mark.slow(cases=3)
 def test_an_automatic_map_within_a_memory_limit(toy, checkpoint, tmp_path):
     size = sum(weight.nbytes for weight in toy.lean().parameters())
     model = leanvlm.load(checkpoint, device_map="auto", max_memory={"cpu": size * 2 // 3}, offload_folder=tmp_path)

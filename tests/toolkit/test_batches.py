@@ -56,6 +56,7 @@ def plain_tokens(model, processor, request):
     return model.generate(**inputs, max_new_tokens=4)[0, inputs["input_ids"].shape[1] :].tolist()
 
 
+@pytest.mark.slow(cases=3)
 def test_each_answer_is_that_of_a_plain_call(cli, checkpoint, rows):
     write_lines(asked := requests(5))
     assert cli(*batch_command(checkpoint, "--keep", 0.5))[0] == 0
@@ -262,6 +263,7 @@ def on_gpu():
 
 
 @pytest.mark.parametrize("run_out", [on_gpu, lambda: torch.empty(2**60, dtype=torch.uint8), lambda: bytearray(2**60)])
+@pytest.mark.slow(cases=1)
 def test_running_out_of_memory_halves_the_batch(batch, rows, run_out):
     write_lines([one | {"images": one["images"][:1]} for one in requests(13)])
     batch(out="clean.jsonl")

@@ -73,6 +73,7 @@ def test_a_shape_and_its_rows():
     assert outputs.pruning[0].keep == 206.5 / 576
 
 
+@pytest.mark.slow(cases=3)
 def test_bench_on_a_checkpoint(cli, checkpoint, tmp_path):
     command = [
         "bench",
@@ -104,6 +105,7 @@ def test_bench_on_a_checkpoint(cli, checkpoint, tmp_path):
     assert (status, "of a run with other visual_tokens" in err) == (2, True)
 
 
+@pytest.mark.slow(cases=2)
 def test_bench_on_a_batch(cli, checkpoint):
     status, table, progress = cli("bench", "--model", checkpoint, "--batch", 3, "--rounds", 1, "--new-tokens", 1)
     assert status == 0

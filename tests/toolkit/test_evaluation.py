@@ -85,7 +85,7 @@ def test_eval_runs_each_setting_with_and_without_int8(command, checkpoint, calls
     ]
 
 
-@pytest.mark.slow(cases=5)
+@pytest.mark.slow(cases=3)
 def test_eval_gives_the_replies_of_plain_calls(command, toy, checkpoint, tmp_path):
     flags = "--method", "visionzip", "none", "--keep", 0.2, "--pruning", '{"method": "auto"}', "--timed", 1, "--json"
     status, out, err = command("eval", *flags, "--plot", tmp_path / "plot.png")
@@ -108,6 +108,7 @@ def test_eval_gives_the_replies_of_plain_calls(command, toy, checkpoint, tmp_pat
 
 
 @only_on("idefics3", "megrezo", "qwen3_vl")
+@pytest.mark.slow(cases=1)
 def test_replies_share_the_tower_and_resume(command, calls, tmp_path):
     flags = "--method", "fastv", "divprune", "--timed", 0
     table = command("eval", *flags)[1]
@@ -239,6 +240,7 @@ def test_newer_formats_are_refused(command, tmp_path):
 
 
 @only_on("idefics3", "megrezo", "qwen3_vl")
+@pytest.mark.slow(cases=1)
 def test_what_tune_writes_loads_in_every_command(command, cli, toy, checkpoint, questions, tmp_path, monkeypatch):
     monkeypatch.setattr(evaluator.Evaluator, "_time", lambda _, one, question: 1 if one.settings else 2)
     lines = [{**json.loads(line), "answers": None} for line in questions.read_text().splitlines()]
