@@ -263,7 +263,6 @@ def on_gpu():
 
 
 @pytest.mark.parametrize("run_out", [on_gpu, lambda: torch.empty(2**60, dtype=torch.uint8), lambda: bytearray(2**60)])
-@pytest.mark.slow(cases=1)
 def test_running_out_of_memory_halves_the_batch(batch, rows, run_out):
     write_lines([one | {"images": one["images"][:1]} for one in requests(13)])
     batch(out="clean.jsonl")
