@@ -10,7 +10,7 @@ OLDEST := $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
 # A strict editable install links file by file, so it is repeated whenever a source folder gains or loses one.
-SOURCE_FOLDERS := $(shell find models processors generation conversions toolkit -type d -not -name __pycache__)
+SOURCE_FOLDERS := $(shell find models processors generation conversions toolkit utils -type d -not -name __pycache__)
 
 .PHONY: demo test test-all test-oldest test-oldest-torch gpu-report lint install
 
@@ -19,7 +19,7 @@ DEMO := $(VENV)/demo
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/leanvlm ask toolkit/sample.png "What color is the roof of the house?"
 
-$(DEMO)/.installed: pyproject.toml $(wildcard $(addsuffix /*.py,$(SOURCE_FOLDERS)))
+$(DEMO)/.installed: pyproject.toml leanvlm_command.py $(wildcard $(addsuffix /*.py,$(SOURCE_FOLDERS)))
 	$(PYTHON) -m venv $(DEMO)
 	$(DEMO)/bin/pip install --quiet "$(TORCH)"
 	$(DEMO)/bin/pip install --quiet .
@@ -47,7 +47,7 @@ $(OLDEST): | $(VENV)/.torch
 
 # A quick set on the oldest supported torch, in an environment of its own: conda-forge has a small CPU build of it.
 TORCH_ENV := $(VENV)/torch-$(OLDEST_TORCH)
-TORCH_TESTS ?= tests/models tests/processors tests/generation tests/conversions tests/toolkit \
+TORCH_TESTS ?= tests/models tests/processors tests/generation tests/conversions tests/toolkit tests/utils \
 	tests/integration/test_smolvlm.py::test_the_model_cards_example_answers_without_leanvlm
 test-oldest-torch: $(TORCH_ENV)/.installed
 	$(TORCH_ENV)/bin/pip install --quiet --no-deps --force-reinstall .
@@ -70,7 +70,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/mypy -p leanvlm
+	$(BIN)/mypy -p leanvlm -m leanvlm_command
 	$(BIN)/mypy examples benchmarks
 
 install: $(VENV)/.installed

@@ -23,8 +23,8 @@ from leanvlm.evaluation.evaluator import Evaluator
 from leanvlm.evaluation.questions import Question, by_group, by_image, spread_sample
 from leanvlm.evaluation.scoreboard import paired_share, speed
 from leanvlm.evaluation.timing import Candidate
-from leanvlm.hardware import describe, device_of
-from leanvlm.pruning_files import named_settings
+from leanvlm.runtime.hardware import describe, device_of
+from leanvlm.runtime.pruning_choice import named_settings
 
 DTYPE = "bfloat16"
 THRESHOLDS = (0.6, 0.8, 0.9)

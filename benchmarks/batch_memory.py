@@ -12,7 +12,7 @@ from time import sleep
 import psutil
 from PIL import Image, ImageDraw
 
-from leanvlm.hardware import describe, pick_device
+from leanvlm.runtime.hardware import describe, pick_device
 
 REQUESTS, STRETCH, POLL_SECONDS = 500, 100, 0.05
 

@@ -15,9 +15,9 @@ from leanvlm.evaluation.benchmark import summarise
 from leanvlm.evaluation.shapes import SHAPES, random_model
 from leanvlm.evaluation.timing import Candidate, stock_twin, time_request
 from leanvlm.evaluation.workloads import synthetic_workload
-from leanvlm.hardware import describe, dtype_name, pick_device, pick_dtype
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.processors.media.image_reading import read_image
+from leanvlm.runtime.hardware import describe, dtype_name, pick_device, pick_dtype
 
 BASELINE = "stock, static"
 

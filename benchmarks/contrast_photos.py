@@ -18,11 +18,11 @@ from leanvlm.cli.options import DEFAULT_MODEL
 from leanvlm.evaluation.metrics import yes_or_no
 from leanvlm.evaluation.questions import Question, read_questions
 from leanvlm.evaluation.scoreboard import paired_share
-from leanvlm.evaluation.work_folder import Journal
 from leanvlm.generation.distributions import Merger
 from leanvlm.generation.variant_reader import VariantReader
 from leanvlm.generation.variant_rows import TokenizedVariant
-from leanvlm.hardware import describe, pick_device, pick_dtype
+from leanvlm.runtime.hardware import describe, pick_device, pick_dtype
+from leanvlm.storage.journal import Journal
 
 PLAUSIBILITY, STRENGTHS = 0.1, (0.5, 1, 2)
 WEAK = {"random": {"method": "random", "keep": 0.1}, "sparsevlm": {"method": "sparsevlm", "keep": 0.15}}

@@ -6,24 +6,23 @@ A question's first answer is its draft. The encoder and the prefill are not coun
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
+from time import perf_counter
 
 from interleaving import ratio
 from second_question import messages
 
 import leanvlm
 from leanvlm.cli.terminal import markdown_table
-from leanvlm.defaults import QUANTIZATIONS
 from leanvlm.evaluation.questions import Question, read_questions, spread_sample
-from leanvlm.evaluation.timing import TokenClock
-from leanvlm.files import Json
-from leanvlm.hardware import describe, device_of, dtype_name
+from leanvlm.runtime.hardware import describe, device_of, dtype_name
+from leanvlm.storage.files import Json
 
 PLAIN = "no draft"
 
 
 def ways(question: Question) -> dict[str, Json]:
     return {
-        PLAIN: {"prompt_lookup_num_tokens": None},
+        PLAIN: {},
         "n-grams": {"draft": ""},
         "n-grams and the text": {"draft": question.answers[0]},
     }
@@ -31,9 +30,9 @@ def ways(question: Question) -> dict[str, Json]:
 
 def decode(engine: leanvlm.Engine, question: Question, options: Json) -> tuple[float, Sequence[int]]:
     """The seconds per token, and the tokens."""
-    clock = TokenClock()
-    reply = engine.answer(messages(question.image, question.prompt), streamer=clock, **options)
-    return (clock.times[-1] - clock.times[0]) / reply.new_tokens, reply.token_ids
+    completion = leanvlm.Completion(leanvlm.RequestOptions(**options))
+    (reply,) = engine.complete([engine.dialogue(messages(question.image, question.prompt))], [completion])
+    return (perf_counter() - (completion.first_token_time or 0)) / reply.new_tokens, reply.token_ids
 
 
 def main() -> None:
@@ -42,9 +41,8 @@ def main() -> None:
     parser.add_argument("--model", default="ibm-granite/granite-docling-258M")
     parser.add_argument("--sample", type=int, default=3, help="how many questions")
     parser.add_argument("--max-new-tokens", type=int, default=1500)
-    parser.add_argument("--quantize", choices=QUANTIZATIONS)
     arguments = parser.parse_args()
-    engine = leanvlm.Engine(arguments.model, quantize=arguments.quantize, max_new_tokens=arguments.max_new_tokens)
+    engine = leanvlm.Engine(arguments.model, {"method": "none"}, max_new_tokens=arguments.max_new_tokens)
     rounds = []
     for turn, question in enumerate(spread_sample(read_questions([arguments.questions]), arguments.sample)):
         engine.answer(messages(question.image, question.prompt), max_new_tokens=4)  # the others reuse its prefill
@@ -56,7 +54,7 @@ def main() -> None:
         rows.append(
             [name, f"{1000 * sum(seconds) / len(rounds):.1f}", ratio(plain, seconds, 2, "x"), f"{same}/{len(rounds)}"]
         )
-    print(f"{describe(device_of(engine.model))}; {dtype_name(engine.dtype)}; quantize {arguments.quantize}\n")
+    print(f"{describe(device_of(engine.model))}; {dtype_name(engine.dtype)}\n")
     print(markdown_table(["", "ms per token", "Speed-up", "Same tokens"], rows))
 
 

@@ -18,11 +18,11 @@ from transformers.utils import ModelOutput
 
 from leanvlm.evaluation.shapes import SHAPES, random_model
 from leanvlm.evaluation.timing import peak_bytes, trace_events
-from leanvlm.hardware import describe, pick_device, pick_dtype, synchronize
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.pruning.rows import PROFILER_LABEL
 from leanvlm.models.vision.tower_settings import EncoderSettings
 from leanvlm.models.vision.vision_encoder import MediaInput
+from leanvlm.runtime.hardware import describe, pick_device, pick_dtype, synchronize
 
 METHODS = ("none", "sparsevlm", "fastv", "pyramiddrop", "visionzip", "dart", "divprune")
 LABELLED = [f"leanvlm.models.llama.{module}.record_function" for module in ("pruning_decoder", "pruning_layer")]

@@ -10,7 +10,7 @@ from interleaving import interleaved, ratio
 from leanvlm import MegrezOConfig, MegrezOModel
 from leanvlm.evaluation.shapes import random_model
 from leanvlm.evaluation.workloads import synthetic_megrez_processor
-from leanvlm.hardware import describe, pick_device, pick_dtype, synchronize
+from leanvlm.runtime.hardware import describe, pick_device, pick_dtype, synchronize
 
 SECONDS, ROUNDS = (3, 30), 5
 

@@ -14,9 +14,9 @@ from leanvlm.cli import terminal
 from leanvlm.defaults import QUANTIZATIONS
 from leanvlm.evaluation.evaluator import Evaluator
 from leanvlm.evaluation.questions import read_questions, spread_sample
-from leanvlm.hardware import describe, device_of, dtype_name
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.idefics3.merging_tower import MergingTower
+from leanvlm.runtime.hardware import describe, device_of, dtype_name
 
 ALL_TILES = 64
 PARTS = {

@@ -17,7 +17,7 @@ from leanvlm.cli import terminal
 from leanvlm.evaluation.evaluator import Evaluator
 from leanvlm.evaluation.metrics import METRICS
 from leanvlm.evaluation.questions import Question, read_questions, spread_sample
-from leanvlm.hardware import describe, device_of, dtype_name
+from leanvlm.runtime.hardware import describe, device_of, dtype_name
 
 Answer = Callable[[Question], str]
 BASELINE = "leanvlm int8"

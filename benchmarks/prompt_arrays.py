@@ -19,8 +19,8 @@ from leanvlm.cli.options import DEFAULT_MODEL
 from leanvlm.generation.distributions import Merger
 from leanvlm.generation.model_facts import CausalLM
 from leanvlm.generation.variant_reader import VariantReader
-from leanvlm.hardware import DTYPES, describe, pick_device, synchronize
 from leanvlm.processors.chat_inputs import chat_inputs
+from leanvlm.runtime.hardware import DTYPES, describe, pick_device, synchronize
 
 TEXT_MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 STORY = "The ferry left before dawn, and by noon the village had run out of bread, lamp oil and patience. "

@@ -20,15 +20,15 @@ from leanvlm.cli import terminal
 from leanvlm.evaluation.scoreboard import speed
 from leanvlm.evaluation.shapes import SHAPES, random_model
 from leanvlm.evaluation.timing import Candidate, stock_twin, time_request
-from leanvlm.evaluation.work_folder import Journal
 from leanvlm.evaluation.workloads import synthetic_workload
-from leanvlm.files import Json
-from leanvlm.hardware import describe
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.pruning.pixelprune import PixelPrune
 from leanvlm.models.vision.predictive_coding import find_unpredicted
 from leanvlm.processors.media.image_reading import read_image
 from leanvlm.processors.media.page_files import find_files
+from leanvlm.runtime.hardware import describe
+from leanvlm.storage.files import Json
+from leanvlm.storage.journal import Journal
 
 CPU = torch.device("cpu")
 

@@ -14,8 +14,9 @@ from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast, Qwen2VLImageProcessorPil
 
 from leanvlm import ChunkedImageConfig, ChunkedImageModel, ChunkedImageProcessor, ImageEncodingConfig, PageIndex
-from leanvlm.hardware import describe, pick_dtype
-from leanvlm.retrieval.index_store import INDEX_FORMAT, Page, Part, write_manifest, write_part
+from leanvlm.retrieval.index_store import Page, Part, write_manifest, write_part
+from leanvlm.runtime.hardware import describe, pick_dtype
+from leanvlm.utils.migrations import FORMATS
 
 TEXT = {  # the width and the layers are the small model's; the other sizes are assumed
     "model_type": "qwen3_5_text",
@@ -60,7 +61,7 @@ def search(folder: Path) -> None:
     matrix, query = vectors.flatten(0, 1).float(), torch.randn(SIZE)
     pages = [Page(f"{number}.png", 1, 1, "", "", [1240, 1754], 49) for number in range(PAGES)]
     model = dict.fromkeys(("model", "fingerprint", "pruning"))
-    write_manifest(folder, {"format": INDEX_FORMAT, "encoding": asdict(ImageEncodingConfig()), **model})
+    write_manifest(folder, {"format": FORMATS["index"], "encoding": asdict(ImageEncodingConfig()), **model})
     write_part(folder, Part(pages, vectors, matrix.norm(dim=1).view(PAGES, BANDS)))
     start = perf_counter()
     index = PageIndex.open(folder)

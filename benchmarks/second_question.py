@@ -9,7 +9,7 @@ from interleaving import ratio, seconds
 
 import leanvlm
 from leanvlm.defaults import QUANTIZATIONS
-from leanvlm.hardware import describe, device_of, dtype_name
+from leanvlm.runtime.hardware import describe, device_of, dtype_name
 
 QUESTIONS = ("What does this picture show?", "Which colour stands out most?")
 

@@ -25,7 +25,7 @@ from toy_checkpoint import save_toy
 
 from leanvlm import Engine
 from leanvlm.cli.options import positive_integer
-from leanvlm.files import Json
+from leanvlm.storage.files import Json
 
 BODY_BYTES, CACHE_BYTES = 1 << 20, 1 << 20  # the cache is full early, so that later growth is a leak
 ROUNDS, MOST_GROWTH = 10, 0.02  # of the memory, from the end of the second round

@@ -24,9 +24,9 @@ from PIL import Image
 
 from leanvlm.cli.options import DEFAULT_MODEL, positive_integer
 from leanvlm.defaults import DEFAULT_QUESTION, DTYPE_NAMES
-from leanvlm.evaluation.work_folder import Journal
-from leanvlm.files import digest_of
-from leanvlm.hardware import describe, pick_device
+from leanvlm.runtime.hardware import describe, pick_device
+from leanvlm.storage.files import digest_of
+from leanvlm.storage.journal import Journal
 
 STOCK = "transformers serve"
 WARM_UP_SIZE = (512, 64)  # a strip has few tiles

@@ -21,8 +21,8 @@ import leanvlm
 from leanvlm.evaluation.evaluator import scored_text
 from leanvlm.evaluation.metrics import METRICS
 from leanvlm.evaluation.questions import Question, by_image
-from leanvlm.files import Json
 from leanvlm.models.common.modeling_pruned import PrunedHead
+from leanvlm.storage.files import Json
 
 STORE = Path(__file__).with_name("stock")
 MOST_TOKENS, LEAST_PROBABILITY = 8, 0.002  # of those that are kept for each step

@@ -15,9 +15,9 @@ import leanvlm
 from leanvlm.cli import terminal
 from leanvlm.evaluation.scoreboard import paired_share, speed
 from leanvlm.evaluation.timing import stock_twin
-from leanvlm.evaluation.work_folder import WorkFolder
-from leanvlm.files import Json
-from leanvlm.hardware import describe, device_of, dtype_name, to_model
+from leanvlm.runtime.hardware import describe, device_of, dtype_name, to_model
+from leanvlm.storage.files import Json
+from leanvlm.storage.work_folder import WorkFolder
 
 NEW_TOKENS = 8
 FEWER_FRAMES = {"fixed camera": 8, "slides": 4, "moving camera": 8}

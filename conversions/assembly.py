@@ -8,16 +8,18 @@ import torch
 from transformers import AutoTokenizer, LlamaForCausalLM, PreTrainedModel, Siglip2ImageProcessorPil, Siglip2VisionModel
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
+from leanvlm.storage.staging import staged_folder
+
 from ..models.pruning.methods import Pruning
 from ..models.smallvlm.configuration_smallvlm import TOWER_TYPE, SmallVLMConfig
 from ..models.smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMProjector
 from ..processors.processing_smallvlm import SmallVLMProcessor
+from ..utils.checks import InputError
 from .hub_source import HubOptions, Source, explained, from_pretrained, with_options
 from .loading import load_exactly, read_config, require_unquantized, valid_config
-from .model_card import assembled_card
+from .model_card import assembled_card, write_card
 from .shards import with_new_rows
 from .sources import checked_target, copy_licences, optional_files, set_ending
-from .staging import staged_folder
 
 TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
 
@@ -90,7 +92,7 @@ def assemble(
         processor.save_pretrained(folder)
         copy_licences(vision, folder, prefix="vision-")
         copy_licences(text, folder, prefix="text-")
-        (folder / "README.md").write_text(assembled_card(target.name, vision, text, config), encoding="utf-8")
+        write_card(folder, assembled_card(target.name, vision, text, config))
     return target
 
 
@@ -98,12 +100,12 @@ def assembled_config(vision: Source, text: Source) -> SmallVLMConfig:
     """From the two configs, before the image token is added. No weights are read."""
     encoder, language_model = read_config(vision), read_config(text)
     if encoder.get("model_type") not in ("siglip2", TOWER_TYPE):
-        raise ValueError(
+        raise InputError(
             f"{vision} is a {encoder.get('model_type')!r} model. The tower must be SigLIP2 NaFlex (model_type "
             "'siglip2'), such as google/siglip2-base-patch16-naflex. SigLIP2 at a fixed resolution does not fit."
         )
     if language_model.get("model_type") != "llama":
-        raise ValueError(
+        raise InputError(
             f"{text} is a {language_model.get('model_type')!r} model. The language model must be a Llama (model_type "
             "'llama'), such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
@@ -117,10 +119,10 @@ def assembled_config(vision: Source, text: Source) -> SmallVLMConfig:
 def _processor(vision: Source, text: Source, config: SmallVLMConfig) -> tuple[SmallVLMProcessor, list[int]]:
     """The processor, and the ids of the tokens that it adds to the language model's vocabulary."""
     message = f"The tokenizer of {text} does not load. Save one beside the weights."
-    with explained(message, ValueError, OSError, ValueError):
+    with explained(message, InputError, OSError, ValueError):
         tokenizer = from_pretrained(AutoTokenizer, text, trust_remote_code=False)
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers makes of a folder without one
-        raise ValueError(f"{text} has no tokenizer. Save one beside the weights.")
+        raise InputError(f"{text} has no tokenizer. Save one beside the weights.")
     known = set(tokenizer.get_vocab().values())
     tokenizer.add_special_tokens({"extra_special_tokens": [TURN_START, TURN_END]}, replace_extra_special_tokens=False)
     if tokenizer.pad_token is None:
@@ -137,7 +139,7 @@ def _image_processor(vision: Source, config: SmallVLMConfig) -> Siglip2ImageProc
         return Siglip2ImageProcessorPil(patch_size=patch_size, max_num_patches=patches)
     processor = from_pretrained(Siglip2ImageProcessorPil, vision)
     if processor.patch_size != patch_size:
-        raise ValueError(
+        raise InputError(
             f"The image processor of {vision} cuts patches of {processor.patch_size} pixels, and its tower takes "
             f"{patch_size}. Correct the processor's patch_size."
         )

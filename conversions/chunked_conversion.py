@@ -10,10 +10,13 @@ from torch import Tensor
 from transformers import AutoConfig, PreTrainedTokenizerBase, Qwen2VLImageProcessorPil
 from transformers.utils import IMAGE_PROCESSOR_NAME, PROCESSOR_NAME
 
+from leanvlm.storage.staging import staged_folder
+
 from ..models.chunked.configuration_chunked import BACKBONES, ChunkedImageConfig
 from ..models.chunked.modeling_chunked import ChunkedImageModel
 from ..models.pruning.methods import Pruning
 from ..processors.processing_chunked import ChunkedImageProcessor
+from ..utils.checks import InputError
 from .hub_source import Source, find_file, from_pretrained
 from .loading import (
     GETTING_A_RETRIEVER,
@@ -24,10 +27,9 @@ from .loading import (
     require_unquantized,
     valid_config,
 )
-from .model_card import retrieval_card
+from .model_card import retrieval_card, write_card
 from .shards import accounted, copy_weights, read_shapes, shard_names, with_new_rows, write_renamed
 from .sources import checked_target, copy_licences, plain_tokenizer, read_json
-from .staging import staged_folder
 
 TABLE, PROJECTION = "language_model.embed_tokens.weight", "contextual_projection.weight"
 HEAD_FILE = "contextual_head.safetensors"  # where some releases keep the projection
@@ -42,7 +44,7 @@ def retrieval_config(source: Source, pruning: Pruning | None = None) -> ChunkedI
     kind = values.get("model_type")
     if kind not in (ChunkedImageConfig.model_type, PUBLISHED_RETRIEVER, *BACKBONES):
         kinds = ", ".join([PUBLISHED_RETRIEVER, *BACKBONES])
-        raise ValueError(
+        raise InputError(
             f"{source} is a {kind!r} model. For retrieval it must be one of: {kinds}. {GETTING_A_RETRIEVER}"
         )
     if kind != ChunkedImageConfig.model_type:
@@ -84,7 +86,7 @@ def convert_retriever(source: Source, out: str | os.PathLike[str], pruning: Prun
         config.save_pretrained(folder)
         processor.save_pretrained(folder)
         copy_licences(source, folder)
-        (folder / "README.md").write_text(retrieval_card(target.name, source, config, is_stock), encoding="utf-8")
+        write_card(folder, retrieval_card(target.name, source, config, is_stock))
     return target
 
 
@@ -131,7 +133,7 @@ def _processor(
     prompts = {name: values[name] for name in PROMPT_FIELDS if name in values}
     processor = ChunkedImageProcessor(images, tokenizer, **prompts)
     if (image_id := tokenizer.convert_tokens_to_ids(processor.mapper.vision_tokens[1])) != config.image_token_id:
-        raise ValueError(
+        raise InputError(
             f"The image token of {source} is {image_id} in its tokenizer and {config.image_token_id} in its config. "
             "Check that they belong together."
         )

@@ -22,6 +22,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, is_protobuf_available, is
 
 from ..models.llava.configuration_llava import LeanLlavaConfig
 from ..models.llava.modeling_llava import LeanLlavaForConditionalGeneration
+from ..utils.checks import InputError
 from .hub_source import Source, explained, find_file, from_pretrained, reached_like
 from .loading import is_original_llava, load_exactly, read_config, valid_config
 from .shards import accounted, read_shapes, renamed_by, shard_names, with_new_rows, write_renamed
@@ -65,10 +66,10 @@ def original_config(source: Source, tower: Source | None = None) -> LeanLlavaCon
     """The pruned config, before the image token is added. No weights are read."""
     values = read_config(source)
     if not is_original_llava(values):
-        raise ValueError(f"A tower can be given only for LLaVA-1.5 in its original layout, which {source} is not.")
+        raise InputError(f"A tower can be given only for LLaVA-1.5 in its original layout, which {source} is not.")
     for name, (default, supported) in LLAVA_1_5.items():
         if values.get(name, default) not in supported:
-            raise ValueError(
+            raise InputError(
                 f"{source} has {name}={values.get(name, default)!r}. Of the original layouts only LLaVA-1.5's is read, "
                 f"where it is {' or '.join(map(repr, supported))}. Use the checkpoint's transformers version."
             )
@@ -94,7 +95,7 @@ def _encoder_config(tower: Source) -> PreTrainedConfig:
     config = from_pretrained(AutoConfig, tower, trust_remote_code=False)
     config = getattr(config, "vision_config", config)
     if config.model_type != "clip_vision_model":
-        raise ValueError(
+        raise InputError(
             f"The tower {tower} is a {config.model_type!r} model, and LLaVA-1.5's is CLIP. Check --vision."
         )
     config._name_or_path = ""
@@ -158,9 +159,9 @@ def _processor(source: Source, tower: Source, config: LeanLlavaConfig) -> transf
 def _tokenizer(source: Source) -> PreTrainedTokenizerBase:
     has_json = find_file(source, "tokenizer.json")
     if not has_json and not find_file(source, "tokenizer.model"):
-        raise ValueError(f"{source} has no tokenizer.model or tokenizer.json. Save the tokenizer beside the weights.")
+        raise InputError(f"{source} has no tokenizer.model or tokenizer.json. Save the tokenizer beside the weights.")
     if not has_json and not (is_sentencepiece_available() and is_protobuf_available()):
-        raise ValueError(f"The tokenizer of {source} needs SentencePiece. Run: pip install sentencepiece protobuf")
+        raise InputError(f"The tokenizer of {source} needs SentencePiece. Run: pip install sentencepiece protobuf")
     options = {"config": LlamaConfig(), "trust_remote_code": False, "padding_side": "left"}
     tokenizer = from_pretrained(AutoTokenizer, source, **options)
     pad_token = tokenizer.pad_token or tokenizer.unk_token

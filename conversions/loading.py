@@ -18,10 +18,11 @@ from ..models.chunked.configuration_chunked import BACKBONES, ChunkedImageConfig
 from ..models.chunked.modeling_chunked import ChunkedImageModel
 from ..models.common.configuration_pruned import PrunedConfigMixin
 from ..models.families import find_family
+from ..models.kernels.int8 import read_quantize, with_int8
 from ..models.megrezo.configuration_megrezo import require_converted
 from ..models.pruning.methods import Pruning
+from ..utils.checks import InputError, as_input_error
 from .hub_source import HUB_OPTIONS, HubOptions, HubSource, Source, explained, from_pretrained, with_options
-from .int8 import read_quantize, with_int8
 from .processor_loading import processor_class
 from .published_retriever import GETTING_A_RETRIEVER, PUBLISHED_RETRIEVER_ID
 
@@ -40,7 +41,7 @@ def load(source: Source, pruning: Pruning | None = None, *, quantize: str | None
         **kwargs: Passed on to `from_pretrained`. Weights that are stored quantized keep their own `dtype`.
 
     Raises:
-        ValueError: If the family is not supported, the settings do not fit the model, or a tensor is missing,
+        InputError: If the family is not supported, the settings do not fit the model, or a tensor is missing,
             unexpected or of the wrong shape.
     """
     source, kind, quantize = _taking_hub_options(source, kwargs), None, read_quantize(quantize)
@@ -74,9 +75,10 @@ def load_exactly(
     """`kind.from_pretrained` with its loading info. A tensor that does not fit is an error."""
     kwargs |= {"output_loading_info": True, "ignore_mismatched_sizes": True}  # so that all faults are reported alike
     try:
-        model, info = from_pretrained(kind, source, **kwargs)
+        with as_input_error(f"transformers cannot load {source} with these options"):
+            model, info = from_pretrained(kind, source, **kwargs)
     except SafetensorError as error:
-        raise ValueError(f"The weights of {source} are damaged ({error}). Download or copy them again.") from error
+        raise InputError(f"The weights of {source} are damaged ({error}). Download or copy them again.") from error
     require_exact_tensors(source, {**info, "unexpected_keys": ()} if may_hold_more else info)
     return model, info
 
@@ -85,9 +87,9 @@ def load_config(source: Source, pruning: Pruning | None = None, **hub_options: U
     """Our config for a checkpoint, with the settings checked against it. No weights are read."""
     values = read_config(source, **hub_options)
     if values.get("model_type") in RETRIEVERS:
-        raise ValueError(f"{source} is a retrieval model, which gives no answers. Use it with index and search.")
+        raise InputError(f"{source} is a retrieval model, which gives no answers. Use it with index and search.")
     if is_original_llava(values):
-        raise ValueError(f"{source} is LLaVA in its authors' layout. Convert it first: leanvlm convert {source} OUT")
+        raise InputError(f"{source} is LLaVA in its authors' layout. Convert it first: leanvlm convert {source} OUT")
     with valid_config():
         config = find_family(values.get("model_type")).config.from_dict(values)
     config.pruning = config.pruning_settings(pruning)
@@ -102,7 +104,7 @@ def is_original_llava(values: Mapping[str, object]) -> bool:
 def load_retriever_config(source: Source, **hub_options: Unpack[HubOptions]) -> ChunkedImageConfig:
     values = read_config(source, **hub_options)
     if values.get("model_type") != ChunkedImageConfig.model_type:
-        raise ValueError(
+        raise InputError(
             f"{source} is a {values.get('model_type')!r} model, not a converted retrieval model. "
             + _retriever_hint(source, values)
         )
@@ -121,10 +123,8 @@ def _retriever_hint(source: Source, values: Mapping[str, object]) -> str:
 
 @contextmanager
 def valid_config() -> Iterator[None]:
-    try:
+    with as_input_error("The checkpoint's config.json is not valid", StrictDataclassError):
         yield
-    except StrictDataclassError as error:
-        raise ValueError(f"The checkpoint's config.json is not valid: {error}") from error
 
 
 def read_config(source: Source, **hub_options: Unpack[HubOptions]) -> dict[str, Any]:
@@ -133,7 +133,7 @@ def read_config(source: Source, **hub_options: Unpack[HubOptions]) -> dict[str, 
     looks_like_path = isinstance(source.name, os.PathLike) or path.is_absolute() or str(source).startswith(".")
     if (looks_like_path or path.exists()) and not path.is_dir():
         raise FileNotFoundError(f"There is no folder {source}. Give a checkpoint's folder or its Hub id.")
-    with explained(f"Cannot read the config of {source}. Check the folder or Hub id.", OSError, OSError):
+    with explained(f"Cannot read the config of {source}. Check the folder or Hub id.", OSError, OSError, ValueError):
         values, _ = PreTrainedConfig.get_config_dict(source.name, **source.options)
     if not values:
         raise FileNotFoundError(f"{source} has no config.json. Give a transformers checkpoint's folder or its Hub id.")
@@ -154,10 +154,10 @@ def load_processor(source: Source, **kwargs: object) -> Any:
     require_converted(source, config)
     kind = processor_class(config.get("model_type", ""))
     message = f"The processor of {source} does not load. Save one beside the weights."
-    with explained(message, ValueError, OSError, ValueError):
+    with explained(message, InputError, OSError, ValueError):
         processor = from_pretrained(kind, source, **kwargs | {"trust_remote_code": False})
     if not hasattr(processor, "image_processor"):
-        raise ValueError(f"{source} has no processor for images and text. Save one beside the weights.")
+        raise InputError(f"{source} has no processor for images and text. Save one beside the weights.")
     return processor
 
 
@@ -168,7 +168,7 @@ def require_exact_tensors(source: Source, info: Mapping[str, Collection[Any]]) -
         "of the wrong shape": [name for name, *_ in info["mismatched_keys"]],
     }
     if found := [f"{len(names)} {kind} ({_first_few(names)})" for kind, names in faults.items() if names]:
-        raise ValueError(
+        raise InputError(
             f"The tensors of {source} do not fit its config: {'; '.join(found)}. "
             "Check that the weights are complete and belong to this config.json."
         )
@@ -208,7 +208,7 @@ def fixed_dtype(config: PreTrainedConfig, wanted: torch.dtype | str | None = Non
 def require_unquantized(source: Source, values: Mapping[str, object]) -> None:
     """For conversions that rename or change tensors."""
     if method := quant_method(values):
-        raise ValueError(
+        raise InputError(
             f"{source} is quantized with {method}, and this conversion rewrites its tensors. "
             "Convert the unquantized model, and quantize the result."
         )

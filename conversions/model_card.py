@@ -1,6 +1,8 @@
 """The README.md of a converted repository."""
 
+import ast
 import json
+import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from huggingface_hub import ModelCard, ModelCardData
 
 from ..models.chunked.configuration_chunked import ChunkedImageConfig
 from ..models.common.configuration_pruned import PrunedConfigMixin
-from ..processors.version_check import SUPPORTED
+from ..utils.version_check import SUPPORTED
 from .hub_source import Source, find_file, with_options
 from .loading import quant_method
 from .processor_loading import packages_for_video
@@ -22,6 +24,20 @@ ANY_DTYPE = 'Many CPUs only emulate half precision, which is slow. On those, loa
 QUANTIZED = "The weights are quantized with {}. Loading them needs its package and accelerate. Pass no other `dtype`."
 CHOOSES_TILES = "The processor leaves out tiles by these settings, so first set `processor.tower = None`.\n"
 
+SOURCE = """repository = "{name}"  # this folder, or its Hub id
+revision = "{revision}"  # on the Hub, the commit whose code you have read; a folder ignores it"""
+NO_COMMIT = "COMMIT"
+CODE_TEXT = """
+## Code
+
+`trust_remote_code=True` runs these {count} files with your rights. The others are weights, settings and text.
+Pin `revision`, so that no later commit changes what you run.
+With leanvlm installed, `leanvlm.load` runs none of them.
+
+| File | Job |
+|---|---|
+{rows}
+"""
 RETRIEVAL_TEXT = """---
 {metadata}
 ---
@@ -35,7 +51,8 @@ leanvlm, only torch, Pillow, einops and `{transformers}`.
 ```python
 from transformers import AutoModel
 
-model = AutoModel.from_pretrained("{name}", trust_remote_code=True)  # this folder, or its Hub id
+{source}
+model = AutoModel.from_pretrained(repository, revision=revision, trust_remote_code=True)
 pages = model.encode_images(["page.png"])  # for each page, an int8 array (bands, size)
 print(model.score(model.encode_queries(["total amount due"]), pages))
 ```
@@ -72,9 +89,9 @@ The code in this repository prunes while the prompt is read. It does not need le
 ```python
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-repository = "{name}"  # this folder, or its Hub id
-processor = AutoProcessor.from_pretrained(repository, trust_remote_code=True)
-model = AutoModelForImageTextToText.from_pretrained(repository, trust_remote_code=True)
+{source}
+processor = AutoProcessor.from_pretrained(repository, revision=revision, trust_remote_code=True)
+model = AutoModelForImageTextToText.from_pretrained(repository, revision=revision, trust_remote_code=True)
 
 content = [{{"type": "image", "path": "photo.png"}}, {{"type": "text", "text": "What is in this picture?"}}]
 chat = [{{"role": "user", "content": content}}]
@@ -100,6 +117,20 @@ Pass other settings to `generate` as `pruning={{...}}`, or `pruning={{"method": 
 Pruning can cost right answers, most of all about text. Converting does not measure that; `leanvlm eval` does, on your
 own images.
 """
+
+
+def write_card(folder: Path, text: str) -> None:
+    """The text, and what each of the folder's Python files is for."""
+    files = sorted(folder.glob("*.py"))
+    jobs = [(ast.get_docstring(ast.parse(file.read_bytes())) or "").partition("\n")[0] for file in files]
+    rows = "\n".join(f"| `{file.name}` | {job} |" for file, job in zip(files, jobs, strict=True))
+    (folder / "README.md").write_text(text + CODE_TEXT.format(count=len(files), rows=rows), encoding="utf-8")
+
+
+def pinned(card: str, repository: str, commit: str) -> str:
+    """The card, with an example that loads this commit from the Hub."""
+    lines = SOURCE.format(name=repository, revision=commit)
+    return re.sub(r'^repository = ".*\nrevision = ".*', lambda _: lines, card, flags=re.MULTILINE)
 
 
 def model_card(name: str, source: Source, config: PrunedConfigMixin, remark: str = "") -> str:
@@ -135,6 +166,7 @@ def retrieval_card(name: str, source: Source, config: ChunkedImageConfig, is_sto
     return RETRIEVAL_TEXT.format(
         metadata=_metadata("visual-document-retrieval", **_inherited(source, card)),
         name=name,
+        source=SOURCE.format(name=name, revision=NO_COMMIT),
         warning=f"**{NOT_FOR_RETRIEVAL}**\n\n" * is_untrained,
         quantized=f"{QUANTIZED.format(method)}\n\n" if (method := quant_method(config)) else "",
         origin=_link(source, f"A `{config.backbone_type}` model"),
@@ -149,6 +181,7 @@ def _written(name: str, config: PrunedConfigMixin, introduction: str, **known: o
     return TEXT.format(
         metadata=_metadata("image-text-to-text", **known),
         name=name,
+        source=SOURCE.format(name=name, revision=NO_COMMIT),
         introduction=introduction,
         packages=", ".join(["torch", "Pillow", *config.packages, *packages_for_video(config.model_type)]),
         transformers=SUPPORTED,

@@ -7,6 +7,8 @@ import transformers
 from transformers import AutoProcessor, BatchFeature, ProcessorMixin
 from transformers.utils import is_torchvision_available
 
+from ..utils.checks import InputError
+
 VIDEO_EXTRA = "pip install av torchvision num2words"
 FOR_IMAGES = {  # a family's stock `model_type` -> the processor that writes its image prompts
     "internvl": "InternVLProcessor",
@@ -29,7 +31,7 @@ class WithoutVideo(ProcessorMixin):
 
     def __call__(self, *args: Any, **kwargs: Any) -> BatchFeature:
         if kwargs.pop("videos", None):
-            raise ValueError(f"Video needs torchvision, and for SmolVLM2 also num2words. Run: {VIDEO_EXTRA}")
+            raise InputError(f"Video needs torchvision, and for SmolVLM2 also num2words. Run: {VIDEO_EXTRA}")
         return super().__call__(*args, **kwargs)
 
 

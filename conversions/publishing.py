@@ -9,7 +9,11 @@ from pathlib import Path
 from huggingface_hub import HfApi
 from huggingface_hub.utils import validate_repo_id
 
+from leanvlm.storage.files import read_text
+
+from ..utils.checks import as_input_error
 from .hub_source import explained
+from .model_card import pinned
 
 # An earlier model's files at the top level, which transformers would load instead of the new ones, or with them.
 SHADOWING = re.compile(
@@ -26,7 +30,8 @@ def require_pushable(repository: str, force: bool = False, token: str | bool | N
 
 
 def _name_and_files(api: HfApi, repository: str, force: bool) -> tuple[str, set[str]]:
-    validate_repo_id(repository)
+    with as_input_error("This is no name of a repository"):
+        validate_repo_id(repository)
     message = f"Cannot push to {repository}. Check the connection, and log in with 'hf auth login'."
     with explained(message, OSError, Exception):  # which HTTP library raises depends on huggingface_hub's version
         user = api.whoami()["name"]
@@ -64,9 +69,10 @@ def push(
     again = shlex.join(["hf", "upload", repository, os.fspath(folder), *flags])
     with explained(f"The upload failed, and {folder} is complete. To try again, run `{again}`.", OSError, Exception):
         address = api.create_repo(repository, private=not public, exist_ok=True)
-        api.upload_folder(
+        commit = api.upload_folder(
             repo_id=repository, folder_path=Path(folder), delete_patterns=stale, commit_message="Upload with leanvlm"
         )
+        _pin_example(api, Path(folder) / "README.md", repository, commit.oid)
     if ADAPTER in others:
         warnings.warn(
             f"{repository} still holds {ADAPTER}. Where PEFT is installed, that adapter and its base model are loaded "
@@ -74,3 +80,11 @@ def push(
             stacklevel=2,
         )
     return str(address)
+
+
+def _pin_example(api: HfApi, card: Path, repository: str, commit: str) -> None:
+    """No commit can name itself, so a second one changes the card alone."""
+    if card.is_file() and (text := pinned(own := read_text(card), repository, commit)) != own:
+        api.upload_file(
+            path_or_fileobj=text.encode(), path_in_repo=card.name, repo_id=repository, commit_message="Pin the example"
+        )

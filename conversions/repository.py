@@ -9,24 +9,26 @@ from typing import Unpack
 from transformers import ProcessorMixin
 from transformers.utils import GENERATION_CONFIG_NAME, PROCESSOR_NAME
 
+from leanvlm.storage.staging import staged_folder
+
 from ..generation.model_facts import as_ids, end_ids
 from ..models.common.configuration_pruned import PrunedConfigMixin
-from ..models.idefics3.processing_idefics3 import TiledProcessor
 from ..models.llava.configuration_llava import LeanLlavaConfig
 from ..models.megrezo.configuration_megrezo import MegrezOConfig
 from ..models.pruning.methods import Pruning
-from ..processors.flat_code import ShipsCode, write_flat_code
+from ..processors.processing_idefics3 import TiledProcessor
 from ..processors.processing_stock import StockProcessor
+from ..utils.checks import InputError
+from ..utils.flat_code import ShipsCode, write_flat_code
 from .chunked_conversion import convert_retriever, retrieval_config
 from .hub_source import HubOptions, Source, with_options
 from .llava_original import original_config, tower_source, write_original
 from .loading import RETRIEVERS, is_original_llava, load, load_config, load_processor, read_config
 from .megrezo_original import is_original, write_converted
-from .model_card import model_card
+from .model_card import model_card, write_card
 from .processor_loading import WithoutVideo
 from .shards import copy_weights
 from .sources import checked_target, copy_files, copy_licences, optional_files, read_json
-from .staging import staged_folder
 
 PROCESSOR_SETTINGS = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
@@ -57,10 +59,10 @@ def convert(
         **hub_options: As in `from_pretrained`. `revision` and `subfolder` are the source's alone.
     """
     if vision_revision and not vision:
-        raise ValueError("vision_revision is the revision of vision. Give both, or leave it out.")
+        raise InputError("vision_revision is the revision of vision. Give both, or leave it out.")
     source, vision = with_options(source, **hub_options), vision and with_options(vision, revision=vision_revision)
     if family not in (None, "chunked"):
-        raise ValueError(f"family must be 'chunked' or None; got {family!r}. For a new SmallVLM, use assemble.")
+        raise InputError(f"family must be 'chunked' or None; got {family!r}. For a new SmallVLM, use assemble.")
     if markers is None and vision is None and is_for_retrieval(source, family):
         return convert_retriever(source, out, pruning, force)
     is_llava = vision or is_original_llava(read_config(source))
@@ -69,7 +71,7 @@ def convert(
     config.pruning = config.pruning_settings(pruning)
     from_original, remark = isinstance(config, MegrezOConfig) and is_original(source), ""
     if markers is not None and not from_original:
-        raise ValueError(f"markers are for Megrez-O in its original layout, which {source} is not. Leave them out.")
+        raise InputError(f"markers are for Megrez-O in its original layout, which {source} is not. Leave them out.")
     with staged_folder(target, force) as folder:
         if from_original and isinstance(config, MegrezOConfig):
             remark = write_converted(source, config, markers, folder)
@@ -87,7 +89,7 @@ def convert(
                 model.generation_config.eos_token_id = [*ends]
             model.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME, use_diff=True)
         copy_licences(source, folder)
-        (folder / "README.md").write_text(model_card(target.name, source, config, remark), encoding="utf-8")
+        write_card(folder, model_card(target.name, source, config, remark))
     return target
 
 

@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 from transformers import PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
+from ..utils.checks import InputError
 from .hub_source import Source, find_file, required_file
 from .loading import read_config, require_exact_tensors, require_unquantized
 from .sources import copy_files, read_json
@@ -35,9 +36,9 @@ def shard_names(source: Source) -> list[str]:
             try:
                 names = sorted(set(listed["weight_map"].values()))
             except (KeyError, TypeError, AttributeError) as error:
-                raise ValueError(f"{index} of {source} is damaged ({error!r}). Download or copy it again.") from error
+                raise InputError(f"{index} of {source} is damaged ({error!r}). Download or copy it again.") from error
             if nested := [name for name in names if Path(name).name != name]:
-                raise ValueError(
+                raise InputError(
                     f"The index of {source} names the shard {nested[0]}. Shards must lie beside the index."
                 )
             return names
@@ -75,7 +76,7 @@ def _readable(source: Source, shard: str) -> Iterator[str]:
     try:
         yield path
     except (SafetensorError, UnpicklingError, RuntimeError, EOFError) as error:
-        raise ValueError(
+        raise InputError(
             f"{shard} of {source} is damaged, or holds more than tensors. Download or copy it again."
         ) from error
 

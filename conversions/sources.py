@@ -13,8 +13,10 @@ from typing import Any
 from huggingface_hub import HfApi, try_to_load_from_cache
 from transformers import GenerationConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from leanvlm.storage.staging import require_free
+
+from ..utils.checks import InputError, require_valid_text
 from .hub_source import Source, explained, find_file, from_pretrained, required_file, with_options
-from .staging import require_free, utf8_path
 
 LICENCE_FILES = ("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE")
 REMOTE_CODE_KEYS = ("auto_map", "tokenizer_class", "processor_class")
@@ -63,11 +65,11 @@ def _warn_if_unknown(source: Source, names: Sequence[str], what: str) -> None:
 def checked_target(out: str | os.PathLike[str], force: bool, *sources: Source) -> Path:
     """The folder to write, if it is free and holds neither a source nor the current folder."""
     target = Path(out).resolve()
-    utf8_path(str(target))
+    require_valid_text(str(target), f"path {target}")
     require_free(target, force)
     for what, path in (*(("the source", Path(source)) for source in sources), ("the current folder", Path.cwd())):
         if path.is_dir() and path.resolve().is_relative_to(target):
-            raise ValueError(f"Writing {target} would replace {what}. Choose another folder.")
+            raise InputError(f"Writing {target} would replace {what}. Choose another folder.")
     for source in sources if force and target.is_dir() else ():
         require_outside(target, _files_of(source))
     return target
@@ -77,7 +79,7 @@ def require_outside(target: Path, inputs: Iterable[str | Path]) -> None:
     """Replacing the folder `target` deletes all that it holds, and so breaks the links that lead there."""
     for file in map(Path, inputs):
         if any(path.resolve().is_relative_to(target.resolve()) for path in (file, file.parent)):
-            raise ValueError(f"Writing {target} would replace the input {file}. Choose another folder.")
+            raise InputError(f"Writing {target} would replace the input {file}. Choose another folder.")
 
 
 def _files_of(source: Source) -> list[Path]:
@@ -92,9 +94,9 @@ def read_json(source: Source, name: str) -> dict[str, Any]:
     if not optional_files(source, [name]):
         return {}
     try:
-        return dict(json.loads(Path(required_file(source, name)).read_text(encoding="utf-8-sig")))
+        return dict(json.loads(Path(required_file(source, name)).read_bytes()))
     except (ValueError, TypeError) as error:
-        raise ValueError(f"{name} of {source} is damaged ({error}). Download or copy it again.") from error
+        raise InputError(f"{name} of {source} is damaged ({error}). Download or copy it again.") from error
 
 
 def set_ending(generation: GenerationConfig, stop_ids: Sequence[int], pad_id: int) -> None:
@@ -107,12 +109,12 @@ def set_ending(generation: GenerationConfig, stop_ids: Sequence[int], pad_id: in
 def plain_tokenizer(source: Source, vocab_size: int) -> PreTrainedTokenizerBase:
     """Load tokenizer.json with transformers' generic class, never with the source's remote code."""
     if not find_file(source, "tokenizer.json"):
-        raise ValueError(f"{source} has no tokenizer.json. Save the tokenizer beside the weights.")
+        raise InputError(f"{source} has no tokenizer.json. Save the tokenizer beside the weights.")
     # The tokenizers library raises nothing narrower than Exception.
-    with explained(f"The tokenizer of {source} does not load. Copy it again.", ValueError, Exception):
+    with explained(f"The tokenizer of {source} does not load. Copy it again.", InputError, Exception):
         tokenizer = from_pretrained(PreTrainedTokenizerFast, source, trust_remote_code=False)
     if len(tokenizer) > vocab_size:
-        raise ValueError(
+        raise InputError(
             f"The tokenizer of {source} has {len(tokenizer)} tokens, and its model {vocab_size}. "
             "Check that they belong together."
         )

@@ -9,6 +9,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from ..utils.checks import InputError
 from .distributions import OVERLAP_FACTOR, Merger
 from .expansion import PromptArray
 from .model_facts import CausalLM
@@ -84,13 +85,13 @@ def merged_decoding(
 
 def _checked(array: object, rows: int, config: GenerationConfig) -> PromptArray:
     if not isinstance(array, PromptArray):
-        raise ValueError("merged_decoding needs to know the formula. Pass prompt_array=leanvlm.expand(prompt).")
+        raise InputError("merged_decoding needs to know the formula. Pass prompt_array=leanvlm.expand(prompt).")
     if config.num_beams > 1:
-        raise ValueError("merged_decoding has no beam search. Set num_beams=1.")
+        raise InputError("merged_decoding has no beam search. Set num_beams=1.")
     if rows != len(array.variants):
-        raise ValueError(
+        raise InputError(
             f"The prompt array has {len(array.variants)} variants, and the batch {rows} rows. Give one each."
         )
     if config.output_attentions or config.output_hidden_states:
-        raise ValueError("merged_decoding returns no attentions or hidden states. Leave those options out.")
+        raise InputError("merged_decoding returns no attentions or hidden states. Leave those options out.")
     return array

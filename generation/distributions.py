@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..processors.checks import require_share
+from ..utils.checks import require_share
 from .defaults import OVERLAP_FACTOR
 from .expansion import Operation
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import chain, groupby, product
 from typing import NamedTuple, Self, TypeVar
 
-from ..processors.checks import require_count
+from ..utils.checks import InputError, require_count
 from .defaults import MAX_DEPTH, MAX_VARIANTS
 from .lexing import LEVELS, Placeholder, PromptError, Token, tokens
 
@@ -125,7 +125,7 @@ def expand(
         PromptError: For a syntax error, an unbound name, or a prompt beyond one of the limits.
     """
     if not isinstance(prompt, str):
-        raise ValueError(f"The prompt must be one string; got a {type(prompt).__name__}.")
+        raise InputError(f"The prompt must be one string; got a {type(prompt).__name__}.")
     require_count("max_variants", max_variants)
     require_count("max_depth", max_depth, least=0)
     program = parse(prompt, images, max_depth)

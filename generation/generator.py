@@ -13,9 +13,9 @@ from transformers.generation import BaseStreamer
 from ..models.batching import input_device
 from ..models.pruning.methods import Pruning
 from ..models.pruning.settings import PruningSettings
-from ..processors.checks import require_count
 from ..processors.control_tokens import TextProcessor, tokenizer_of
 from ..processors.media.image_reading import ImageSource
+from ..utils.checks import InputError, require_count
 from .distributions import OVERLAP_FACTOR, Merger
 from .expansion import MAX_DEPTH, MAX_VARIANTS, PromptArray, expand
 from .image_operands import ImageEncoder, Picture, PrunedImage, check_names, read_operand
@@ -49,7 +49,7 @@ class PromptArrayGenerator:
         use_cache: bool = True,
     ) -> None:
         if not is_causal_lm(model):
-            raise ValueError(f"A {type(model).__name__} is no causal language model. Load one that has a head.")
+            raise InputError(f"A {type(model).__name__} is no causal language model. Load one that has a head.")
         self.model, self.processor, self.tokenizer = model, tokenizer, tokenizer_of(tokenizer)
         self.bos_token_id, self.pad_token_id, self.eos_token_id = bos_token_id, pad_token_id, eos_token_id
         self.use_cache = use_cache
@@ -86,7 +86,7 @@ class PromptArrayGenerator:
         max_variants: int = MAX_VARIANTS,
         max_depth: int = MAX_DEPTH,
     ) -> list[str] | Tensor:
-        """A list of continuations, without prompt and thoughts. docs/prompt-arrays.md has the language.
+        """A list of continuations, without prompt and thoughts. docs/systems/prompt-arrays.md has the language.
 
         Args:
             chat_mode: Wrap each variant in the chat template, as a user turn.
@@ -101,7 +101,7 @@ class PromptArrayGenerator:
             streamer: One of transformers' streamers. It gets the merged tokens.
 
         Raises:
-            ValueError: For any bad argument, before the model runs.
+            InputError: For any bad argument, before the model runs.
         """
         require_count("num_return_sequences", num_return_sequences)
         with streaming(streamer, num_return_sequences):
@@ -152,12 +152,12 @@ class PromptArrayGenerator:
     ) -> dict[str, tuple[Picture, PruningSettings]]:
         names = {piece.name for variant in array.variants for piece in variant if isinstance(piece, Placeholder)}
         if (names or pruning is not None) and not is_lean(self.model):
-            raise ValueError(
+            raise InputError(
                 f"Images and pruning need one of leanvlm's models; got a {type(self.model).__name__}. Load a "
                 'vision-language model with leanvlm.load; with pruning={"method": "none"} it equals the stock one.'
             )
         if names and self.processor is self.tokenizer:
-            raise ValueError("Images need the model's processor. Pass it in place of the tokenizer.")
+            raise InputError("Images need the model's processor. Pass it in place of the tokenizer.")
         if pruning is not None:
             self.model.config.pruning_settings(pruning)
         given = images or {}
@@ -167,7 +167,7 @@ class PromptArrayGenerator:
 
     def _thinker(self, chat_mode: bool, marker: str | None, max_length: int) -> Thinker:
         if not chat_mode:
-            raise ValueError("chat_mode_think_first needs chat_mode. Turn both on, or neither.")
+            raise InputError("chat_mode_think_first needs chat_mode. Turn both on, or neither.")
         marker = default_marker(self.tokenizer) if marker is None else marker
         return Thinker(self.model, self.tokenizer, self.special, self.use_cache, marker, max_length)
 

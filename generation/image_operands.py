@@ -16,6 +16,7 @@ from ..models.vision.feature_cache import FeatureCache
 from ..models.vision.image_output import LeanImageOutput
 from ..models.vision.vision_encoder import MediaInput
 from ..processors.media.image_reading import ImageSource, read_image
+from ..utils.checks import InputError
 from .lexing import IMAGE_NAME
 
 
@@ -37,10 +38,10 @@ class Picture:
 
 def check_names(images: object) -> None:
     if images is not None and not isinstance(images, Mapping):
-        raise ValueError(f"images must map names to images, as in {{'a': image}}; got a {type(images).__name__}.")
+        raise InputError(f"images must map names to images, as in {{'a': image}}; got a {type(images).__name__}.")
     for name in images or ():
         if not isinstance(name, str) or not re.fullmatch(IMAGE_NAME, name):
-            raise ValueError(f"{name!r} cannot name an image. Use letters, digits, _ . or -.")
+            raise InputError(f"{name!r} cannot name an image. Use letters, digits, _ . or -.")
 
 
 def read_operand(

@@ -6,10 +6,12 @@ from types import MappingProxyType
 from typing import NamedTuple
 from unicodedata import combining, east_asian_width
 
+from ..utils.checks import InputError
+
 REACH = 50  # characters shown on each side of the caret
 
 
-class PromptError(ValueError):
+class PromptError(InputError):
     """A mistake at `offset` in `prompt`. Its `line` and `column` count from 1."""
 
     def __init__(self, prompt: str, offset: int, cause: str, remedy: str) -> None:

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..models.common.modeling_pruned import PrunedHead
+from ..utils.checks import InputError
 from .defaults import DEFAULT_NEW_TOKENS
 
 
@@ -38,7 +39,7 @@ class SpecialIds:
         size = vocabulary_size(model)
         for name, given in {"bos_token_id": bos, "pad_token_id": pad, "eos_token_id": eos}.items():
             if not all(isinstance(one, Integral) and 0 <= int(one) < size for one in as_ids(given)):
-                raise ValueError(f"{name} must be an id from 0 to {size - 1}; got {given!r}.")
+                raise InputError(f"{name} must be an id from 0 to {size - 1}; got {given!r}.")
         ends = as_ids(_configured(model, "eos_token_id") if eos is None else eos)
         ends = end_ids(ends, tokenizer) if ends and eos is None else ends
         pads = (pad, _configured(model, "pad_token_id"), tokenizer.pad_token_id, *ends, 0)
@@ -85,7 +86,7 @@ def room_after(model: PreTrainedModel, length: int) -> int | None:
     if context is None or context < 0:
         return None
     if length > context:
-        raise ValueError(
+        raise InputError(
             f"The longest variant has {length} tokens, and the model reads {context}. Give fewer words or images."
         )
     return context - length + 1

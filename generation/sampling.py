@@ -12,9 +12,11 @@ from torch import Tensor
 from transformers import LogitsProcessorList, PreTrainedTokenizerBase
 from transformers.generation import BaseStreamer
 
+from ..utils.checks import InputError, as_input_error
 from .distributions import Merger
 
 
+@as_input_error("A sampling option is out of range")
 def logits_processors(
     do_sample: bool,
     temperature: float | None,
@@ -42,7 +44,7 @@ def logits_processors(
 
 def _number(name: str, value: object) -> float:
     if not isinstance(value, Real) or not abs(float(value)) < float("inf"):
-        raise ValueError(f"{name} must be a finite number; got {value!r}.")
+        raise InputError(f"{name} must be a finite number; got {value!r}.")
     return float(value)
 
 
@@ -54,15 +56,15 @@ def banned_ids(
 ) -> list[list[int]] | None:
     """Words are banned as given and in title case, with and without a leading space."""
     if words is not None and ids is not None:
-        raise ValueError("Give either bad_words or bad_words_ids, not both.")
+        raise InputError("Give either bad_words or bad_words_ids, not both.")
     if words is not None:
         if isinstance(words, str) or not all(isinstance(word, str) and word.strip() for word in words):
-            raise ValueError(f"bad_words must be a list of strings that are not blank; got {words!r}.")
+            raise InputError(f"bad_words must be a list of strings that are not blank; got {words!r}.")
         bare = [form for word in words for form in (word, word.title(), word.lstrip(), word.lstrip().title())]
         forms = dict.fromkeys(space + form for form in bare for space in ("", " "))
         return [tokenizer.encode(form, add_special_tokens=False) for form in forms]
     if ids is not None and not all(_are_ids(one, vocabulary) for one in ids):
-        raise ValueError(f"bad_words_ids must be a list of lists of ids from 0 to {vocabulary - 1}; got {ids!r}.")
+        raise InputError(f"bad_words_ids must be a list of lists of ids from 0 to {vocabulary - 1}; got {ids!r}.")
     return None if ids is None else [list(one) for one in ids]
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase, StoppingCriteria, StoppingCriteriaList
 
 from ..models.batching import input_device
-from ..processors.checks import require_count
+from ..utils.checks import InputError, require_count
 from .model_facts import CausalLM, SpecialIds, as_ids, room_after
 from .variant_rows import TokenizedVariant
 
@@ -45,7 +45,7 @@ class Thinker:
     def __post_init__(self) -> None:
         require_count("chat_mode_max_thought_length", self.max_length, least=0)
         if not isinstance(self.marker, str) or not self.marker_ids:
-            raise ValueError(f"chat_mode_answer_marker must be text, such as {END_OF_THOUGHT!r}; got {self.marker!r}.")
+            raise InputError(f"chat_mode_answer_marker must be text, such as {END_OF_THOUGHT!r}; got {self.marker!r}.")
 
     @property
     def marker_ids(self) -> list[int]:

@@ -11,6 +11,7 @@ from ..models.pruning.settings import PruningSettings
 from ..models.vision.image_output import LeanImageOutput
 from ..processors.control_tokens import TextProcessor, require_plain_text, tokenizer_of
 from ..processors.conversations import TemplateInput
+from ..utils.checks import InputError
 from .expansion import Variant
 from .image_operands import ImageEncoder, Picture
 from .lexing import Placeholder
@@ -74,11 +75,11 @@ class VariantTokenizer:
 
     def _check_text(self, text: str) -> None:
         if re.search(r"[\ud800-\udfff]", text):
-            raise ValueError("The prompt has bytes that are not UTF-8 text. Convert it, or remove them.")
+            raise InputError("The prompt has bytes that are not UTF-8 text. Convert it, or remove them.")
         for kind in ("image", "video", "audio"):
             if (token := getattr(self.processor, f"{kind}_token", None)) and token in text:
                 remedy = "Write <image:NAME> instead." if kind == "image" else "Remove it."
-                raise ValueError(f"The prompt contains {token}, the model's own mark for {kind} input. {remedy}")
+                raise InputError(f"The prompt contains {token}, the model's own mark for {kind} input. {remedy}")
         if self.chat_mode:  # a raw prompt may spell out a chat template, special tokens included
             require_plain_text(self.processor, text, "prompt")
 
@@ -90,7 +91,7 @@ class VariantTokenizer:
 
     def _chat(self, variant: Variant) -> str:
         if self.processor.chat_template is None:
-            raise ValueError("chat_mode needs a chat template, and this model has none. Leave chat mode off.")
+            raise InputError("chat_mode needs a chat template, and this model has none. Leave chat mode off.")
         parts = [{"type": "text", "text": piece} if isinstance(piece, str) else {"type": "image"} for piece in variant]
         takes_parts = self.processor is not tokenizer_of(self.processor)
         content = (parts or [{"type": "text", "text": ""}]) if takes_parts else self._plain(variant)
@@ -100,13 +101,13 @@ class VariantTokenizer:
     def _image_row(self, text: str, names: Sequence[str]) -> TokenizedVariant:
         pictures, settings = zip(*(self.operands[name] for name in names), strict=True)
         if len(set(settings)) > 1:
-            raise ValueError(
+            raise InputError(
                 f"One variant shows the images {', '.join(names)}, whose pruning settings differ. "
                 "A variant's images are pruned together: give them the same settings."
             )
         around = text.split(getattr(self.processor, "image_token", None))
         if len(around) != len(names) + 1:
-            raise ValueError("The chat template does not place each image once. Use the model's own processor.")
+            raise InputError("The chat template does not place each image once. Use the model's own processor.")
         extras = self.encoder.tokenize(text, pictures)
         ids = tuple(extras.pop("input_ids"))
         start = common_length([ids, self._tokenized(around[0])])
@@ -119,7 +120,7 @@ class VariantTokenizer:
             starts.append(tokenizer_of(self.processor).bos_token_id)
             bos = bos if self.special.chats_get_bos else None
         if bos is None and not row.ids:
-            raise ValueError("A variant is empty, and the model has no BOS token. Give it text, or set bos_token_id.")
+            raise InputError("A variant is empty, and the model has no BOS token. Give it text, or set bos_token_id.")
         if bos is None or (row.ids and row.ids[0] in starts):
             return row
         span = (row.span[0] + 1, row.span[1] + 1) if row.pictures else row.span

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedModel
 
+from ..utils.checks import InputError
 from .common.configuration_pruned import PrunedConfigMixin
 from .common.modeling_pruned import PrunedBackbone, PrunedHead
 from .idefics3.modeling_idefics3 import LeanIdefics3ForConditionalGeneration, LeanIdefics3Model
@@ -67,4 +68,4 @@ def find_family(model_type: str | None) -> Family:
         if model_type in (family.name, family.config.model_type):
             return family
     supported = ", ".join(f"{family.name} ({family.title})" for family in FAMILIES)
-    raise ValueError(f"Checkpoints of model_type {model_type!r} are not supported. Supported families: {supported}.")
+    raise InputError(f"Checkpoints of model_type {model_type!r} are not supported. Supported families: {supported}.")

@@ -1,3 +1,3 @@
 """Processors for the models that transformers lacks, and media decoding for all models."""
 
-from . import version_check  # noqa: F401
+from ..utils import version_check  # noqa: F401

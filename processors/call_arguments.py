@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 from PIL.Image import Image
 
-from .checks import positive
+from ..utils.checks import InputError, positive
 from .media.image_limits import require_few_pixels
 from .media.image_reading import ImageSource, read_image
 
@@ -46,7 +46,7 @@ class Lengths:
 
     def width(self, lengths: list[int]) -> int:
         if self.padding == "do_not_pad" and len(set(lengths)) > 1:
-            raise ValueError(f"The samples have {lengths} tokens, which make no tensor. Pass padding='longest'.")
+            raise InputError(f"The samples have {lengths} tokens, which make no tensor. Pass padding='longest'.")
         width = max(*lengths, self.max_length if self.padding == "max_length" else 0)
         return width if self.padding == "do_not_pad" else width + -width % self.multiple
 
@@ -58,7 +58,7 @@ def checked_side(side: str) -> str:
 def _chosen(name: str, value: object, meanings: Mapping[object, Value]) -> Value:
     value = getattr(value, "value", value)  # transformers' strategies are enums
     if value not in [*meanings]:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, meanings))}; got {value!r}.")
+        raise InputError(f"{name} must be one of {', '.join(map(repr, meanings))}; got {value!r}.")
     return meanings[value]
 
 
@@ -67,7 +67,7 @@ def flattened(keywords: Mapping[str, Any], refused: Sequence[str]) -> dict[str, 
     flat = dict(keywords)
     for name in refused:
         if flat.pop(name, None) is not None:
-            raise ValueError(f"This model does not read {name}. Leave that out.")
+            raise InputError(f"This model does not read {name}. Leave that out.")
     for name in ("text_kwargs", "images_kwargs", "audio_kwargs", "common_kwargs"):
         flat = dict(flat.pop(name, None) or {}) | flat
     return flat
@@ -90,7 +90,7 @@ def media_by_sample(
     nested = (all(item is not part for item in listed(part)) for part in given if isinstance(part, list | tuple))
     if any(part is None for part in given) or any(nested):
         if len(given) != len(counts):
-            raise ValueError(f"There are {len(counts)} samples and {len(given)} lists of {items}. Give one for each.")
+            raise InputError(f"There are {len(counts)} samples and {len(given)} lists of {items}. Give one for each.")
         groups, remark = [*map(listed, given)], ""
     else:
         starts = [0, *accumulate(counts[:-1]), None]  # what is left over counts against the last sample
@@ -98,7 +98,7 @@ def media_by_sample(
         remark = f" (in all, {sum(counts)} tokens and {len(given)} {items})" * (len(counts) > 1)
     for number, (count, group) in enumerate(zip(counts, groups, strict=True)):
         if count != len(group):
-            raise ValueError(
+            raise InputError(
                 f"Sample {number} has {count} {kind} tokens and {len(group)} {items}{remark}. "
                 f"Write {token} once for each."
             )
@@ -106,13 +106,13 @@ def media_by_sample(
 
 
 def read_each(sources: Sequence[Item], read: Callable[[Item], Value], title: str) -> list[Value]:
-    """Apply `read` to each source. A `ValueError` is prefixed with `title` and the source's index."""
+    """Apply `read` to each source. An `InputError` is prefixed with `title` and the source's index."""
     items = []
     for index, source in enumerate(sources):
         try:
             items.append(read(source))
-        except ValueError as error:
-            raise ValueError(f"{title} {index} (it has {len(sources)}): {error}") from error
+        except InputError as error:
+            raise InputError(f"{title} {index} (it has {len(sources)}): {error}") from error
     return items
 
 

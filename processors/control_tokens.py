@@ -7,6 +7,8 @@ from contextlib import suppress
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
+from ..utils.checks import InputError, require_valid_text
+
 TAG = re.compile(r"<.+>|\[.+\]")
 FRAMING = re.compile(r"image|img|vision|video|audio|slice|row_\d|end_?of|^</?s>$", re.IGNORECASE)  # by their names
 TextProcessor = ProcessorMixin | PreTrainedTokenizerBase
@@ -51,14 +53,6 @@ def forging_tokens(processor: ProcessorMixin) -> dict[str, str]:
     return {token: meaning for token, meaning in control_tokens(processor).items() if forges(token)}
 
 
-def require_valid_text(text: str, name: str) -> None:
-    """Bytes of another encoding reach Python as lone surrogates, on which tokenizers crash."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"Character {error.start + 1} of the {name} is not valid text. Write it in UTF-8.") from error
-
-
 def require_plain_text(
     processor: TextProcessor, question: str, name: str = "question", allowed: Sequence[str] = ()
 ) -> None:
@@ -76,7 +70,7 @@ def require_absent(processor: TextProcessor, tokens: Mapping[str, str], text: st
     pieces = set(tokenizer.tokenize(text)) - {tokenizer.unk_token}
     for token, meaning in tokens.items():
         if token in text or token in pieces:
-            raise ValueError(f"The {name} contains {token}, {meaning}. Remove it.")
+            raise InputError(f"The {name} contains {token}, {meaning}. Remove it.")
 
 
 def require_plain_messages(processor: ProcessorMixin, conversations: object, allowed: Sequence[str]) -> None:

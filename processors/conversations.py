@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from ..utils.checks import InputError
 from .call_arguments import Item, Lister, as_list, image_list, media_by_sample
 from .media.audio_reading import AudioSource, is_array_clip
 from .media.image_reading import ImageSource
@@ -15,7 +16,7 @@ from .media.image_reading import ImageSource
 IMAGE_TAG, AUDIO_TAG = "(<image>./</image>)", "(<audio>./</audio>)"
 TYPES = {"text": "text", "image": "image", "image_url": "image", "audio": "audio", "audio_url": "audio"}
 
-Message = Mapping[str, object]
+MessageDict = Mapping[str, object]
 TemplateInput = list[dict[str, Any]]  # messages for a chat template, whose content transformers annotates as text only
 
 
@@ -44,7 +45,7 @@ def text_prompts(text: object) -> list[Prompt]:
     """One prompt per text, with None for each image and clip until `with_media` fills it in."""
     texts = as_list(text)
     if not texts or not all(isinstance(one, str) for one in texts):
-        raise ValueError(f"text must be a string or a list of strings; got {text!r:.80}.")
+        raise InputError(f"text must be a string or a list of strings; got {text!r:.80}.")
     return [Prompt(one, [None] * one.count(IMAGE_TAG), [None] * one.count(AUDIO_TAG)) for one in texts]
 
 
@@ -61,10 +62,10 @@ def _filled(slots: list[list[Item]], given: object, tag: str, listed: Lister, ki
     return [[next(group) if source is None else source for source in own] for own, group in pairs]
 
 
-def as_batch(conversations: object) -> tuple[list[Sequence[Message]], bool]:
+def as_batch(conversations: object) -> tuple[list[Sequence[MessageDict]], bool]:
     """The conversations as a batch, and whether the argument was a batch."""
     if not isinstance(conversations, list | tuple) or not conversations:
-        raise ValueError(
+        raise InputError(
             "A conversation is a list of one or more messages, each with role and content; got "
             f"{conversations!r:.80}. Pass a plain prompt as text=."
         )
@@ -72,10 +73,10 @@ def as_batch(conversations: object) -> tuple[list[Sequence[Message]], bool]:
     batch = [*conversations] if is_batch else [conversations]
     for number, messages in enumerate(batch):
         if not isinstance(messages, list | tuple) or not messages:
-            raise ValueError(f"Conversation {number} must be a list of one or more messages; got {messages!r:.80}.")
+            raise InputError(f"Conversation {number} must be a list of one or more messages; got {messages!r:.80}.")
         for index, message in enumerate(messages):
             if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or "content" not in message:
-                raise ValueError(
+                raise InputError(
                     f"Message {index} of conversation {number} must be a dict with role and content; "
                     f"got {message!r:.80}."
                 )
@@ -83,7 +84,7 @@ def as_batch(conversations: object) -> tuple[list[Sequence[Message]], bool]:
 
 
 def render(
-    messages: Sequence[Message], tokenizer: PreTrainedTokenizerBase, template: str | None, **options: Any
+    messages: Sequence[MessageDict], tokenizer: PreTrainedTokenizerBase, template: str | None, **options: Any
 ) -> Prompt:
     """Without a template, the contents are joined by newlines.
 
@@ -103,11 +104,11 @@ def render(
     try:
         prompt.text = str(tokenizer.apply_chat_template(plain, chat_template=template, tokenize=False, **options))
     except TemplateError as error:
-        raise ValueError(f"The chat template refuses this conversation: {error}") from error
+        raise InputError(f"The chat template refuses this conversation: {error}") from error
     return prompt
 
 
-def image_sources(messages: Sequence[Message]) -> list[ImageSource]:
+def image_sources(messages: Sequence[MessageDict]) -> list[ImageSource]:
     parts = (part for message in messages for part in _parts(message["content"]))
     return [source for kind, source in parts if kind == "image" and source is not None]
 
@@ -125,7 +126,7 @@ def _flattened(content: object, prompt: Prompt) -> str:
         elif isinstance(value, str):
             text += value
         else:
-            raise ValueError(f"A message's text must be a string; got {value!r:.80}.")
+            raise InputError(f"A message's text must be a string; got {value!r:.80}.")
     return text
 
 
@@ -138,7 +139,7 @@ def _parts(content: object) -> list[tuple[str, Any]]:
         return [*images, *clips, *([] if content.get("text") is None else [("text", content["text"])])]
     if isinstance(content, list | tuple) and all(isinstance(part, Mapping) for part in content):
         return [*map(_typed_part, content)]
-    raise ValueError(
+    raise InputError(
         "A message's content is a string, a dict with any of text, image and audio, or a list of typed parts; "
         f"got {content!r:.80}."
     )
@@ -147,7 +148,7 @@ def _parts(content: object) -> list[tuple[str, Any]]:
 def _typed_part(part: Mapping[str, object]) -> tuple[str, object]:
     """The part's kind and value. The value is None for a placeholder without a source."""
     if (kind := str(part.get("type"))) not in TYPES:
-        raise ValueError(f"A part's type must be text, image or audio; got {part.get('type')!r}.")
+        raise InputError(f"A part's type must be text, image or audio; got {part.get('type')!r}.")
     value = next((part[key] for key in (kind, "path", "url", "base64") if part.get(key) is not None), None)
     return TYPES[kind], value.get("url") if kind.endswith("_url") and isinstance(value, Mapping) else value
 

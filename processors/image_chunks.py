@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin, Qwen2VLImageProcessorPil
 
+from ..utils.checks import InputError, positive
 from .call_arguments import Images, image_list, read_each
-from .checks import positive
 from .media.image_reading import ImageSource, read_image
 
 PER_TOKEN = ("input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids")
@@ -36,7 +36,7 @@ class ChunkedBatch(transformers.BatchEncoding):
 def vocabulary_id(tokenizer: PreTrainedTokenizerBase, token: str, role: str) -> int:
     index = tokenizer.convert_tokens_to_ids(token) if isinstance(token, str) else None
     if not isinstance(index, int) or tokenizer.convert_ids_to_tokens(index) != token:
-        raise ValueError(f"The {role} {token!r} is not in the vocabulary. Use the model's own, spaces included.")
+        raise InputError(f"The {role} {token!r} is not in the vocabulary. Use the model's own, spaces included.")
     return index
 
 
@@ -67,7 +67,7 @@ class ImageInputMapper:
     def __post_init__(self) -> None:
         vision = [vocabulary_id(self.tokenizer, token, "vision token") for token in self.vision_tokens]
         if self.boundary_marker in self.vision_tokens or {self.prefix_id, self.marker_id} & {*vision}:
-            raise ValueError(
+            raise InputError(
                 f"The prefix {self.document_prefix!r} and the marker {self.boundary_marker!r} must not be among the "
                 f"image's own tokens {self.vision_tokens}."
             )
@@ -84,7 +84,7 @@ class ImageInputMapper:
     def marker_id(self) -> int:
         ids = self.tokenizer.encode(self.boundary_marker, add_special_tokens=False, split_special_tokens=True)
         if len(ids) != 1 or ids[0] == self.tokenizer.unk_token_id:
-            raise ValueError(
+            raise InputError(
                 f"The boundary marker {self.boundary_marker!r} must be one known token that is not special; it gives "
                 f"the ids {ids}. Add it with tokenizer.add_tokens."
             )
@@ -107,7 +107,7 @@ class ImageEncodingConfig:
         for name in ("chunks", "min_pixels", "max_pixels"):
             positive(name, getattr(self, name) or 0, 1)
         if self.min_pixels > self.max_pixels:
-            raise ValueError(f"min_pixels ({self.min_pixels}) must not exceed max_pixels ({self.max_pixels}).")
+            raise InputError(f"min_pixels ({self.min_pixels}) must not exceed max_pixels ({self.max_pixels}).")
 
     def band_rows(self, rows: int) -> list[int]:
         """How many rows of tokens each band has. The first bands take what does not divide."""
@@ -118,19 +118,19 @@ class ImageEncodingConfig:
         """`indices`, one for each token of an image, cut into bands. `grid` is (1, height, width) in patches."""
         frames, height, width = map(int, grid)
         if frames != 1 or min(height, width) < 1 or height % merge_size or width % merge_size:
-            raise ValueError(f"A page is one frame whose sides divide by {merge_size}; got {(frames, height, width)}.")
+            raise InputError(f"A page is one frame whose sides divide by {merge_size}; got {(frames, height, width)}.")
         rows, columns = height // merge_size, width // merge_size
         if tuple(indices.shape) != (rows * columns,):
-            raise ValueError(f"The grid has {rows * columns} tokens, and the indices the shape {tuple(indices.shape)}.")
+            raise InputError(f"The grid has {rows * columns} tokens, and the indices the shape {tuple(indices.shape)}.")
         return [*indices.split([count * columns for count in self.band_rows(rows)])]
 
     def boundary_positions(self, native: Tensor, start: int, visual: Tensor) -> Tensor:
         """M-RoPE positions (3, 1) of a separator before token `start`: the mean of its two neighbours'."""
         if not 0 < start < len(visual) or not (visual[start - 1] and visual[start]):
-            raise ValueError(f"A separator goes between two image tokens, and those before and at {start} are not.")
+            raise InputError(f"A separator goes between two image tokens, and those before and at {start} are not.")
         before, after = native[:, start - 1].float(), native[:, start].float()
         if (after - before)[:2].tolist() != [0, 1]:
-            raise ValueError(
+            raise InputError(
                 f"A separator goes between adjacent rows of one frame; the tokens before and at {start} have the "
                 f"positions {before.tolist()} and {after.tolist()}."
             )
@@ -146,7 +146,7 @@ class ImageEncodingConfig:
     def prepare_native_batch(self, mapper: ImageInputMapper, images: Images) -> ChunkedBatch:
         """The stock processor's inputs plus the prefix and band spans, without separators or position ids."""
         if not (pages := read_each(image_list(images), _read_page, "Image")):
-            raise ValueError("The list of images is empty. Give at least one.")
+            raise InputError("The list of images is empty. Give at least one.")
         native = mapper._processor(
             text=["".join(mapper.vision_tokens)] * len(pages),
             images=pages,
@@ -157,7 +157,7 @@ class ImageEncodingConfig:
             return_tensors="pt",
         )
         if "mm_token_type_ids" not in native:
-            raise ValueError("The mapper's processor must return mm_token_type_ids, as Qwen-VL's do.")
+            raise InputError("The mapper's processor must return mm_token_type_ids, as Qwen-VL's do.")
         batch, real = ChunkedBatch(), native["attention_mask"].bool()
         for key in (key for key in PER_TOKEN if key in native):
             prefix = torch.tensor([_inserted_value(key, mapper.prefix_id)])
@@ -173,7 +173,7 @@ class ImageEncodingConfig:
     def insert_native_separators(self, batch: ChunkedBatch, mapper: ImageInputMapper) -> ChunkedBatch:
         """Insert separators in place into a native batch with `position_ids`. Other tokens keep their positions."""
         if "position_ids" not in batch:
-            raise ValueError("The native batch needs position_ids, (3, batch, length), before separators can go in.")
+            raise InputError("The native batch needs position_ids, (3, batch, length), before separators can go in.")
         marker, spans, positions = mapper.marker_id, [], []
         rows: dict[str, list[Tensor]] = {key: [] for key in PER_TOKEN if key in batch}
         for index, length in enumerate(batch["attention_mask"].sum(1).tolist()):
@@ -211,7 +211,7 @@ def padded_ids(rows: list[list[int]], pad_id: int) -> dict[str, Tensor]:
 def _read_page(source: ImageSource) -> Image:
     page = read_image(source)
     if max(page.size) > MOST_ASPECT * min(page.size):
-        raise ValueError(f"Its size is {page.size}, an aspect ratio over {MOST_ASPECT}. Crop or pad it.")
+        raise InputError(f"Its size is {page.size}, an aspect ratio over {MOST_ASPECT}. Crop or pad it.")
     return page
 
 

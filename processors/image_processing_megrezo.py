@@ -9,8 +9,8 @@ from einops import rearrange
 from PIL import Image
 from transformers import BaseImageProcessor, BatchFeature
 
+from ..utils.checks import positive
 from .call_arguments import Images, image_list, read_images
-from .checks import positive
 
 Size = tuple[int, int]  # width and height; or columns and rows
 

@@ -11,6 +11,8 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature
 
+from ..utils.checks import InputError
+
 BOUNDS = {"image_encoding": "image_bounds", "audio_encoding": "audio_bounds"}
 FILLERS = {"input_ids": 0, "attention_mask": False, "position_ids": 0, "prompt_mask": False, "labels": -100}
 
@@ -53,7 +55,7 @@ def truncated(sample: Mapping[str, Any], max_length: int, number: int) -> Megrez
     """The first `max_length` tokens, unless that cuts media or their markers."""
     ends = [int(end) for key, bounds in BOUNDS.items() if sample.get(key) for *_, end in sample[key][bounds]]
     if ends and max(ends) >= max_length:
-        raise ValueError(
+        raise InputError(
             f"Sample {number} has {len(sample['input_ids'])} tokens, and cutting it to {max_length} would cut an image "
             f"or a clip. Raise max_length to {max(ends) + 1} or more, or lower max_slice_nums."
         )

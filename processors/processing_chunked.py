@@ -6,10 +6,8 @@ from dataclasses import replace
 
 from transformers import PreTrainedTokenizerBase, Qwen2VLImageProcessorPil
 
+from ..utils.checks import InputError, positive, require_valid_text
 from .call_arguments import Images, Item, as_list
-from .checks import positive
-from .control_tokens import require_valid_text
-from .flat_code import ShippedProcessor
 from .image_chunks import (
     VISION_TOKENS,
     ChunkedBatch,
@@ -20,6 +18,7 @@ from .image_chunks import (
     padded_spans,
     vocabulary_id,
 )
+from .shipped_processor import ShippedProcessor
 
 AS_TEXT = {"add_special_tokens": False, "split_special_tokens": True}
 
@@ -81,7 +80,7 @@ class ChunkedImageProcessor(ShippedProcessor):
     ) -> ChunkedBatch:
         """Pages from `images`, or queries from `text`. Rows are always padded, whatever `padding` says."""
         if (images is None) == (text is None) or return_tensors not in (None, "pt"):
-            raise ValueError("Pass either images=, for pages, or text=, for queries; and no return_tensors but 'pt'.")
+            raise InputError("Pass either images=, for pages, or text=, for queries; and no return_tensors but 'pt'.")
         if text is not None:
             return self.prepare_queries(text)
         return self.encoding(chunks=chunks, min_pixels=min_pixels, max_pixels=max_pixels).prepare(self.mapper, images)
@@ -111,7 +110,7 @@ class ChunkedImageProcessor(ShippedProcessor):
                 ids += [*lead, *words]
                 own.append((len(ids) - len(words), len(ids)))
             if len(ids) > positive("document_length", self.document_length, len(ids)):
-                raise ValueError(f"Document {number} has {len(ids)} tokens, over {self.document_length}. Split it.")
+                raise InputError(f"Document {number} has {len(ids)} tokens, over {self.document_length}. Split it.")
             rows.append(ids)
             spans.append(own)
         return ChunkedBatch(padded_ids(rows, mapper.pad_id) | padded_spans(spans))
@@ -126,17 +125,17 @@ class ChunkedImageProcessor(ShippedProcessor):
 
     def _ids(self, text: object, name: str) -> list[int]:
         if not isinstance(text, str) or not text.strip():
-            raise ValueError(f"{name} must be a string that is not empty; got {text!r:.80}.")
+            raise InputError(f"{name} must be a string that is not empty; got {text!r:.80}.")
         require_valid_text(text, name.lower())
         ids = self.tokenizer.encode(text, **AS_TEXT)
         for marker in (*VISION_TOKENS.values(), self.boundary_marker, self.query_prefix, self.document_prefix):
             if marker in text and self.tokenizer.convert_tokens_to_ids(marker) in ids:  # only special tokens are split
-                raise ValueError(f"{name} contains {marker!r}, which the model would take for its own mark. Remove it.")
+                raise InputError(f"{name} contains {marker!r}, which the model would take for its own mark. Remove it.")
         return ids
 
 
 def _listed(texts: Sequence[Item], name: str) -> list[Item]:
     """A string counts as a list of one."""
     if not (listed := as_list(texts)):
-        raise ValueError(f"The list of {name} is empty. Give at least one.")
+        raise InputError(f"The list of {name} is empty. Give at least one.")
     return listed

@@ -12,11 +12,11 @@ from torch import Tensor
 from transformers import BatchFeature, PreTrainedTokenizerBase, TensorType, WhisperFeatureExtractor
 from transformers.processing_utils import MultiModalData
 
+from ..utils.checks import InputError, positive
+from ..utils.flat_code import Folder
 from .call_arguments import Images, Lengths, checked_side, flattened, image_list, read_each
-from .checks import positive
 from .control_tokens import require_plain_messages
 from .conversations import AUDIO_TAG, IMAGE_TAG, Prompt, as_batch, clip_list, render, text_prompts, with_media
-from .flat_code import Folder, ShippedProcessor
 from .image_processing_megrezo import MegrezOImageProcessor
 from .media.audio_reading import AudioSource, audio_name, read_audio
 from .media.image_limits import require_few_pixels
@@ -24,6 +24,7 @@ from .media.image_reading import ImageSource, read_image
 from .media.input_limits import DEFAULT_LIMITS
 from .megrezo_batches import AudioBatchFeature, ImageBatchFeature, MegrezOBatch, collate, pad_strips, truncated
 from .megrezo_markers import find_markers, find_pairs
+from .shipped_processor import ShippedProcessor
 
 TORCH = TensorType.PYTORCH
 TAGS = re.compile(f"{re.escape(IMAGE_TAG)}|{re.escape(AUDIO_TAG)}")
@@ -72,7 +73,7 @@ class MegrezOProcessor(ShippedProcessor):
         markers: Mapping[str, str] | None = None,
     ) -> None:
         if tokenizer is None:
-            raise ValueError("MegrezOProcessor needs a tokenizer. Pass one as tokenizer=.")
+            raise InputError("MegrezOProcessor needs a tokenizer. Pass one as tokenizer=.")
         super().__init__(
             image_processor or MegrezOImageProcessor(),
             audio_feature_extractor or WhisperFeatureExtractor(feature_size=128),
@@ -140,7 +141,7 @@ class MegrezOProcessor(ShippedProcessor):
         media = {name: options.pop(name) for name in self.media_options if name in options}
         audio = options.pop("audios", None) if audio is None else audio
         if (conversations is None) == (text is None):
-            raise ValueError("Pass either a conversation or text=.")
+            raise InputError("Pass either a conversation or text=.")
         if text is None:
             prompts, is_batch = self._rendered(conversations, apply_chat_template, options)
         else:
@@ -150,8 +151,8 @@ class MegrezOProcessor(ShippedProcessor):
             try:
                 expanded, encodings = self.process_multimodal_inputs(prompt.text, prompt.images, prompt.clips, **media)
                 sample = self.merge_encodings(self.tokenizer(expanded, **options), encodings)
-            except ValueError as error:
-                raise ValueError(f"Sample {number}: {error}") from error
+            except InputError as error:
+                raise InputError(f"Sample {number}: {error}") from error
             samples.append(truncated(sample, lengths.max_length, number) if lengths.truncation else sample)
         if not apply_data_collator:
             return samples if is_batch else samples[0]
@@ -162,7 +163,7 @@ class MegrezOProcessor(ShippedProcessor):
         """Here `padding=True` pads to the longest row, and `max_length` has no default."""
         has_length = options.get("max_length") is not None
         if options.get("padding") == "max_length" and not has_length:
-            raise ValueError("padding='max_length' needs max_length. Give it, or use padding='longest'.")
+            raise InputError("padding='max_length' needs max_length. Give it, or use padding='longest'.")
         options["padding"] = "longest" if options.get("padding") is True else options.get("padding")
         options["truncation"] = has_length and options.get("truncation", True)
         return Lengths.pop_from(options, self.tokenizer.padding_side)
@@ -191,7 +192,7 @@ class MegrezOProcessor(ShippedProcessor):
     ) -> Any:
         """The prompt with its tags; with `tokenize`, its ids; with `return_dict` too, the whole batch."""
         if kwargs.pop("return_assistant_tokens_mask", False):
-            raise ValueError("Megrez's template does not mark answers. Add labels to samples, and use data_collator.")
+            raise InputError("Megrez's template does not mark answers. Add labels to samples, and use data_collator.")
         kwargs |= {**(processor_kwargs or {}), "chat_template": chat_template}
         kwargs["add_generation_prompt"] = add_generation_prompt
         if tokenize:
@@ -214,7 +215,7 @@ class MegrezOProcessor(ShippedProcessor):
         require_few_pixels(image_list(image_input))
         images = read_each(image_list(image_input), lambda one: read_image(one, allow_urls=allow_urls), "Image")
         if not images:
-            raise ValueError("No image was given. Give one, or a list of them.")
+            raise InputError("No image was given. Give one, or a list of them.")
         pieces = self.image_processor(images, max_slice_nums=max_slice_nums, return_tensors="pt")
         (strips,), (sizes,), (image_sizes,) = (pieces[key] for key in ("pixel_values", "tgt_sizes", "image_sizes"))
         pixels, mask = self.pad_images(strips, sizes)
@@ -241,7 +242,7 @@ class MegrezOProcessor(ShippedProcessor):
         extractor = self.audio_feature_extractor
         clips = read_each(clip_list(audio_input), lambda one: self._read_clip(one, kwargs), "Clip")
         if not clips:
-            raise ValueError("No clip was given. Give one, or a list of them.")
+            raise InputError("No clip was given. Give one, or a list of them.")
         mels = extractor(clips, sampling_rate=extractor.sampling_rate, return_tensors="pt")["input_features"]
         steps = torch.tensor([(len(clip) // extractor.hop_length - 1) // 2 + 1 for clip in clips])
         lengths, spans = torch.stack([steps, steps // 2], 1), (steps // 2 + 2).tolist()
@@ -259,7 +260,7 @@ class MegrezOProcessor(ShippedProcessor):
             limits=options.get("limits") or DEFAULT_LIMITS,
         )
         if len(samples) < least:
-            raise ValueError(
+            raise InputError(
                 f"The audio clip {audio_name(source)} is too short: it has {len(samples)} samples at {rate} Hz. "
                 f"Give at least {least}, which is {least / rate:g} seconds."
             )
@@ -292,7 +293,7 @@ class MegrezOProcessor(ShippedProcessor):
         untagged = TAGS.sub(" ", text)
         for name, marker in self.markers.items():
             if name != "unk" and marker in untagged:
-                raise ValueError(f"The text contains {marker}, the model's own marker. Remove it, or use a tag.")
+                raise InputError(f"The text contains {marker}, the model's own marker. Remove it, or use a tag.")
         _require_tags(text, IMAGE_TAG, len(images), "images")
         _require_tags(text, AUDIO_TAG, len(clips), "clips")
         vision = self.process_image(images, return_tensors=return_tensors, **kwargs) if images else None
@@ -316,7 +317,7 @@ class MegrezOProcessor(ShippedProcessor):
         """One sample, without a batch axis, from its `input_ids` and the encodings of its media."""
         ids = torch.as_tensor(text_encodings["input_ids"], dtype=torch.int32)
         if not ids.numel() or ids.numel() != ids.shape[-1]:
-            raise ValueError(f"A sample needs one row of one or more tokens; got the shape {tuple(ids.shape)}.")
+            raise InputError(f"A sample needs one row of one or more tokens; got the shape {tuple(ids.shape)}.")
         ids, given = ids.flatten(), text_encodings.get("attention_mask")
         mask = torch.ones_like(ids, dtype=torch.bool) if given is None else torch.as_tensor(given).bool().flatten()
         vision, audio = (multimodal_inputs.get(key) for key in ("image_encoding", "audio_encoding"))
@@ -343,13 +344,13 @@ class MegrezOProcessor(ShippedProcessor):
         """A batch from uncollated samples. Text beyond `max_length` is cut with a warning; media there are an error."""
         keys = self.model_input_names[:3] + ["labels"] * collate_labels
         if not examples:
-            raise ValueError("The batch is empty. Give at least one sample.")
+            raise InputError("The batch is empty. Give at least one sample.")
         keys += ["prompt_mask"] * any("prompt_mask" in example for example in examples)
         samples = []
         for number, example in enumerate(examples):
             shapes = {key: tuple(np.shape(example[key])) if key in example else None for key in keys}
             if len(set(shapes.values())) > 1 or len(shapes["input_ids"] or ()) != 1:
-                raise ValueError(
+                raise InputError(
                     f"Sample {number} has the shapes {shapes}. Each must be (length,), as with "
                     "apply_data_collator=False."
                 )
@@ -363,12 +364,12 @@ class MegrezOProcessor(ShippedProcessor):
 
 def _require_torch(return_tensors: object) -> None:
     if return_tensors not in (None, "pt"):
-        raise ValueError(f"return_tensors must be 'pt'; got {return_tensors!r}.")
+        raise InputError(f"return_tensors must be 'pt'; got {return_tensors!r}.")
 
 
 def _require_tags(prompt: str, tag: str, count: int, media: str) -> None:
     if prompt.count(tag) != count:
-        raise ValueError(f"The prompt has {prompt.count(tag)} tags {tag} and {count} {media}. Give one tag for each.")
+        raise InputError(f"The prompt has {prompt.count(tag)} tags {tag} and {count} {media}. Give one tag for each.")
 
 
 def _expanded(prompt: str, tag: str, texts: list[str], media: str) -> str:
@@ -378,7 +379,7 @@ def _expanded(prompt: str, tag: str, texts: list[str], media: str) -> str:
 
 def _require_placeholders(kind: str, found: Tensor, needed: Sequence[int]) -> None:
     if (sizes := found.flatten().tolist()) != [*map(int, needed)]:
-        raise ValueError(
+        raise InputError(
             f"The ids hold {sizes} {kind} fillers between markers, and the media need {[*needed]}. Expand the tags "
             "with the same settings, do not truncate, and check that each marker and the filler is a special token."
         )

@@ -11,10 +11,11 @@ from transformers import BaseImageProcessor, BatchFeature, PreTrainedTokenizerBa
 from transformers.models.siglip2.image_processing_pil_siglip2 import get_image_size_for_max_num_patches
 from transformers.processing_utils import MultiModalData
 
+from ..utils.checks import InputError
 from .call_arguments import Images, Lengths, checked_side, flattened, image_list, media_by_sample, read_images
 from .control_tokens import require_plain_messages
-from .flat_code import ShippedProcessor
 from .media.image_reading import ImageSource
+from .shipped_processor import ShippedProcessor
 
 IMAGE_KEYS = ("pixel_values", "spatial_shapes", "pixel_attention_mask")
 PER_TOKEN = {"input_ids": np.int64, "attention_mask": np.bool_, "prompt_mask": np.bool_, "offset_mapping": np.int64}
@@ -46,7 +47,7 @@ class SmallVLMProcessor(ShippedProcessor):
     ) -> None:
         super().__init__(tokenizer, image_processor, chat_template=chat_template)
         if not hasattr(image_processor, "max_num_patches"):
-            raise ValueError(f"SmallVLM needs a Siglip2ImageProcessorPil; got a {type(image_processor).__name__}.")
+            raise InputError(f"SmallVLM needs a Siglip2ImageProcessorPil; got a {type(image_processor).__name__}.")
         tokenizer.add_special_tokens({"extra_special_tokens": [self.image_token]}, replace_extra_special_tokens=False)
         self.image_token_id = self.tokenizer.convert_tokens_to_ids(self.image_token)
         self.pad_token_id = tokenizer.pad_token_id
@@ -78,7 +79,7 @@ class SmallVLMProcessor(ShippedProcessor):
         lengths = Lengths.pop_from(options, self.tokenizer.padding_side)
         allow_urls, kind = options.pop("allow_urls", False), options.pop("return_tensors", None) or "pt"
         if kind not in ("pt", "np"):
-            raise ValueError(f"return_tensors must be 'pt' or 'np'; got {kind!r}.")
+            raise InputError(f"return_tensors must be 'pt' or 'np'; got {kind!r}.")
         known = self.image_processor.valid_kwargs.__annotations__
         image_options = {name: options.pop(name) for name in [*options] if name in known}
         rows = token_rows(self._tokenized(inputs, text, options))
@@ -95,12 +96,12 @@ class SmallVLMProcessor(ShippedProcessor):
     def _tokenized(self, inputs: Any, text: object, options: dict[str, object]) -> Tokenized:
         if _is_text(inputs):
             if text is not None:
-                raise ValueError("Text came both as the first argument and as text=. Leave one out.")
+                raise InputError("Text came both as the first argument and as text=. Leave one out.")
             inputs, text = None, inputs
         if inputs is not None and (not isinstance(inputs, Mapping) or "input_ids" in inputs or text is None):
             return inputs if isinstance(inputs, list | tuple) else [inputs]
         if not _is_text(text):
-            raise ValueError(f"Give text=, a string or a list of strings, or tokenized inputs; got {text!r:.80}.")
+            raise InputError(f"Give text=, a string or a list of strings, or tokenized inputs; got {text!r:.80}.")
         texts = text if isinstance(text, str) else [*text]
         return {**(inputs or {}), **self.tokenizer(texts, padding=False, truncation=False, **options)}
 
@@ -110,7 +111,7 @@ class SmallVLMProcessor(ShippedProcessor):
             if len(rows) > 1 or lengths.padding in ("longest", "max_length"):
                 self._unpad(row)
             if not row["input_ids"]:
-                raise ValueError(f"Sample {number} has no tokens. Give it text or an image token.")
+                raise InputError(f"Sample {number} has no tokens. Give it text or an image token.")
             if lengths.truncation:
                 self.truncate(row, lengths.max_length, sample=number)
             self.check(row, sample=number)
@@ -150,7 +151,7 @@ class SmallVLMProcessor(ShippedProcessor):
     ) -> tuple[Tensor, ...]:
         dtypes = (str(getattr(source, "dtype", "")) for group in groups for source in group)
         if options.get("do_rescale") is False and any("float" in dtype for dtype in dtypes):
-            raise ValueError("Arrays from 0 to 1 are recognised as such. Leave out do_rescale=False.")
+            raise InputError("Arrays from 0 to 1 are recognised as such. Leave out do_rescale=False.")
         if images := read_images(groups, allow_urls):
             outputs = self.image_processor(images, return_tensors="pt", **options)
             return tuple(outputs[key] for key in IMAGE_KEYS)
@@ -197,7 +198,7 @@ class SmallVLMProcessor(ShippedProcessor):
         """Keep the first `max_length` tokens, unless that cuts an image. Errors name the sample by `sample`."""
         ids = inputs["input_ids"]
         if cut := ids[max_length:].count(self.image_token_id):
-            raise ValueError(
+            raise InputError(
                 f"Sample {sample} has {len(ids)} tokens, and truncating to {max_length} would cut {cut} image tokens. "
                 f"Raise max_length to {len(ids) - ids[::-1].index(self.image_token_id)} or more, "
                 "or lower max_num_patches."
@@ -211,7 +212,7 @@ class SmallVLMProcessor(ShippedProcessor):
         if (missing := max_length - len(inputs["input_ids"])) <= 0:
             return inputs
         if self._pad_id() is None:
-            raise ValueError("The tokenizer has no pad token. Set one: tokenizer.pad_token = tokenizer.eos_token.")
+            raise InputError("The tokenizer has no pad token. Set one: tokenizer.pad_token = tokenizer.eos_token.")
         on_left = checked_side(padding_side or self.tokenizer.padding_side) == "left"
         for key in inputs.keys() & PER_TOKEN:
             filler = [{"input_ids": self._pad_id(), "offset_mapping": (0, 0)}.get(key, 0)] * missing
@@ -225,11 +226,11 @@ class SmallVLMProcessor(ShippedProcessor):
         return inputs
 
     def check(self, inputs: Sample, *, sample: int = 0) -> None:
-        """Raise `ValueError` unless there is an image token for each patch."""
+        """Raise `InputError` unless there is an image token for each patch."""
         ids = inputs["input_ids"]
         tokens = (ids if isinstance(ids, list) else ids.flatten().tolist()).count(self.image_token_id)
         if tokens != (patches := sum(self.get_image_token_length(inputs))):
-            raise ValueError(
+            raise InputError(
                 f"Sample {sample} has {tokens} image tokens, and its images have {patches} patches. "
                 "Expand the tokens once, with process_inputs, and do not cut them."
             )
@@ -244,25 +245,25 @@ def token_rows(inputs: Tokenized) -> list[Sample]:
     """A dict of new, flat lists for each sample. `inputs` holds one sample or a batch, or is a list of such."""
     rows = [row for part in ([inputs] if isinstance(inputs, Mapping) else inputs) for row in _rows_of(part)]
     if not rows:
-        raise ValueError("The batch is empty. Give at least one sample.")
+        raise InputError("The batch is empty. Give at least one sample.")
     for number, row in enumerate(rows):
         row.setdefault("attention_mask", [1] * len(row["input_ids"]))
         sizes = {key: len(values) for key, values in row.items()}
         if len(set(sizes.values())) > 1:
-            raise ValueError(f"Sample {number} has ids and masks of unequal lengths: {sizes}. Make them together.")
+            raise InputError(f"Sample {number} has ids and masks of unequal lengths: {sizes}. Make them together.")
         if (answers := row.pop("assistant_masks", None)) is not None:
             row["prompt_mask"] = [not answer for answer in answers]
         if "prompt_mask" in row and not all(row["attention_mask"]):
             row["prompt_mask"] = [*map(min, row["prompt_mask"], row["attention_mask"])]
         if row.keys() != rows[0].keys():
-            raise ValueError(f"Sample {number} has {[*row]}, and sample 0 has {[*rows[0]]}. Give all the same masks.")
+            raise InputError(f"Sample {number} has {[*row]}, and sample 0 has {[*rows[0]]}. Give all the same masks.")
     return rows
 
 
 def _rows_of(inputs: Mapping[str, object]) -> list[Sample]:
     if not isinstance(inputs, Mapping) or inputs.get("input_ids") is None:
         found = f"the keys {[*inputs]}" if isinstance(inputs, Mapping) else f"a {type(inputs).__name__}"
-        raise ValueError(
+        raise InputError(
             f"A tokenized sample is a dict with input_ids; got {found}. Pass text as text=, images as images=, "
             "and a conversation to apply_chat_template."
         )
@@ -271,7 +272,7 @@ def _rows_of(inputs: Mapping[str, object]) -> list[Sample]:
         return [columns]
     sizes = {key: len(rows) if rows and isinstance(rows[0], list) else 0 for key, rows in columns.items()}
     if len(set(sizes.values())) > 1:
-        raise ValueError(f"The batch has unequal numbers of rows: {sizes}. Make its ids and masks together.")
+        raise InputError(f"The batch has unequal numbers of rows: {sizes}. Make its ids and masks together.")
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 

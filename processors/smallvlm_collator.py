@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..utils.checks import InputError
 from .call_arguments import Lengths, image_list
 from .processing_smallvlm import IMAGE_KEYS, SmallVLMProcessor, token_rows
 
@@ -47,7 +48,7 @@ class SmallVLMCollator:
     def _from_processed(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
         rows = token_rows(samples)
         if len(rows) != len(samples):
-            raise ValueError(f"The {len(samples)} samples hold {len(rows)} rows. Process each sample on its own.")
+            raise InputError(f"The {len(samples)} samples hold {len(rows)} rows. Process each sample on its own.")
         for row, sample in zip(rows, samples, strict=True):
             row["spatial_shapes"] = sample["spatial_shapes"]
         batch = self.processor.join(rows, Lengths.pop_from(dict(self.options), "right"))
@@ -58,7 +59,7 @@ class SmallVLMCollator:
 
     def _labelled(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         if "prompt_mask" not in batch:
-            raise ValueError("The samples do not mark their answers. Add assistant_masks or prompt_mask to each.")
+            raise InputError("The samples do not mark their answers. Add assistant_masks or prompt_mask to each.")
         prompt = batch["prompt_mask"] | (batch["input_ids"] == self.processor.image_token_id)  # images get no labels
         answers = batch["attention_mask"] & ~prompt
         if unanswered := (~answers.any(1)).nonzero()[:, 0].tolist():
@@ -67,19 +68,19 @@ class SmallVLMCollator:
                 "assistant's turn, that the chat template puts it in a generation block, and that max_length spares it."
             )
             if len(unanswered) == len(answers):
-                raise ValueError(message)
+                raise InputError(message)
             warnings.warn(message, stacklevel=3)
         return batch | {"prompt_mask": prompt, "labels": batch["input_ids"].masked_fill(~answers, -100)}
 
 
 def _common_form(samples: Sequence[Mapping[str, object]]) -> str:
     if not samples:
-        raise ValueError("The batch is empty. Give at least one sample.")
+        raise InputError("The batch is empty. Give at least one sample.")
     keys = ("pixel_values", "input_ids", "messages")
     forms = [next((key for key in keys if sample.get(key) is not None), "") for sample in samples]
     for number, form in enumerate(forms):
         if not form or form != forms[0]:
-            raise ValueError(
+            raise InputError(
                 f"Sample {number} has the keys {[*samples[number]]}. Give all samples messages, or all input_ids. "
                 "With Trainer, set remove_unused_columns=False."
             )

@@ -19,6 +19,8 @@ from transformers.utils import is_torch_greater_or_equal
 from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata, convert_to_rgb, load_video
 
+from ..utils.checks import InputError
+
 NEEDS_TORCHVISION = "A video processor {} only with torchvision. Change that setting, or run: pip install torchvision"
 MODES = {
     PILImageResampling.NEAREST: "nearest-exact",
@@ -33,7 +35,7 @@ class TorchVideoBackend(BaseVideoProcessor):
 
     def resize(self, image: Tensor, size: SizeDict, resample: int | None = None, **kwargs: object) -> Tensor:  # type: ignore[override]
         if not (size.height and size.width):
-            raise ValueError(NEEDS_TORCHVISION.format(f"takes a size of {dict(size)}"))
+            raise InputError(NEEDS_TORCHVISION.format(f"takes a size of {dict(size)}"))
         if image.shape[-2:] == (size.height, size.width):
             return image
         mode, frames = _mode(resample, image.device), image.flatten(0, -4)
@@ -49,7 +51,7 @@ class TorchVideoBackend(BaseVideoProcessor):
         return (image - shift).div_(scale)
 
     def center_crop(self, *args: object, **kwargs: object) -> NoReturn:
-        raise ValueError(NEEDS_TORCHVISION.format("follows do_center_crop"))
+        raise InputError(NEEDS_TORCHVISION.format("follows do_center_crop"))
 
     def convert_to_rgb(self, video: Tensor) -> Tensor:  # type: ignore[override]
         in_colour = video.expand(-1, 3, -1, -1) if video.shape[1] == 1 else video
@@ -66,7 +68,7 @@ def _mode(resample: int | None, device: torch.device) -> str:
     """As in the stock processors, bicubic stands in where torch has no Lanczos filter."""
     method = PILImageResampling.BILINEAR if resample is None else PILImageResampling(resample)
     if method not in MODES:
-        raise ValueError(f"Video cannot be resampled by {method.name}. Use {', '.join(one.name for one in MODES)}.")
+        raise InputError(f"Video cannot be resampled by {method.name}. Use {', '.join(one.name for one in MODES)}.")
     has_lanczos = device.type == "cpu" and is_torch_greater_or_equal("2.12", accept_dev=True)
     return "bicubic" if method == PILImageResampling.LANCZOS and not has_lanczos else MODES[method]
 
@@ -113,7 +115,7 @@ class Qwen2VLVideoProcessor(Qwen3VLVideoProcessor):
     ) -> Tensor:
         least, most = size.shortest_edge, size.longest_edge
         if not (least and most):
-            raise ValueError(f"size needs shortest_edge and longest_edge, a frame's least and most pixels; got {size}.")
+            raise InputError(f"size needs shortest_edge and longest_edge, a frame's least and most pixels; got {size}.")
         if cap_pixels_per_frame:
             in_all = int(0.9 * (max_video_tokens or self.max_video_tokens) * factor**2)
             most = max(min(most, in_all * temporal_factor // videos.shape[1]), int(1.05 * least))
@@ -156,11 +158,11 @@ def _frame_count(metadata: VideoMetadata, num_frames: int | None, fps: float | N
     if fps is None:
         return metadata.total_num_frames if num_frames is None else num_frames
     if num_frames is not None or metadata.fps is None:
-        raise ValueError("To sample by fps, give the video's own rate in video_metadata, and leave out num_frames.")
+        raise InputError("To sample by fps, give the video's own rate in video_metadata, and leave out num_frames.")
     return metadata.total_num_frames / metadata.fps * fps
 
 
 def _evenly(total: int, count: float, first: float = 0) -> np.ndarray:
     if not 0 < count <= total:
-        raise ValueError(f"{int(count)} frames cannot be taken from a video of {total}. Change num_frames or fps.")
+        raise InputError(f"{int(count)} frames cannot be taken from a video of {total}. Change num_frames or fps.")
     return torch.arange(first, total, total / count).int().numpy()

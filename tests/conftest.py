@@ -6,8 +6,8 @@ import torch
 from hypothesis import settings
 
 import leanvlm
-from leanvlm.hardware import CPU_BFLOAT16
 from leanvlm.models.families import FAMILIES
+from leanvlm.runtime.hardware import CPU_BFLOAT16
 from tests.grids import GRIDS, covering
 from tests.plain_megrezo import original_weights, save_original
 from tests.simulated_devices import FIRST, SECOND, simulation
@@ -71,14 +71,14 @@ def converted_megrez(original_megrez, tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _float32_on_every_cpu():
     """So that no test depends on the machine's default dtype."""
-    with mock.patch("leanvlm.hardware.CPU_BFLOAT16", ()):
+    with mock.patch("leanvlm.runtime.hardware.CPU_BFLOAT16", ()):
         yield
 
 
 @pytest.fixture
 def choosing_dtypes(monkeypatch):
     """For a test of that default itself."""
-    monkeypatch.setattr("leanvlm.hardware.CPU_BFLOAT16", CPU_BFLOAT16)
+    monkeypatch.setattr("leanvlm.runtime.hardware.CPU_BFLOAT16", CPU_BFLOAT16)
 
 
 @pytest.fixture

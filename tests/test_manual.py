@@ -1,6 +1,6 @@
 """The manual's examples run as they are written. Folders named like the Hub's models hold toy ones.
 
-The pages on batches, prompt arrays and serving have tests of their own.
+The examples of batches, chat, prompt arrays and serving have tests of their own.
 """
 
 import re
@@ -12,6 +12,7 @@ import torch
 
 import leanvlm
 from leanvlm.cli.main import build_parser, main
+from leanvlm.models.families import FAMILIES
 from tests.conversions.test_assembly import save_llama, save_tower
 from tests.qwen_toys import page, save_published
 from tests.sounds import babble, wav
@@ -19,24 +20,30 @@ from tests.toolkit.requesting import save_speller
 from tests.toys import Idefics3Toy
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])}
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 pytestmark = pytest.mark.usefixtures("generic_cpu_kernel")
 
 
-def blocks(name, language):
-    return "".join(re.findall(rf"```{language}\n(.*?)```", PAGES[name].read_text(), re.DOTALL))
+def blocks(name, language, *sections):
+    """Those of the page, or of these of its sections."""
+    text = PAGES[name].read_text()
+    text = (
+        "".join(re.search(rf"^## {one}\n.*?(?=^## |\Z)", text, re.DOTALL | re.MULTILINE)[0] for one in sections) or text
+    )
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-def commands(name):
-    lines = [shlex.split(line, comments=True) for line in blocks(name, "sh").replace("\\\n", " ").splitlines()]
+def commands(name, *sections):
+    text = "".join(blocks(name, "sh", *sections))
+    lines = [shlex.split(line, comments=True) for line in text.replace("\\\n", " ").splitlines()]
     return [words[1:] for words in lines if words[:1] == ["leanvlm"]]
 
 
-def run(name):
+def run(name, *sections):
     names = {"__name__": __name__}
-    exec(blocks(name, "python"), names)
+    exec("".join(blocks(name, "python", *sections)), names)
     return names
 
 
@@ -66,8 +73,22 @@ def test_links_lead_somewhere_and_commands_parse(name):
 
 
 def test_every_page_with_python_is_run():
-    here = {f"{name.removeprefix('test_')}.md".replace("readme", "README") for name in globals()}
-    assert {name for name in PAGES if blocks(name, "python")} - here == {"batches.md", "prompt-arrays.md", "serving.md"}
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
+    assert [name for name in PAGES if blocks(name, "python") and f'{name}"' not in tests] == []
+
+
+def test_every_class_that_the_manual_names_exists():
+    names = re.findall(r"`(\w+)`", PAGES["models.md"].read_text().partition("## Classes")[2].partition("\n## ")[0])
+    classes = {kind.__name__ for family in FAMILIES for kind in (family.model, family.backbone, family.config)}
+    assert classes < {*names} <= {"leanvlm", *leanvlm.__all__}
+
+
+def test_quick_start(smolvlm):
+    Path("scans").mkdir()
+    page(64, 48).save("scans/1.png")
+    for words in commands("quick-start.md"):
+        assert main(words + ["--max-new-tokens", "2"] * (words[0] != "convert")) == 0, words
+    assert run("quick-start.md")["engine"].pruning.method == "auto"
 
 
 def test_readme(smolvlm, capfd):
@@ -79,21 +100,22 @@ def test_readme(smolvlm, capfd):
 
 def test_engine(capfd):
     save_speller(Path(SMOLVLM))
-    names = run("engine.md")
+    names = run("python.md", "The engine")
     assert f'\n{names["reply"].text}{{"animal": "' in capfd.readouterr().out
     assert [len(reply.report.visual) > 0 for reply in names["replies"]] == [True, False]
 
 
 def test_usage(smolvlm):
-    assert len(run("usage.md")["output"].pruning[0].visual)
+    names = run("python.md", "The model")
+    assert len(names["output"].pruning[0].visual) == len(names["prompt"].report.visual) > 0
 
 
 def test_tower(smolvlm):
-    assert run("tower.md")["model"].config.pruning["tower"]
+    assert run("methods.md")["model"].config.pruning["tower"]
 
 
 def test_architecture(smolvlm):
-    names, toy = run("architecture.md"), Idefics3Toy()
+    names, toy = run("CONTRIBUTING.md"), Idefics3Toy()
     assert len(names["encoded"].boxes) == len(names["encoded"].features)
     inputs = toy.inputs(toy.prompt())
     (report,) = (
@@ -104,19 +126,26 @@ def test_architecture(smolvlm):
 
 
 def test_devices(smolvlm):
-    layers = run("devices.md")["model"].get_decoder().layers
+    layers = run("deploying.md", "One model on several devices")["model"].get_decoder().layers
     assert [layer.mlp.up_proj.weight.is_meta for layer in layers] == [False] * 3 + [True] * 5
 
 
 def test_quantization(smolvlm):
     pytest.importorskip("bitsandbytes")
-    assert run("quantization.md")["model"].is_loaded_in_4bit
-    assert [main([*words, "--max-new-tokens", "2"]) for words in commands("quantization.md")] == [0, 0]
+    assert run("deploying.md", "Quantized weights")["model"].is_loaded_in_4bit
+    assert [main([*words, "--max-new-tokens", "2"]) for words in commands("deploying.md", "Quantized weights")] == [
+        0,
+        0,
+    ]
 
 
 @torch.enable_grad()
 def test_ecosystem(smolvlm):
-    learnt = [weight for name, weight in run("ecosystem.md")["model"].named_parameters() if "lora_B" in name]
+    learnt = [
+        weight
+        for name, weight in run("python.md", "With transformers' other tools")["model"].named_parameters()
+        if "lora_B" in name
+    ]
     assert learnt and all(weight.any() for weight in learnt)
 
 
@@ -129,8 +158,8 @@ def test_the_commands_on_images(smolvlm):
     line = '{"image": "%s", "question": "w20"}\n'
     for name in ("questions", "receipts", "charts"):
         Path(f"{name}.jsonl").write_text("".join(line % image for image in ("photo.jpg", "chart.png", "receipt.jpg")))
-    listed = [words for name in ("commands.md", "evaluating.md") for words in commands(name)]
-    chosen = [words for words in listed if not {"--model", "bench"} & {*words}] + commands("converting.md")[:1]
+    listed = commands("commands.md", "ask", "show") + commands("evaluating.md")
+    chosen = [words for words in listed if not {"--model", "bench"} & {*words}] + commands("deploying.md")[:1]
     assert {words[0] for words in chosen} == {"ask", "show", "eval", "tune", "convert"}
     for words in chosen:
         assert main(words + ["--max-new-tokens", "2"] * (words[0] != "convert")) == 0, words

@@ -2,7 +2,7 @@ import tomllib
 from pathlib import Path
 
 import leanvlm
-from leanvlm.processors.version_check import OLDEST, SUPPORTED
+from leanvlm.utils.version_check import OLDEST, SUPPORTED
 from tests.remote import run_without_leanvlm
 from tests.toys import SmallVLMToy
 

@@ -1,23 +1,19 @@
-"""What release ad61d2e stored, and what its programs call. tests/released/ was written by it, and stays as it is.
+"""What users have stored. tests/released/ was written by ad61d2e, and its subfolder a925db8/ by that.
 
 The two repositories there lack their shipped code, which `leanvlm.load` never runs.
 """
 
 import json
 import shutil
-from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 
 import pytest
-import torch
+from transformers import AutoConfig
 
-import leanvlm
 from leanvlm.cli.main import main
-from leanvlm.models.pruning.schedule import Scheduled
-from leanvlm.models.vision.image_output import LeanImageOutput
+from leanvlm.utils.migrations import as_hashed
 from tests.toolkit.requesting import read_lines
-from tests.toys import Idefics3Toy, LlavaToy, assert_close, tokenizer
+from tests.toys import Idefics3Toy, assert_close
 
 
 @pytest.fixture
@@ -31,12 +27,13 @@ def run(tmp_path, monkeypatch, capfd):
     return command
 
 
-def expected(name):
-    return json.loads(Path("expected.json").read_text())[name]
+def expected(name, folder="."):
+    return json.loads(Path(folder, "expected.json").read_text())[name]
 
 
 def test_a_repository_gives_the_same_answer(run):
     result = run("ask", "pages/2.png", "w20 w21", "--model", "model", "--max-new-tokens", "4")
+    result["pruning"] = as_hashed(result["pruning"])
     assert {name: result[name] for name in expected("ask")} == expected("ask")
 
 
@@ -55,54 +52,63 @@ def test_an_index_is_up_to_date_and_finds_the_same(run):
         assert hit["score"] == pytest.approx(stored["score"], abs=0.01)  # of a query that is rounded to int8
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        "answering.answerer.Sources",
-        "answering.chat.Chat",
-        "evaluation.examiner.Examiner",
-        "evaluation.journal.Journal",
-        "evaluation.timing.Contender",
-        "models.pruning.rows.Pool",
-        "models.pruning.tower_settings.TowerSettings",
-        "processes.Team",
-        "processors.input_limits.Limits",
-        "retrieval.page_files.open_pages",
-    ],
-)
-def test_import_paths(path):
-    module, _, name = path.rpartition(".")
-    assert callable(getattr(import_module(f"leanvlm.{module}"), name))
-
-
-def test_earlier_names_of_attributes_and_keywords():
-    assert (leanvlm.MegrezOConfig.hears, leanvlm.LeanQwen3VLConfig.watches, leanvlm.FastV().needs_cues) == (1, 1, 0)
-    output = LeanImageOutput(pooler_output=[torch.ones(1, 2)], cues=[torch.zeros(1, 3)])
-    assert output.cues is output.attention_stats is output["attention_stats"]
-    toy = LlavaToy()
-    chat = leanvlm.Chat(
-        toy.lean(),
-        answerer := leanvlm.Answerer(toy.lean().config, toy.processor(tokenizer()), 3),
-        answerer.read(leanvlm.Sources()),
+def test_a_config_of_a925db8_gives_the_same_answer(run):
+    shutil.copy("a925db8/config.json", "model")
+    result, stored = (
+        run("ask", "pages/2.png", "w20 w21", "--model", "model", "--max-new-tokens", "4"),
+        expected("ask", "a925db8"),
     )
-    text, new_tokens, report = chat.ask("w20")
-    assert (len(text.split()), new_tokens, report.keep) == (3, 3, 1)
+    assert ({name: result[name] for name in stored}, result["pruning"]["as_published"]) == (stored, False)
+    AutoConfig.from_pretrained("model").save_pretrained("again")
+    saved = json.loads(Path("again/config.json").read_text())
+    assert (saved["leanvlm_format"], saved["pruning"]) == (2, result["pruning"])
 
 
-def test_a_method_that_asks_for_cues():
-    @dataclass(frozen=True, kw_only=True)
-    class MostAttended(Scheduled):
-        method, ratio, needs_cues = "attended", 0.5, True
+def test_answers_of_a925db8_are_upgraded_and_its_settings_file_gives_them_again(run):
+    stored = [line["answer"] for line in read_lines("a925db8/answers.jsonl")]
+    flags = "--batch", "a925db8/requests.jsonl", "--model", "model", "--pruning", "a925db8/pruning.json"
+    assert run("ask", *flags, "--max-new-tokens", "4", "--out", "a925db8/answers.jsonl")["earlier"] == 5
+    run("ask", *flags, "--max-new-tokens", "4", "--out", "again.jsonl")
+    assert read_lines("a925db8/answers.jsonl") == read_lines("again.jsonl")
+    assert [line["answer"] for line in read_lines("again.jsonl")] == stored
 
-        def scores(self, step, view):
-            return view.cues[:, 0]
 
-    toy = LlavaToy(tower_spread=0.5)
-    inputs = toy.inputs(toy.prompt())
-    (report,) = toy.lean()(**inputs, pruning=MostAttended(), output_pruning=True).pruning
-    seen = toy.stock("eager").model.vision_tower(inputs["pixel_values"], output_attentions=True)
-    best = seen.attentions[-2][0, :, 0, 1:].mean(0).topk(18).indices
-    assert torch.equal(report.stages[0].kept, report.visual[best].sort().values)
+def test_a_table_of_a925db8_resumes(run):
+    table, questions = Path("a925db8/table.csv"), ("--question", "w20", "--question", "w21 w22")
+    stored, flags = table.read_bytes(), ("--model", "model", "--method", "pyramiddrop", "--max-new-tokens", "4")
+    assert (run("ask", "pages", *questions, *flags, "--out", str(table))["earlier"], table.read_bytes()) == (4, stored)
+
+
+def test_an_index_of_a925db8_is_up_to_date_and_finds_the_same(run):
+    assert run("index", "pages", "--out", "a925db8/index", "--method", "visionzip")["unchanged"] == 2
+    for hit, stored in zip(run("search", "a925db8/index", "a b")["hits"], expected("search", "a925db8"), strict=True):
+        assert (hit["band"], hit["score"]) == (stored["band"], pytest.approx(stored["score"], abs=0.01))
+
+
+@pytest.mark.parametrize("release", [".", "a925db8"])
+def test_a_bench_journal_resumes_on_its_own_machine(run, release):
+    flags = (
+        "bench",
+        "--model",
+        "model",
+        "--question",
+        "w20",
+        "--rounds",
+        "1",
+        "--new-tokens",
+        "1",
+        "--method",
+        "visionzip",
+    )
+    here, journal = run(*flags), Path(release, "bench.json")
+    stored = json.loads(journal.read_text())
+    stored["setup"] |= {name: here[name] for name in ("hardware", "versions")}
+    journal.write_text(json.dumps(stored))
+    seconds = run(*flags, "--journal", str(journal))["results"][1]["seconds"]["tower"]["median"]
+    assert (seconds, json.loads(journal.read_text())["format"]) == (
+        stored["results"]["round 1"]["visionzip"]["tower"],
+        2,
+    )
 
 
 def test_encode_images():

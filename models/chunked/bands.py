@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from torch.nn.utils.rnn import pad_sequence
 
+from ...utils.checks import InputError
 from ..batching import own_precision
 from ..pruning.merging import cluster_means
 from ..pruning.scoring import RowView
@@ -101,7 +102,7 @@ def score_pages(queries: Vectors, pages: Vectors, chunk_mask: Tensor | np.ndarra
     """
     (asked, _), (bands, real) = _padded(queries), _padded(pages)
     if asked.shape[-1] != bands.shape[-1]:
-        raise ValueError(f"The queries have {asked.shape[-1]} values and the pages {bands.shape[-1]}. Use one model.")
+        raise InputError(f"The queries have {asked.shape[-1]} values and the pages {bands.shape[-1]}. Use one model.")
     if chunk_mask is not None:
         real = real & torch.as_tensor(chunk_mask, dtype=torch.bool, device=real.device)
     cosines = torch.einsum("qvs,pbs->qvpb", asked.to(bands.device), bands)  # a query's padding adds 0 to the sum
@@ -110,6 +111,6 @@ def score_pages(queries: Vectors, pages: Vectors, chunk_mask: Tensor | np.ndarra
 
 def _padded(items: Vectors) -> tuple[Tensor, Tensor]:
     if not len(items):
-        raise ValueError("There is nothing to score. Give at least one query and one page.")
+        raise InputError("There is nothing to score. Give at least one query and one page.")
     rows = [normalize(torch.atleast_2d(torch.as_tensor(item)).float(), dim=-1) for item in items]
     return pad_sequence(rows, True), pad_sequence([row.new_ones(len(row), dtype=torch.bool) for row in rows], True)

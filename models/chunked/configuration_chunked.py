@@ -6,6 +6,7 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
+from ...utils.checks import InputError
 from ..common.configuration_pruned import PrunedConfigMixin
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.settings import PruningSettings
@@ -43,7 +44,7 @@ class ChunkedImageConfig(PrunedConfigMixin, PreTrainedConfig):
 
     def check_language_model(self) -> None:
         if self.backbone_type not in BACKBONES or self.vision_config.model_type != f"{self.backbone_type}_vision":
-            raise ValueError(
+            raise InputError(
                 f"The language model and the tower must both be of one of {', '.join(BACKBONES)}; "
                 f"got {self.text_config.model_type!r} and {self.vision_config.model_type!r}."
             )
@@ -64,17 +65,17 @@ class ChunkedImageConfig(PrunedConfigMixin, PreTrainedConfig):
         settings = read_settings(pruning)
         settings = settings.with_flags_filled(refused=settings.published_flags)
         if getattr(settings, "as_published", False):
-            raise ValueError("On pages, VisionZip chooses band by band and merges by means. Leave out as_published.")
+            raise InputError("On pages, VisionZip chooses band by band and merges by means. Leave out as_published.")
         if settings.method == "auto":
             names = "keep", "tower", "renumber_positions", "audio_keep", "skip_blank"
             if getattr(settings, "retained_tokens", None) or getattr(settings, "pruning_loc", None):
-                raise ValueError("For pages, method 'auto' has no stages. Give its budget as keep.")
+                raise InputError("For pages, method 'auto' has no stages. Give its budget as keep.")
             return ChunkedImageConfig.read_pruning({name: getattr(settings, name) for name in names})
         if settings.method not in WITHOUT_QUESTION:
-            raise ValueError(
+            raise InputError(
                 f"Method {settings.method!r} does not work on pages, which are indexed before any question is known. "
                 f"Use one of: auto, {', '.join(WITHOUT_QUESTION)}."
             )
         if settings.renumber_positions or settings.audio_keep is not None:
-            raise ValueError("A page's tokens keep their positions and hold no audio. Leave out those settings.")
+            raise InputError("A page's tokens keep their positions and hold no audio. Leave out those settings.")
         return settings.for_family(FamilyTraits("chunked_image", False, PIXELPRUNE_FIELDS))

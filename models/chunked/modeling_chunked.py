@@ -12,10 +12,9 @@ from transformers import AutoConfig, AutoModel, BatchFeature, PreTrainedModel
 from transformers.utils import ModelOutput, can_return_tuple
 
 from ...processors.call_arguments import image_list
-from ...processors.checks import positive
 from ...processors.media.image_reading import ImageSource
 from ...processors.processing_chunked import ChunkedImageProcessor
-from ..aliases import renamed_keywords
+from ...utils.checks import InputError, positive
 from ..batching import beside_position_embeddings, own_precision
 from ..common.own_processor import OwnProcessorMixin
 from ..pruning.methods import Pruning
@@ -67,7 +66,6 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
         self.contextual_projection = nn.Linear(width, config.embedding_dim or width, bias=False)
         self.post_init()
 
-    @renamed_keywords(with_cues="output_attention_stats")
     def get_image_features(
         self, pixel_values: Tensor, image_grid_thw: Tensor, output_attention_stats: bool = False
     ) -> LeanImageOutput:
@@ -132,7 +130,7 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
                 encoder = EncoderSettings(settings.tower, attention_stats=with_stats)
                 images = self._with_pixelprune(pixel_values, image_grid_thw, visual, spans, encoder)
             else:
-                raise ValueError(
+                raise InputError(
                     "PixelPrune acts before the vision encoder, so it cannot use image_outputs. Leave them out."
                 )
             features = features_for_tokens(visual, images.pooler_output).to(states)
@@ -226,18 +224,18 @@ class ChunkedImageModel(OwnProcessorMixin, PreTrainedModel):
         self, items: Sequence[object], prepare: Callable[..., Mapping], batch_size: int, normalized: bool, int8: bool
     ) -> list[np.ndarray]:
         if not items:
-            raise ValueError("There is nothing to encode. Give at least one image or text.")
+            raise InputError("There is nothing to encode. Give at least one image or text.")
         arrays, size = [], positive("batch_size", batch_size, 1)
         for start in range(0, len(items), size):
             try:
                 inputs = prepare(items[start : start + size])
-            except ValueError as error:
-                raise ValueError(
+            except InputError as error:
+                raise InputError(
                     f"In the batch that starts at item {start}: {error}" if start else str(error)
                 ) from error
             outputs = self(**self.on_device(inputs))
             if not outputs.embeddings.isfinite().all():
-                raise ValueError(f"The model's output is not finite in {self.dtype}. Load it in float32 or bfloat16.")
+                raise InputError(f"The model's output is not finite in {self.dtype}. Load it in float32 or bfloat16.")
             vectors = to_int8(outputs.embeddings) if int8 else outputs.embeddings
             vectors = normalize(vectors.float(), dim=-1) if normalized else vectors
             arrays += [own[real].cpu().numpy() for own, real in zip(vectors, outputs.chunk_mask, strict=True)]
@@ -250,12 +248,12 @@ def _by_page(pixel_values: Tensor, grids: Tensor) -> tuple[Tensor, ...]:
 
 def _checked(positions: Tensor | None, spans: Tensor | None, grids: Tensor | None, rows: int) -> tuple[Tensor, ...]:
     if positions is None or spans is None or grids is None or len(grids) != rows or positions.shape[:2] != (3, rows):
-        raise ValueError(
+        raise InputError(
             "Pages need position_ids, chunk_token_spans and image_grid_thw, with one page in each row. "
             "Pass the processor's whole output."
         )
     if positions.dtype in (torch.float16, torch.bfloat16):
-        raise ValueError(f"position_ids are {positions.dtype}, which loses their halves. Use the batch's own .to().")
+        raise InputError(f"position_ids are {positions.dtype}, which loses their halves. Use the batch's own .to().")
     return positions, spans, grids
 
 

@@ -6,14 +6,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from ...processors.checks import require_format
-from ...processors.flat_code import ShipsCode
-from ..aliases import Alias, HasAliases
+from ...utils.checks import InputError
+from ...utils.flat_code import ShipsCode
+from ...utils.migrations import FORMATS, upgraded
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.settings import Fields, PruningSettings, ResolvedPruning
 from ..vision.tower_settings import QWEN_FIELDS, TILE_FIELDS, FamilyTraits
 
-FORMAT_VERSION = 1
 NOT_LOGITS = ["cache", "past_key_values", "image_outputs", "video_outputs", "audio_outputs", "pruning"]
 
 
@@ -36,10 +35,10 @@ else:
 @dataclass(init=False, repr=False, eq=False, kw_only=True)
 class PruningFields:
     pruning: Pruning | None = None  # takes settings or a dict of their fields, and holds the dict. None is `auto`
-    leanvlm_format: int = FORMAT_VERSION
+    leanvlm_format: int = FORMATS["config"]
 
 
-class PrunedConfigMixin(PruningFields, HasAliases, ShipsCode, Config):
+class PrunedConfigMixin(PruningFields, ShipsCode, Config):
     """Goes before the stock config among the bases. Its class attributes declare what the family supports."""
 
     stock_model_type: ClassVar[str]
@@ -51,7 +50,6 @@ class PrunedConfigMixin(PruningFields, HasAliases, ShipsCode, Config):
     supports_skip_blank: ClassVar[bool] = False
     supports_token_maps: ClassVar[bool] = True  # whether a token shows one place in its image
     uses_mrope: ClassVar[bool] = False  # whether positions have three axes
-    hears, watches = Alias("supports_audio"), Alias("supports_video")
     language_models: ClassVar[tuple[str, ...]] = ("llama",)  # the `model_type`s that `text_config` may have
     packages: ClassVar[tuple[str, ...]] = ()  # what its shipped code needs beside torch, Pillow and transformers
     keys_to_ignore_at_inference = NOT_LOGITS  # so that `Trainer` gathers the logits alone
@@ -63,12 +61,12 @@ class PrunedConfigMixin(PruningFields, HasAliases, ShipsCode, Config):
 
     def check_language_model(self) -> None:
         if not isinstance(self.text_config, tuple(CONFIG_MAPPING[name] for name in self.language_models)):
-            raise ValueError(
+            raise InputError(
                 f"This {self.stock_model_type} checkpoint has a {self.text_config.model_type!r} language model. "
                 f"Supported language models: {', '.join(self.language_models)}."
             )
         if self.uses_mrope and "sliding_attention" in (getattr(self.text_config, "layer_types", None) or ()):
-            raise ValueError("A Qwen-VL with sliding-window layers is not supported. Set use_sliding_window to false.")
+            raise InputError("A Qwen-VL with sliding-window layers is not supported. Set use_sliding_window to false.")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "pruning":
@@ -97,11 +95,11 @@ class PrunedConfigMixin(PruningFields, HasAliases, ShipsCode, Config):
             return override
         settings = self.read_pruning(self.pruning if override is None else override).for_family(self.traits)
         if settings.skip_blank and not self.supports_skip_blank:
-            raise ValueError("skip_blank is for the retrieval model. Answers suffer from it, so leave it out.")
+            raise InputError("skip_blank is for the retrieval model. Answers suffer from it, so leave it out.")
         if settings.audio_keep is not None and not self.supports_audio:
-            raise ValueError(f"A {self.stock_model_type} model takes no audio. Leave out audio_keep.")
+            raise InputError(f"A {self.stock_model_type} model takes no audio. Leave out audio_keep.")
         if settings.renumber_positions and self.uses_mrope:
-            raise ValueError(
+            raise InputError(
                 "This model places tokens by time, row and column, which renumbering would erase. "
                 "Leave out renumber_positions."
             )
@@ -119,7 +117,7 @@ class PrunedConfigMixin(PruningFields, HasAliases, ShipsCode, Config):
         if config.model_type == cls.model_type:
             return config  # type: ignore[return-value]  # remote code may hold a second copy of the class
         if config.model_type != cls.stock_model_type:
-            raise ValueError(f"This model needs a {cls.stock_model_type!r} config; got a {config.model_type!r} one.")
+            raise InputError(f"This model needs a {cls.stock_model_type!r} config; got a {config.model_type!r} one.")
         return cls.from_dict(config.to_dict(), attn_implementation=config._attn_implementation)
 
     @classmethod
@@ -132,8 +130,7 @@ class PrunedConfigMixin(PruningFields, HasAliases, ShipsCode, Config):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Self:
-        require_format(config_dict.get("leanvlm_format", FORMAT_VERSION), FORMAT_VERSION, "This checkpoint")
-        return super().from_dict(config_dict, **kwargs)
+        return super().from_dict(upgraded("config", config_dict, "This checkpoint", "leanvlm_format"), **kwargs)
 
     @classmethod
     def _family_class(cls) -> type:

@@ -1,6 +1,5 @@
 """What `generate` must know for a pruned model: this call's settings, where the prompt ends, and the report."""
 
-from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -12,15 +11,15 @@ from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedCon
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput, GenerationMode
 from transformers.masking_utils import create_masks_for_generate
 
-from ..llama.pruned_cache import is_pruned
-from ..llama.pruning_decoder import ids_or_embeds
-from ..llama.static_cache import adopt_static, rounded_up, static_layers
+from ...utils.checks import InputError
+from ..decoder.pruned_cache import is_pruned
+from ..decoder.pruning_decoder import ids_or_embeds
+from ..decoder.static_cache import adopt_static, rounded_up, static_layers
 from ..pruning.methods import Pruning
 from ..pruning.report import RowReport
 from ..pruning.settings import ResolvedPruning
 from ..vision.image_output import repeat_rows
 from .modeling_pruned import PIXELS, LeanCausalLMOutput, ModelInputs, PrunedBackbone, has_pixels, within_prompt
-from .ngram_drafts import NgramCandidateGenerator
 
 MASK_MULTIPLE = 4096  # a static cache's 2-D mask is small, so most requests can share one width
 
@@ -46,7 +45,6 @@ class GenerateCall:
     has_images: bool
     wants_report: bool
     report: tuple[RowReport, ...] | None = None
-    draft_ids: Sequence[int] | None = None
 
 
 class PrunedGenerationMixin(GenerationMixin):
@@ -61,7 +59,6 @@ class PrunedGenerationMixin(GenerationMixin):
         *args: object,
         pruning: Pruning | None = None,
         output_pruning: bool = False,
-        draft_ids: Sequence[int] | None = None,
         **kwargs: Any,
     ) -> Any:
         """Generate as usual.
@@ -69,7 +66,6 @@ class PrunedGenerationMixin(GenerationMixin):
         Args:
             pruning: Settings for this call only, in place of the config's.
             output_pruning: Return an output object whose `pruning` holds a `RowReport` for each input row.
-            draft_ids: Decode one row speculatively, from the answer's own n-grams and from these tokens, if any.
         """
         pruning = self.config.resolve_pruning(pruning)
         given = kwargs.get("attention_mask"), kwargs.get("inputs_embeds"), inputs, kwargs.get("input_ids")
@@ -77,11 +73,9 @@ class PrunedGenerationMixin(GenerationMixin):
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         is_stock = not (pruning.settings.prunes or is_pruned(cache) or static_layers(cache))
         has_images = bool(kwargs.get("mm_encoder_outputs")) or any(map(has_pixels, map(kwargs.get, PIXELS.values())))
-        call = GenerateCall(pruning, rows, length, is_stock, has_images, output_pruning, draft_ids=draft_ids)
-        if draft_ids is not None:
-            kwargs["prompt_lookup_num_tokens"] = NgramCandidateGenerator.num_drafting_tokens
+        call = GenerateCall(pruning, rows, length, is_stock, has_images, output_pruning)
         if kwargs.get("cache_implementation") == "paged":
-            raise ValueError("Continuous batching drops the images, so it cannot be pruned. Use the default cache.")
+            raise InputError("Continuous batching drops the images, so it cannot be pruned. Use the default cache.")
         if output_pruning and generation_config is not None:  # transformers wants options in one place or the other
             generation_config = copy(generation_config)
             generation_config.return_dict_in_generate = True
@@ -102,9 +96,6 @@ class PrunedGenerationMixin(GenerationMixin):
         generate_call: GenerateCall | None = None,
         **kwargs: Any,
     ) -> ModelInputs:
-        if generate_call is not None and generate_call.draft_ids is not None and kwargs.get("is_first_iteration"):
-            # Assisted decoding would run the whole prompt after a cache that holds its start.
-            kwargs["next_sequence_length"] = generate_call.prompt_length - cached_tokens(kwargs.get("cache"))
         inputs = super().prepare_inputs_for_generation(input_ids, *args, inputs_embeds=inputs_embeds, **kwargs)
         if generate_call is not None:
             inputs["pruning"] = generate_call.pruning
@@ -155,7 +146,7 @@ class PrunedGenerationMixin(GenerationMixin):
         if reason is None:
             adopt_static(cache)
         elif kinds - {"audio"} or (kinds and call.pruning.audio) or static_layers(cache):
-            raise ValueError(reason)  # else there is nothing to prune, and the stock layers will do
+            raise InputError(reason)  # else there is nothing to prune, and the stock layers will do
 
     def _static_obstacle(self, cache: Cache, length: int, generation_config: GenerationConfig) -> str | None:
         if generation_config.prefill_chunk_size:
@@ -218,8 +209,6 @@ class PrunedGenerationMixin(GenerationMixin):
         self, generation_config: GenerationConfig, input_ids: Tensor, model_kwargs: ModelInputs, **kwargs: object
     ) -> object:
         """An assistant runs by its own settings."""
-        if (call := model_kwargs.get("generate_call")) and call.draft_ids is not None:
-            return NgramCandidateGenerator(call.draft_ids, input_ids.shape[1], generation_config.max_length)
         theirs = {name: value for name, value in model_kwargs.items() if name != "generate_call"}
         return super()._get_candidate_generator(generation_config, input_ids, model_kwargs=theirs, **kwargs)
 
@@ -249,7 +238,7 @@ def _mark_prompt(inputs: ModelInputs, call: GenerateCall, is_prefill: bool) -> N
     past = cached_tokens(inputs.get("cache")) if is_prefill else call.prompt_length  # a step must not wait for it
     unread = max(0, call.prompt_length - past)
     if call.has_images and call.pruning.settings.prunes and width < unread:
-        raise ValueError("Pruning needs the images and the question in one pass. Leave out prefill_chunk_size.")
+        raise InputError("Pruning needs the images and the question in one pass. Leave out prefill_chunk_size.")
     prompt = tokens.new_ones((rows, unread), dtype=torch.bool) if given is None else given[:, given.shape[1] - unread :]
     inputs["prompt_mask"] = pad(prompt, (0, width - prompt.shape[1]))
     mask = inputs.get("attention_mask")

@@ -1,7 +1,7 @@
 """The forward pass that all families share: put image features in their tokens, prune, and line the results up."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -11,24 +11,21 @@ from transformers import Cache, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import MultimodalBaseModelOutputWithPast, MultimodalCausalLMOutputWithPast
 from transformers.modeling_utils import slice_logits_to_keep
 
-from ..llama.pruning_decoder import embed
+from ...utils.checks import InputError
+from ..decoder.pruning_decoder import embed
 from ..pruning.methods import Pruning
-from ..pruning.report import RowReport, StageReport
+from ..pruning.report import RowReport
 from ..pruning.settings import PruningSettings, ResolvedPruning
-from ..vision.attention_stats import ProjectorInputs
 from ..vision.image_output import (
     EncoderOutputs,
     LeanImageOutput,
     Masks,
     MediaMismatchError,
-    any_of,
-    field_in_columns,
-    in_columns,
     require_matching_images,
-    with_features,
 )
 from ..vision.vision_encoder import MediaInput, Prompts, VisionEncoder
 from .configuration_pruned import PrunedConfigMixin
+from .media_placement import PlacedMedia
 from .pruned_loss import LabelledBatch, Targets, at_logits, token_numbers
 
 PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
@@ -86,6 +83,10 @@ class PrunedBackbone(VisionEncoder):
         masks = {kind: self.find_image_tokens(input_ids, inputs_embeds, kind) for kind in self.kinds}
         return {kind: within_prompt(own, prompt_mask) for kind, own in masks.items()}
 
+    def find_media_tokens(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The placeholders of each kind of media among the keywords of `forward`, (batch, length)."""
+        return self.find_placeholders(inputs.get("input_ids"), inputs.get("inputs_embeds"))
+
     def encode_images(
         self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: object
     ) -> LeanImageOutput:
@@ -120,7 +121,7 @@ class PrunedBackbone(VisionEncoder):
         for kind, pixels, options in self._pop_media(inputs):
             if pixels is not None:
                 if kind in encoded:
-                    raise ValueError(f"Pass either {PIXELS[kind]} or mm_encoder_outputs, not both.")
+                    raise InputError(f"Pass either {PIXELS[kind]} or mm_encoder_outputs, not both.")
                 encode = self.encode_images if kind == "image" else self.encode_videos
                 encoded[kind] = encode(tokens, masks[kind], pruning.settings, pixels, **options, **wanted)
             if kind in encoded:
@@ -183,75 +184,27 @@ class PrunedBackbone(VisionEncoder):
                 require_matching_images(masks[kind], [], kind)
             if input_ids is None and not media:
                 warnings.warn(BARE_EMBEDDINGS, stacklevel=2)
-        images, seen = media.get("image"), media.keys() - {"audio"}
-        skipped = self._skipped(embeddings if input_ids is None else input_ids, masks["image"], pruning, images)
-        embeddings, deepstack_features = with_features(embeddings, masks, media)
-        visual = any_of(masks[kind] for kind in seen or masks.keys() - {"audio"})
-        audio = masks["audio"] if "audio" in media else None
-        if audio is not None:  # a clip's first and last token delimit it, and stay
-            audio = audio & audio.roll(1, 1) & audio.roll(-1, 1)
-        scored = {kind: media[kind] for kind in media if pruning.encoder.attention_stats and pruning.tokens_for(kind)}
-        if (packed := field_in_columns("projector_inputs", masks, scored)) is not None:
-            pruning = replace(pruning, projector_inputs=ProjectorInputs.unpacked(packed, self.project))
+        placed = PlacedMedia.of(self, input_ids, embeddings, masks, media, pruning)
         past = int(cache.get_seq_length()) if cache is not None and output_pruning else 0
         outputs = self.get_decoder()(
-            inputs_embeds=embeddings,
+            inputs_embeds=placed.embeddings,
             cache=cache,
-            visual_mask=visual if seen or (audio is not None and pruning.audio) else None,
-            pruning=pruning,
-            skipped_mask=skipped,
-            attention_stats=field_in_columns("attention_stats", masks, scored),
-            audio_mask=audio,
-            mrope_offsets=field_in_columns("mrope_offsets", masks, media),
-            deepstack_features=deepstack_features,
+            visual_mask=placed.tokens.visual,
+            pruning=placed.pruning,
+            skipped_mask=placed.tokens.skipped,
+            attention_stats=placed.tokens.attention_stats,
+            audio_mask=placed.tokens.audio,
+            mrope_offsets=placed.tokens.mrope_offsets,
+            deepstack_features=placed.tokens.deepstack_features,
             return_dict=True,
             **kwargs,
         )
-        reports = None
-        if output_pruning:
-            work = field_in_columns("patch_work", masks, {kind: media[kind] for kind in seen})
-            reports = self._report(visual & bool(seen), past, outputs.get("stages"), skipped, work)
-        if reports and audio is not None:
-            of_audio = self._report(audio, past, outputs.get("audio_stages"))
-            reports = tuple(replace(report, audio=own) for report, own in zip(reports, of_audio, strict=True))
+        depth, stages = self.config.text_config.num_hidden_layers, map(outputs.get, ("stages", "audio_stages"))
         return LeanModelOutput(
             **{name: value for name, value in outputs.items() if name not in ("stages", "audio_stages")},
             **{f"{kind}_outputs": own for kind, own in media.items()},
-            pruning=reports,
+            pruning=placed.reports(depth, past, *stages) if output_pruning else None,
         )
-
-    def _skipped(
-        self, tokens: Tensor, visual: Tensor, pruning: ResolvedPruning, images: LeanImageOutput | None
-    ) -> Tensor | None:
-        if images is None or images.shown is None:
-            if images is not None and pruning.encoder.tower:
-                warnings.warn(
-                    "The images were encoded in full, so the tower saved nothing. Pass pixel_values.", stacklevel=2
-                )
-            return None
-        if not pruning.encoder.tower:
-            raise ValueError(
-                "These images were encoded with tower savings, which this call's settings lack. "
-                "Use the same settings for both, or pass pixel_values."
-            )
-        return self.find_skipped(tokens, visual, in_columns(visual, images.shown))
-
-    def _report(
-        self,
-        visual: Tensor,
-        past: int,
-        stages: Sequence[tuple[StageReport, ...]] | None,
-        skipped: Tensor | None = None,
-        patch_work: Tensor | None = None,
-    ) -> tuple[RowReport, ...]:
-        depth, reports = self.config.text_config.num_hidden_layers, []
-        for index, mask in enumerate(visual):
-            report = RowReport(mask.nonzero()[:, 0] + past, stages[index] if stages else (), depth)
-            if patch_work is not None:
-                left_out = report.visual[:0] if skipped is None else report.visual[skipped[index, mask]]
-                report = replace(report, skipped=left_out, patch_work=patch_work[index, mask])
-            reports.append(report)
-        return tuple(reports)
 
 
 class PrunedHead(PreTrainedModel):
@@ -288,14 +241,10 @@ class PrunedHead(PreTrainedModel):
             **{name: value for name, value in outputs.items() if name not in ("last_hidden_state", "kept_mask")},
         )
 
-    def find_media_tokens(self, inputs: ModelInputs) -> dict[str, Tensor]:
-        """The placeholders of each kind of media, (batch, length)."""
-        return self.model.find_placeholders(inputs.get("input_ids"), inputs.get("inputs_embeds"))
-
     def _labelled_batch(
         self, inputs: ModelInputs, targets: Targets, logits_to_keep: int | Tensor, prompt_mask: Tensor | None
     ) -> LabelledBatch:
-        media = {kind: within_prompt(mask, prompt_mask) for kind, mask in self.find_media_tokens(inputs).items()}
+        media = {kind: within_prompt(mask, prompt_mask) for kind, mask in self.model.find_media_tokens(inputs).items()}
         like = media["image"]
         return LabelledBatch(
             targets.labelled_tokens(like, logits_to_keep),
@@ -337,7 +286,7 @@ def within_prompt(mask: Tensor, prompt_mask: Tensor | None) -> Tensor:
     if prompt_mask is None:
         return mask
     if prompt_mask.shape != mask.shape:
-        raise ValueError(
+        raise InputError(
             f"prompt_mask must have the input's shape {tuple(mask.shape)}; got {tuple(prompt_mask.shape)}."
         )
     return mask & prompt_mask.to(mask.device, torch.bool)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from transformers import AutoTokenizer, ProcessorMixin
 
+from ...utils.checks import InputError
 from ..batching import input_device
 from .stock_likeness import ModelBase
 
@@ -52,7 +53,7 @@ class OwnProcessorMixin(ModelBase):
         if self.processor is None:
             if not self.name_or_path:
                 name = self.processor_class.__name__
-                raise ValueError(f"This model was not loaded from a repository. Set model.processor to a {name}.")
+                raise InputError(f"This model was not loaded from a repository. Set model.processor to a {name}.")
             where = {**getattr(self, "loaded_from", {}), **getattr(self, "credentials", {}), "trust_remote_code": False}
             # Without the config, AutoTokenizer would try to load it, and warn that it does not know its type.
             tokenizer = AutoTokenizer.from_pretrained(self.name_or_path, config=self.config, **where)

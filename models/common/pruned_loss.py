@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.modeling_utils import slice_logits_to_keep
 
+from ...utils.checks import InputError
 from ..pruning.settings import ResolvedPruning
 from ..vision.image_output import any_of
 
@@ -52,7 +53,7 @@ class Targets(NamedTuple):
             return mask.reshape(like.shape)
         columns = at_logits(torch.arange(like.shape[1], device=like.device).expand_as(like), logits_to_keep)
         if mask.shape != columns.shape:
-            raise ValueError(
+            raise InputError(
                 f"Labels must have the input's shape {tuple(like.shape)}; got {tuple(labels.shape)}. "
                 "Make them from the processor's input_ids, in which each image has all its tokens."
             )
@@ -66,7 +67,7 @@ class Targets(NamedTuple):
         if targets is None:
             targets = pad(self.labels[:, 1:], (0, 1), value=ignored)
         if targets.numel() != logits.shape[:-1].numel():
-            raise ValueError(
+            raise InputError(
                 f"There are labels for {tuple(targets.shape)} positions and logits for {tuple(logits.shape[:-1])}. "
                 "Leave out logits_to_keep, or give shift_labels for the same positions."
             )

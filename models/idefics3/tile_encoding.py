@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
 
+from ...processors.grid_choice import OVERVIEW_ALONE, Grid
+from ...utils.checks import InputError
 from ..batching import send
 from ..vision.attention_stats import compute_attention_stats
 from ..vision.image_output import LeanImageOutput
 from ..vision.patch_groups import as_patches
 from ..vision.patch_plans import plan_groups, with_reuse
-from ..vision.retiling import OVERVIEW_ALONE, Grid, Retiled, retile_images
+from ..vision.retiling import Retiled, retile_images
 from ..vision.tower_settings import EncoderSettings, TowerSettings
 from .merging_tower import NOT_COMPUTED, GroupedStates, MergingTower
 from .tile_grids import ImageTiles
@@ -60,7 +62,7 @@ class TileEncoder:
             "a pixel_attention_mask that hides some. Leave the processor's max_image_size as it is."
         )
         if not self.settings.is_optional:
-            raise ValueError(cause)
+            raise InputError(cause)
         warnings.warn(f"These images are encoded in full. {cause}", stacklevel=2)
         return None
 
@@ -84,6 +86,16 @@ class TileEncoder:
         encoded = [image for part in by_part for image in part]
         names = [name for name in Encoded._fields if name != "attention_stats" or self.settings.attention_stats]
         return LeanImageOutput(**{name: [getattr(image, name) for image in encoded] for name in names})
+
+    def shown(self, tiles: Tensor, rows: Sequence[Sequence[ImageTiles]]) -> Tensor:
+        """The tokens that `encode` will show."""
+        layouts = [image for row in rows for image in row]
+        retiled = self.retile(tiles.split([one.given for one in layouts]), layouts)
+        shown = [
+            np.isin(np.arange(prod(layout.grid) + 1), tile_indices(layout.grid, image.grid))
+            for layout, image in zip(layouts, retiled, strict=True)
+        ]
+        return torch.from_numpy(np.concatenate(shown).repeat(self.per_tile))
 
     def _continues_video(self, rows: Sequence[Sequence[ImageTiles]]) -> list[bool]:
         """For each image, whether it may reuse the one before. A video's frames come as images of one tile each."""

@@ -1,22 +1,12 @@
-"""`tile_grids`, by which the processor tells the model the grids that it has chosen.
-
-It is (batch, images, 4): rows, columns, whether the image is a scene, and a checksum of the settings that chose. Zeros
-stand for an image that has the stock processor's tiles, and for padding.
-"""
+"""One image's tiles: those that the prompt has, and those that the processor has made."""
 
 from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
-from zlib import crc32
 
-import torch
-from torch import Tensor
-
-from ..vision.retiling import Grid, GridChoice
-from ..vision.tower_settings import TowerSettings
+from ...processors.grid_choice import NOT_CHOSEN, Grid, GridChoice
 
 Entry = Sequence[int]
-NOT_CHOSEN = (0, 0, 0, 0)
 
 
 class ImageTiles(NamedTuple):
@@ -39,17 +29,3 @@ class ImageTiles(NamedTuple):
     def omitted(self) -> int:
         """How many more the prompt has."""
         return prod(self.grid) + 1 - self.given
-
-
-def checksum(tower: TowerSettings | None) -> int:
-    """Of all that `choose_grid` reads. It is never 0."""
-    chooses_by = tower and (tower.tiles, tower.scene_tiles, tower.detail_loss, tower.merge_scenes_below > 0)
-    return crc32(repr(chooses_by).encode()) + 1
-
-
-def pack_choices(rows: Sequence[Sequence[GridChoice | None]], tower: TowerSettings) -> Tensor:
-    most = max(map(len, rows))
-    padded = ([*row, *[None] * (most - len(row))] for row in rows)
-    return torch.tensor(
-        [[(*one.grid, one.is_scene, checksum(tower)) if one else NOT_CHOSEN for one in row] for row in padded]
-    )

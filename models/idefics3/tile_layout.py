@@ -11,7 +11,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..vision.retiling import OVERVIEW_ALONE, Grid
+from ...processors.grid_choice import OVERVIEW_ALONE, Grid
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,6 @@ def read_layouts(tokens: Tensor, visual: Tensor, tile_tokens: int) -> list[list[
         tokens = tokens.detach().float().flatten(0, 1).unique(dim=0, return_inverse=True)[1].view_as(visual)
     rows = torch.stack([tokens.to(visual.device), visual], dim=1).cpu().numpy()
     return [_images(ids.tolist(), mask.nonzero()[0][::tile_tokens].tolist(), tile_tokens) for ids, mask in rows]
-
-
-def read_layout(tokens: Tensor, visual: Tensor, tile_tokens: int) -> list[TiledImage]:
-    """`read_layouts` for one row."""
-    return read_layouts(tokens[None], visual[None], tile_tokens)[0]
 
 
 def _images(ids: list[int], starts: list[int], tile_tokens: int) -> list[TiledImage]:

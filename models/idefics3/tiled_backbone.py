@@ -12,16 +12,17 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from ...processors.grid_choice import NOT_CHOSEN, OVERVIEW_ALONE, checksum
 from ..batching import send
 from ..common.modeling_pruned import LeanModelOutput, PrunedBackbone
-from ..llama.modeling_llama import LeanLlamaModel
+from ..decoder.modeling_llama import LeanLlamaModel
 from ..vision.image_output import LeanImageOutput, MediaMismatchError, require_matching_images
-from ..vision.retiling import OVERVIEW_ALONE, cut_into, joined
+from ..vision.retiling import cut_into, joined
 from ..vision.tower_settings import EncoderSettings, TowerSettings
 from ..vision.vision_encoder import STOCK_ENCODER, MediaInput, TokenMap
 from .merging_tower import MergingTower
 from .tile_encoding import TileEncoder
-from .tile_grids import NOT_CHOSEN, ImageTiles, checksum
+from .tile_grids import ImageTiles
 from .tile_layout import read_layouts, tile_indices
 
 OTHER_SETTINGS = (
@@ -58,6 +59,14 @@ class TiledBackbone(PrunedBackbone):
         if (rows := encoder.real_tiles(media.pixels, media.options.get("pixel_attention_mask"))) is None:
             return encoder.without_savings(super().encode_batch(media, settings))
         return encoder.encode(torch.cat(rows), _layouts(media, [*map(len, rows)], self.image_seq_len))
+
+    def shown_tokens(self, media: MediaInput, settings: EncoderSettings) -> Tensor | None:
+        media, encoder = _without_other_choices(media, settings.tower), self._tile_encoder(settings)
+        if not settings.tower or not (
+            rows := encoder.real_tiles(media.pixels, media.options.get("pixel_attention_mask"))
+        ):
+            return None
+        return encoder.shown(torch.cat(rows), _layouts(media, [*map(len, rows)], self.image_seq_len))
 
     def run_encoder(self, media: MediaInput) -> BaseModelOutputWithPooling:
         options = {name: value for name, value in media.options.items() if name != "tile_grids"}

@@ -3,7 +3,7 @@
 from transformers import InternVLConfig
 
 from ..common.configuration_pruned import PrunedConfigMixin, auto_names
-from ..llama.modeling_llama import DECODERS
+from ..decoder.modeling_llama import DECODERS
 
 
 class LeanInternVLConfig(PrunedConfigMixin, InternVLConfig):

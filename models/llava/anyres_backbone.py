@@ -8,10 +8,11 @@ from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.models.llava_next.modeling_llava_next import image_size_to_num_patches
 
+from ...utils.checks import InputError
 from ..common.stock_likeness import NewlineStaysInMemory, in_memory
 from ..vision.attention_stats import NEWLINE, OVERVIEW, ProjectorInputs
 from ..vision.group_layers import build_group_layers, has_group_layers
-from ..vision.image_output import LeanImageOutput, in_place_of
+from ..vision.image_output import LeanImageOutput, in_place_of, shown_in_place
 from ..vision.tower_settings import EncoderSettings, TowerSettings
 from ..vision.vision_encoder import NO_TOKEN, STOCK_ENCODER, MediaInput, TokenMap
 from .anyres_encoding import encode_tiles, find_padding, grid_for, retile_anyres, size_of, smaller_sizes, with_size
@@ -45,6 +46,12 @@ class AnyResBackbone(NewlineStaysInMemory, LlavaBackbone):
                 self._encode_item(one, settings.tower, settings.attention_stats) for one in self.split_media(media)
             ]
         return LeanImageOutput.concatenate(items)
+
+    def shown_tokens(self, media: MediaInput, settings: EncoderSettings) -> Tensor | None:
+        if settings.tower is None:
+            return None
+        pairs = ((one, retile_anyres(one, self.config, settings.tower)) for one in self.split_media(media))
+        return torch.cat([shown_in_place(*map(self._token_count, pair)) for pair in pairs])
 
     def _encode_item(self, given: MediaInput, tower: TowerSettings, with_stats: bool) -> LeanImageOutput:
         is_image, source = given.kind == "image", self.option("vision_feature_layer", given)
@@ -134,7 +141,7 @@ class AnyResBackbone(NewlineStaysInMemory, LlavaBackbone):
 
 def _require_sizes(media: MediaInput) -> None:
     if media.kind == "image" and media.options.get("image_sizes") is None:
-        raise ValueError("pixel_values need the processor's image_sizes. Pass both.")
+        raise InputError("pixel_values need the processor's image_sizes. Pass both.")
 
 
 def _as_tiles(cells: Tensor, side: int) -> Tensor:

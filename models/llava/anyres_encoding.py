@@ -12,11 +12,12 @@ from transformers import CLIPVisionModel, PreTrainedConfig, SiglipVisionModel
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from transformers.models.llava_next.modeling_llava_next import get_anyres_image_grid_shape, unpad_image
 
+from ...processors.grid_choice import OVERVIEW_ALONE, Grid, lost_detail
 from ..batching import own_precision, send
 from ..vision.group_encoding import NOT_COMPUTED, PatchStates, encode_groups
 from ..vision.patch_groups import as_patches, find_anchors
 from ..vision.patch_plans import plan_groups, spectra_on_host, with_reuse
-from ..vision.retiling import OVERVIEW_ALONE, Grid, joined, lost_detail, resized
+from ..vision.retiling import joined, resized
 from ..vision.tower_settings import TowerSettings
 from ..vision.vision_encoder import MediaInput
 

@@ -3,7 +3,7 @@
 from transformers import LlavaConfig
 
 from ..common.configuration_pruned import PrunedConfigMixin, auto_names, has_fields
-from ..llama.modeling_llama import DECODERS
+from ..decoder.modeling_llama import DECODERS
 from ..pruning.settings import Fields
 
 VOCABULARIES = (32000, 32002, 32064)  # Vicuna's; with the image and padding tokens; and rounded up

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AutoModel, PreTrainedConfig
 
 from ..common.modeling_pruned import PrunedBackbone
-from ..llama.modeling_llama import lean_decoder
+from ..decoder.modeling_llama import lean_decoder
 from ..vision.attention_stats import OVERVIEW, ProjectorInputs, compute_attention_stats
 from ..vision.image_output import LeanImageOutput
 from ..vision.tower_settings import EncoderSettings

@@ -3,7 +3,7 @@
 from transformers import LlavaOnevisionConfig
 
 from ..common.configuration_pruned import PrunedConfigMixin, auto_names
-from ..llama.modeling_llama import DECODERS
+from ..decoder.modeling_llama import DECODERS
 from ..vision.group_layers import has_group_layers
 from ..vision.tower_settings import ANYRES_FIELDS
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 from transformers import LlamaConfig, PreTrainedConfig, SiglipVisionConfig
 from transformers.configuration_utils import SubConfigSpec
 
+from ...utils.checks import InputError
 from ..common.configuration_pruned import PrunedConfigMixin, auto_names
 from ..vision.tower_settings import PATCH_FIELDS
 
@@ -89,7 +90,7 @@ class MegrezOConfig(PrunedConfigMixin, LlamaConfig):
         self.vision_config.vision_use_head = False
         audio = self.audio_config
         if not (audio.avg_pool and audio.add_audio_bos_eos_token) or audio.output_dim not in (None, self.hidden_size):
-            raise ValueError(
+            raise InputError(
                 "Megrez-O's audio_config must have avg_pool and add_audio_bos_eos_token on, as the processor counts "
                 f"on both, and an output_dim of {self.hidden_size}; got {audio.avg_pool}, "
                 f"{audio.add_audio_bos_eos_token} and {audio.output_dim}."
@@ -106,4 +107,4 @@ class MegrezOConfig(PrunedConfigMixin, LlamaConfig):
 
 def require_converted(source: object, stored_config: Mapping[str, object]) -> None:
     if stored_config.get("model_type") == MegrezOConfig.model_type and "leanvlm_format" not in stored_config:
-        raise ValueError(f"{source} is in Megrez-O's original layout. Run: leanvlm convert {source} OUT")
+        raise InputError(f"{source} is in Megrez-O's original layout. Run: leanvlm convert {source} OUT")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from ...utils.checks import InputError
 from ..vision.vision_encoder import MediaInput
 
 TEXT, IMAGE, AUDIO = 0, 1, 3  # as transformers numbers `mm_token_type_ids`
@@ -45,12 +46,12 @@ def locate_media(
         spans, sizes = _spans(kind, encoding, config.query_num)
         for row, start, end in spans:
             if not (0 <= row < len(types) and start >= 0 and end <= types.shape[1]) or types[row, start:end].any():
-                raise ValueError(
+                raise InputError(
                     f"The {kind}_bounds name columns {start} to {end} of row {row}, which overlap other media or "
                     f"lie outside the input of shape {tuple(types.shape)}. Make both with one call of the processor."
                 )
             if start < cached < end:
-                raise ValueError(f"The cache ends at column {cached}, within {kind} tokens. Crop it further.")
+                raise InputError(f"The cache ends at column {cached}, within {kind} tokens. Crop it further.")
             types[row, start:end] = modality.token_type if start >= cached else TEXT
         if order := sorted((index for index, span in enumerate(spans) if span[1] >= cached), key=spans.__getitem__):
             widths = sizes.prod(1) * config.vision_config.patch_size if kind == "image" else 2 * sizes[:, 0]
@@ -65,7 +66,7 @@ def _spans(kind: str, encoding: Encoding, slice_tokens: int) -> tuple[list[tuple
     modality = MODALITIES[kind]
     keys = (*modality.keys, f"{kind}_bounds")
     if any(encoding.get(key) is None for key in keys) or torch.as_tensor(encoding[keys[2]]).shape[1:] != (3,):
-        raise ValueError(
+        raise InputError(
             f"{kind}_encoding needs {', '.join(keys)}, with a row in each bound. "
             "Pass the processor's collated output, or put samples through its data_collator."
         )
@@ -74,7 +75,7 @@ def _spans(kind: str, encoding: Encoding, slice_tokens: int) -> tuple[list[tuple
     lengths = [end - start for _, start, end in spans]
     given = [slice_tokens] * len(encoding[keys[0]]) if kind == "image" else [tokens + 2 for _, tokens in sizes]
     if lengths != given or len({len(encoding[key]) for key in keys}) > 1:
-        raise ValueError(
+        raise InputError(
             f"The {kind}_bounds hold {lengths} tokens, and the {kind} encoder gives {given}. Make them with "
             "one call of this model's own processor."
         )

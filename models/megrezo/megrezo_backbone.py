@@ -13,12 +13,12 @@ from transformers import Cache, LlamaConfig, PreTrainedConfig, PreTrainedModel, 
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
-from ..aliases import renamed_keywords
+from ...utils.checks import InputError
 from ..batching import input_device
 from ..common.modeling_pruned import LeanModelOutput, ModelInputs, PrunedBackbone, within_prompt
 from ..common.own_processor import WHERE_FROM
-from ..llama.modeling_llama import LeanLlamaModel
-from ..llama.pruning_decoder import embed, ids_or_embeds
+from ..decoder.modeling_llama import LeanLlamaModel
+from ..decoder.pruning_decoder import embed, ids_or_embeds
 from ..pruning.methods import Pruning
 from ..vision.attention_stats import compute_attention_stats
 from ..vision.image_output import (
@@ -81,7 +81,6 @@ class MegrezOModel(MegrezOPreTrainedModel, PrunedBackbone):
         self.language_model = LeanLlamaModel._from_config(config)
         self.post_init()
 
-    @renamed_keywords(with_cues="output_attention_stats")
     def get_image_features(
         self, image_encoding: Encoding, output_attention_stats: bool = False, **kwargs: object
     ) -> LeanImageOutput:
@@ -101,7 +100,6 @@ class MegrezOModel(MegrezOPreTrainedModel, PrunedBackbone):
                 all_stats += stats if output_attention_stats else []
         return LeanImageOutput(pooler_output=features, attention_stats=all_stats or None)
 
-    @renamed_keywords(with_cues="output_attention_stats")
     def get_audio_features(
         self, audio_encoding: Encoding, output_attention_stats: bool = False, **kwargs: object
     ) -> LeanImageOutput:
@@ -109,7 +107,7 @@ class MegrezOModel(MegrezOPreTrainedModel, PrunedBackbone):
         tower, features, all_stats = self.audio_tower, [], []
         for mels, (steps, _) in zip(audio_encoding["input_audios"], audio_encoding["input_audio_lengths"], strict=True):
             if len(mels) != tower.config.n_mels or not 2 <= steps <= tower.config.n_ctx:
-                raise ValueError(
+                raise InputError(
                     f"A clip has {len(mels)} mel bins and {int(steps)} steps, and the encoder takes "
                     f"{tower.config.n_mels} bins and 2 to {tower.config.n_ctx} steps. Use this model's own processor."
                 )
@@ -161,11 +159,17 @@ class MegrezOModel(MegrezOPreTrainedModel, PrunedBackbone):
         if not any(encodings.values()):
             return rest, {}
         if rest.get("mm_encoder_outputs"):
-            raise ValueError("Pass either the processor's encodings or mm_encoder_outputs, not both.")
+            raise InputError("Pass either the processor's encodings or mm_encoder_outputs, not both.")
         embeddings = rest.get("inputs_embeds")
         tokens = ids_or_embeds(rest["input_ids"] if embeddings is None else None, embeddings)
         types, media = locate_media(encodings, tokens, self.config, cached)
         return rest | {"mm_token_type_ids": types}, media
+
+    def find_media_tokens(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        if (types := inputs.get("mm_token_type_ids")) is None:
+            tokens = ids_or_embeds(inputs.get("input_ids"), inputs.get("inputs_embeds"))
+            types = torch.full(tokens.shape[:2], TEXT, device=tokens.device)
+        return masks_of(types)
 
     def encoded(self, inputs: Mapping[str, object], settings: Pruning | None, cached: int = 0) -> ModelInputs:
         """The inputs with `mm_encoder_outputs` and `mm_token_type_ids` in place of the processor's encodings."""
@@ -198,7 +202,7 @@ class MegrezOModel(MegrezOPreTrainedModel, PrunedBackbone):
         media = {kind: one for kind, one in (inputs["mm_encoder_outputs"] or {}).items() if one is not None}
         types = inputs.get("mm_token_type_ids", mm_token_type_ids)
         if types is None and media:
-            raise ValueError("mm_encoder_outputs need mm_token_type_ids. model.model.encoded(inputs, ...) makes both.")
+            raise InputError("mm_encoder_outputs need mm_token_type_ids. model.model.encoded(inputs, ...) makes both.")
         types = embeddings.new_full(embeddings.shape[:2], TEXT, dtype=torch.long) if types is None else types
         types = types.to(embeddings.device)
         if media or embeddings.shape[1] > 1 or cache is None:  # a decoding step has nothing to place
@@ -217,7 +221,7 @@ class MegrezOModel(MegrezOPreTrainedModel, PrunedBackbone):
         bare = (opens & prompt)[:, :-1] & (types[:, 1:] == TEXT)
         if bare.any():
             row, column = bare.nonzero()[0].tolist()
-            raise ValueError(
+            raise InputError(
                 f"Row {row} opens an image or a clip at column {column}, but none is given for it. "
                 "Pass the processor's whole output, with image_encoding and audio_encoding."
             )

@@ -14,10 +14,10 @@ from transformers import SiglipVisionConfig, SiglipVisionModel
 from transformers.models.siglip.modeling_siglip import SiglipVisionEmbeddings
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
+from ...processors.grid_choice import Grid
 from ..vision.group_encoding import encode_groups
 from ..vision.group_layers import build_group_layers
 from ..vision.patch_plans import plan_image, with_fewest_patches
-from ..vision.retiling import Grid
 from ..vision.tower_settings import TowerSettings
 from .configuration_megrezo import MegrezOAudioConfig
 

@@ -11,14 +11,14 @@ from transformers.generation import BaseStreamer
 from transformers.utils import can_return_tuple
 from transformers.utils.deprecation import deprecate_kwarg
 
-from ...processors.conversations import Message, as_batch, image_sources
+from ...processors.conversations import MessageDict, as_batch, image_sources
 from ...processors.media.image_limits import require_fitting_images
 from ...processors.media.input_limits import DEFAULT_LIMITS
 from ...processors.processing_megrezo import MegrezOProcessor
+from ...utils.checks import InputError
 from ..common.generation_pruned import GenerateCall, PrunedGenerationMixin, cached_tokens
 from ..common.modeling_pruned import LeanCausalLMOutput, ModelInputs, PrunedHead
 from ..common.own_processor import OwnProcessorMixin
-from ..llama.pruning_decoder import ids_or_embeds
 from ..pruning.methods import Pruning
 from ..pruning.settings import NoPruning
 from ..vision.image_output import EncoderOutputs, LeanImageOutput, repeat_rows, with_features
@@ -90,12 +90,6 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
         kwargs |= {"cache": cache, "logits_to_keep": logits_to_keep, "output_pruning": output_pruning}
         return self.pruned_forward(**self.model.encoded(inputs, pruning), pruning=pruning, **kwargs)
 
-    def find_media_tokens(self, inputs: ModelInputs) -> dict[str, Tensor]:
-        if (types := inputs["mm_token_type_ids"]) is None:
-            tokens = ids_or_embeds(inputs["input_ids"], inputs["inputs_embeds"])
-            types = torch.full(tokens.shape[:2], TEXT, device=tokens.device)
-        return masks_of(types)
-
     @torch.no_grad()
     def generate(
         self,
@@ -118,7 +112,7 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
             kwargs["position_ids"] = kwargs["position_ids"].cummax(-1).values  # over padding on the right
         chunk = kwargs.get("prefill_chunk_size", (generation_config or self.generation_config).prefill_chunk_size)
         if chunk and any(kwargs.get(key) for key in ("image_encoding", "audio_encoding", "mm_encoder_outputs")):
-            raise ValueError("Megrez-O needs its media and the question in one pass. Leave out prefill_chunk_size.")
+            raise InputError("Megrez-O needs its media and the question in one pass. Leave out prefill_chunk_size.")
         kwargs = self.model.encoded(kwargs, kwargs.get("pruning"), cached)
         return super().generate(None, generation_config, *args, **kwargs)
 
@@ -142,7 +136,7 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
 
     def chat(
         self,
-        input_msgs: Sequence[Message] | Sequence[Sequence[Message]],
+        input_msgs: Sequence[MessageDict] | Sequence[Sequence[MessageDict]],
         processor: MegrezOProcessor | None = None,
         sampling: bool = False,
         max_new_tokens: int = 512,
@@ -164,7 +158,7 @@ class MegrezO(PrunedGenerationMixin, OwnProcessorMixin, MegrezOPreTrainedModel, 
             require_fitting_images(processor, images, limits, context, max_slice_nums=reading.get("max_slice_nums"))
         batch = processor(input_msgs, padding_side="left", **reading)
         if (length := batch["input_ids"].shape[1]) >= context:
-            raise ValueError(
+            raise InputError(
                 f"The prompt has {length} tokens, and the model reads {context}. Shorten the conversation."
             )
         options: ModelInputs = {"eos_token_id": processor.stop_token_ids, "pad_token_id": processor.pad_id}

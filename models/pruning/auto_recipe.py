@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from ...utils.checks import InputError
 from ..vision.tower_settings import FamilyTraits, TowerSettings
 from .settings import PruningSettings
 from .sparsevlm import SparseVLM
@@ -39,7 +40,7 @@ class Auto(SparseVLM):
             filled = replace(self, tower=tower) if family.tiled else self
         elif self.pruning_loc is not None:
             if family.tiled:
-                raise ValueError("Method 'auto' has no stages on this model for pruning_loc to place. Also give keep.")
+                raise InputError("Method 'auto' has no stages on this model for pruning_loc to place. Also give keep.")
             filled = replace(self, retained_tokens=SparseVLM().retained_tokens)
         elif recipe._has_budget:
             filled = replace(self, retained_tokens=recipe.retained_tokens, renumber_positions=recipe.renumber_positions)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from ...processors.checks import is_integer
+from ...utils.checks import InputError, is_integer
 
 BEFORE_LAYERS = -1  # the "layer" of a stage that chooses among the embeddings
 
@@ -54,7 +54,7 @@ def fit_counts(cost: Callable[[Sequence[int]], float], budget: float, shape: Seq
 def checked_layers(layers: Sequence[int]) -> tuple[int, ...]:
     whole = isinstance(layers, Sequence) and len(layers) > 0 and all(map(is_integer, layers))
     if not whole or any(earlier >= later for earlier, later in pairwise([-1, *layers])):
-        raise ValueError(
+        raise InputError(
             f"pruning_loc must list layers from 0 up, in rising order, such as [2, 6, 15]; got {layers!r}."
         )
     return tuple(map(int, layers))
@@ -62,4 +62,4 @@ def checked_layers(layers: Sequence[int]) -> tuple[int, ...]:
 
 def require_depth(layers: Sequence[int], depth: int) -> None:
     if layers[-1] >= depth:
-        raise ValueError(f"pruning_loc has layer {layers[-1]}, but this model's layers are 0 to {depth - 1}.")
+        raise InputError(f"pruning_loc has layer {layers[-1]}, but this model's layers are 0 to {depth - 1}.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ...processors.checks import is_integer
+from ...utils.checks import InputError, is_integer
 from ..batching import Ragged, length_mask, send, take
 from .schedule import BetweenLayers
 from .scoring import BatchStep, BatchView
@@ -34,7 +34,7 @@ class DART(BetweenLayers):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not is_integer(self.pivots) or self.pivots < 1:
-            raise ValueError(f"pivots must be a whole number from 1 up; got {self.pivots!r}.")
+            raise InputError(f"pivots must be a whole number from 1 up; got {self.pivots!r}.")
 
     def find_batch_raters(self, embeddings: Tensor, visual: Ragged, text: Ragged) -> Tensor:
         return torch.ones_like(text.values, dtype=torch.bool)

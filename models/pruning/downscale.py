@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from ...utils.checks import InputError
 from ..vision.tower_settings import TowerSettings
 from .settings import NoPruning, PruningSettings
 
@@ -21,9 +22,9 @@ class Downscale(PruningSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.keep not in (None, 1):
-            raise ValueError(f"Method 'downscale' has no keep={self.keep}. Set its budget with tiles, such as 2.")
+            raise InputError(f"Method 'downscale' has no keep={self.keep}. Set its budget with tiles, such as 2.")
         if self.tiles is None:
-            raise ValueError("tiles must be a whole number from 1 up; got None.")
+            raise InputError("tiles must be a whole number from 1 up; got None.")
         object.__setattr__(self, "tower", replace(self.tower or TowerSettings(), tiles=self.tiles))
 
     @property

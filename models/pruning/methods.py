@@ -5,7 +5,7 @@ from dataclasses import fields
 from types import MappingProxyType
 from typing import Any
 
-from ...processors.checks import require_known
+from ...utils.checks import InputError, require_known
 from ..batching import eager_only
 from .auto_recipe import Auto
 from .dart import DART
@@ -49,13 +49,11 @@ def _from_fields(pruning: object) -> PruningSettings:
     if hasattr(pruning, "to_dict"):  # remote code can load twice: for the config and the model
         pruning = pruning.to_dict()
     if pruning is not None and not isinstance(pruning, Mapping):
-        raise ValueError(f'pruning must be settings or a dict, such as {{"method": "none"}}; got {pruning!r}.')
+        raise InputError(f'pruning must be settings or a dict, such as {{"method": "none"}}; got {pruning!r}.')
     values = dict(pruning or {})
     method = values.pop("method", SparseVLM.method)
     require_known(method, list(METHODS), "pruning method")
     names = ["method", *(field.name for field in fields(METHODS[method]))]
     for name in values:
         require_known(name, names, f"{method} setting")
-    implied = METHODS[method].implied_fields(values)
-    is_stored = {*names[1:]} <= {*values, *implied}  # only `to_dict` gives every field
-    return METHODS[method](**(implied | values if is_stored else values))
+    return METHODS[method](**values)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from ...processors.checks import require_share
+from ...utils.checks import InputError, require_share
 from ..vision.tower_settings import TowerSettings
 from .settings import NoPruning, PruningSettings
 
@@ -27,7 +27,7 @@ class PixelPrune(PruningSettings):
         super().__post_init__()
         for name in ("keep", "audio_keep"):
             if (share := getattr(self, name)) not in (None, 1):
-                raise ValueError(
+                raise InputError(
                     f"Method 'pixelprune' has no {name}={share}: the image decides. To prune further, give another "
                     'method and the tower {"pixelprune": true}.'
                 )

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from .fastv import FastV
-from .settings import Fields
 
 STAGES = 4
 
@@ -32,10 +31,6 @@ class PyramidDrop(FastV):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._require_flags("as_published")
-
-    @classmethod
-    def implied_fields(cls, stored: Fields) -> Fields:
-        return {"as_published": False}
 
     @property
     def scores_with_next_layer(self) -> bool:

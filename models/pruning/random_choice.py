@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ...processors.checks import is_integer
+from ...utils.checks import InputError, is_integer
 from ..batching import pad_rows, send
 from .schedule import Scheduled
 from .scoring import BatchStep, BatchView
@@ -33,7 +33,7 @@ class RandomChoice(Scheduled):
         super().__post_init__()
         self._require_flags("skip_in_tower")
         if not is_integer(self.seed) or not 0 <= self.seed < 2**63:
-            raise ValueError(f"seed must be a whole number from 0 up; got {self.seed!r}.")
+            raise InputError(f"seed must be a whole number from 0 up; got {self.seed!r}.")
 
     @property
     def changes_tower(self) -> bool:

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ...utils.checks import InputError
 from ..batching import Ragged, length_mask, own_precision, pad_rows, send, take
 from ..vision.attention_stats import ProjectorInputs
-from .budget import Plan, Step
+from .budget import BEFORE_LAYERS, Plan, Step
 from .merging import batch_cluster_means
 from .report import StageReport
 from .settings import PruningSettings, ResolvedPruning
@@ -132,6 +133,18 @@ def find_rows(
     return replace(rows, groups=tuple(groups), projector_inputs=pruning.projector_inputs), states
 
 
+def first_layer_length(
+    pruning: ResolvedPruning, depth: int, *, visual: np.ndarray, skipped: np.ndarray, audio: np.ndarray
+) -> int:
+    """How many of an unpadded prompt's tokens enter the first layer. The masks are (length,)."""
+    everywhere = np.ones_like(visual)
+    row = _plan_row(
+        pruning, depth, np.stack([everywhere, skipped, everywhere, np.arange(len(visual)), visual, audio]), 0
+    )
+    early = [(index, plan[0]) for index, plan in enumerate(row.plans) if plan and plan[0].layer == BEFORE_LAYERS]
+    return len(row.columns) - sum(int((row.group_ids == index).sum()) - step.remaining for index, step in early)
+
+
 def _find_raters(settings: PruningSettings, embeddings: Tensor, visual: Ragged, text: Ragged) -> Tensor:
     if not text.lengths.any():
         return text.padding
@@ -156,9 +169,9 @@ class _RowPlan(NamedTuple):
 def _plan_row(pruning: ResolvedPruning, depth: int, masks: np.ndarray, past: int) -> _RowPlan:
     real, skipped = masks[0] > 0, masks[0] * masks[1]
     if (np.diff(masks[3, real]) < 0).any():
-        raise ValueError("position_ids start again within a row. Pruning needs one sample per row: pad, do not pack.")
+        raise InputError("position_ids start again within a row. Pruning needs one sample per row: pad, do not pack.")
     if skipped[real][-1:].any():
-        raise ValueError("A row ends with an image token that the tower left out. Put the question after the image.")
+        raise InputError("A row ends with an image token that the tower left out. Put the question after the image.")
     columns = np.flatnonzero(real & (skipped == 0))
     is_prompt, positions, is_visual, is_audio = masks[2:, columns]
     budgets = [(pruning.settings, np.flatnonzero(is_visual * (pruning.tokens is not None)))]

@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from ...utils.checks import InputError
 from ..batching import Ragged
 from .budget import BEFORE_LAYERS, Plan, Step, checked_layers, fit_counts, mean_tokens, require_depth
 from .scoring import BatchChoice, BatchStep, BatchView, RowView, last_tokens, ranking
@@ -94,7 +95,7 @@ class BetweenLayers(Scheduled):
         require_depth(layers, depth)
         least = (layers[0] + 1) / depth
         if self.keep is not None and self.keep < least:
-            raise ValueError(
+            raise InputError(
                 f"keep={self.keep} is out of reach when pruning starts after layer {layers[0]} of {depth}. "
                 f"Raise it to at least {ceil(least * 1000) / 1000}"
                 + (", or start pruning_loc earlier." if layers[0] else ".")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...utils.checks import InputError
 from ..batching import Ragged, send
 from ..vision.attention_stats import ProjectorInputs
 from .budget import Step
@@ -31,11 +32,6 @@ class RowView(NamedTuple):
     raters: Tensor  # (raters,), indices into length
     rotation: tuple[Tensor, Tensor] | None = None  # RoPE's cosines and sines, (length, head_dim)
     attention_stats: Tensor | None = None  # (visual, 1 + key size), the vision encoder's; before layer 0 only
-
-    @property
-    def cues(self) -> Tensor | None:
-        """The earlier name of `attention_stats`."""
-        return self.attention_stats
 
 
 class BatchView(NamedTuple):
@@ -92,7 +88,7 @@ def without_positions(view: View) -> View:
     Cached tokens are left out, since their rotation is not at hand.
     """
     if view.rotation is None:
-        raise ValueError("debias needs a layer's rotary positions, so it cannot score before the first layer.")
+        raise InputError("debias needs a layer's rotary positions, so it cannot score before the first layer.")
     cosines, sines = (part.float().unsqueeze(-3) for part in view.rotation)
     scale = cosines**2 + sines**2
 

@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from ..aliases import Alias, HasAliases
+from ...utils.checks import InputError
 from ..batching import Ragged
 from ..vision.attention_stats import ProjectorInputs
 from ..vision.tower_settings import EncoderSettings, FamilyTraits, TowerSettings, read_tower
-from .budget import Plan, Step
+from .budget import BEFORE_LAYERS, Plan, Step
 from .scoring import BatchChoice, BatchStep, BatchView, Choice, RowView
 
 MANY_TOKENS = 1000  # enough for any budget to drop some
@@ -20,7 +20,7 @@ Fields = dict[str, Any]  # settings as JSON holds them
 
 
 @dataclass(frozen=True, kw_only=True)
-class PruningSettings(HasAliases):
+class PruningSettings:
     """Settings that every method has.
 
     A method gives `plan`, and either `find_batch_raters` and `choose_batch`, or `find_raters` and `choose`. The last
@@ -37,10 +37,9 @@ class PruningSettings(HasAliases):
 
     method: ClassVar[str]
     needs_attention_stats: ClassVar[bool] = False  # whether `choose` reads the vision encoder's attention and keys
-    needs_cues = Alias("needs_attention_stats")
     needs_question: ClassVar[bool] = True  # whether the choice depends on the raters
     tower_is_optional: ClassVar[bool] = False  # whether input that allows no tower savings runs without them
-    published_flags: ClassVar[tuple[str, ...]] = ()  # on by default where a model allows; off in the first release
+    published_flags: ClassVar[tuple[str, ...]] = ()  # on by default where a model allows
     keep: float | None = None
     renumber_positions: bool = False
     tower: TowerSettings | None = None
@@ -53,29 +52,19 @@ class PruningSettings(HasAliases):
         for name in ("keep", "audio_keep"):
             if (share := getattr(self, name)) is not None:
                 if isinstance(share, bool) or not isinstance(share, Real) or not 0 < float(share) <= 1:
-                    raise ValueError(f"{name} must be a share above 0 and at most 1, such as 0.33; got {share!r}.")
+                    raise InputError(f"{name} must be a share above 0 and at most 1, such as 0.33; got {share!r}.")
                 object.__setattr__(self, name, float(share))
 
     def _require_flags(self, *names: str) -> None:
         for name in names:
             is_open = name in self.published_flags and getattr(self, name) is None
             if not (is_open or isinstance(getattr(self, name), bool)):
-                raise ValueError(f"{name} must be true or false; got {getattr(self, name)!r}.")
+                raise InputError(f"{name} must be true or false; got {getattr(self, name)!r}.")
 
     def to_dict(self) -> Fields:
-        """The fields, as JSON holds them. Defaults are written too, so that stored settings outlive a change in them.
-
-        Only a field that has its `implied_fields` value is left out, since results are named by a digest of this dict.
-        """
+        """The fields, as JSON holds them. Defaults are written too, so stored settings outlive a change in them."""
         values = {name: _as_lists(value) for name, value in asdict(self).items()}
-        implied = self.implied_fields(values)
-        values = {name: value for name, value in values.items() if (name, value) not in implied.items()}
         return {"method": self.method, **values, "tower": self.tower and self.tower.to_dict()}
-
-    @classmethod
-    def implied_fields(cls, stored: Fields) -> Fields:
-        """The fields that the first release lacked, with the values that give its results for `stored`."""
-        return {}
 
     def with_flags_filled(self, *, refused: Collection[str] = ()) -> Self:
         """The `published_flags` that were left out become true, but for those that the model cannot follow."""
@@ -118,9 +107,9 @@ class PruningSettings(HasAliases):
             and self.changes_tower
             and self.needed_tokens(MANY_TOKENS, 1) is not None
         ):
-            raise ValueError("Only a tower with SmolVLM's tiles can skip a method's tokens. Leave out skip_in_tower.")
+            raise InputError("Only a tower with SmolVLM's tiles can skip a method's tokens. Leave out skip_in_tower.")
         if self.changes_tower and not family.tower_fields:
-            raise ValueError(
+            raise InputError(
                 "These settings save work in the tower, and this model's tower sees each image whole. "
                 "Use a method without tower savings, such as 'sparsevlm'."
             )
@@ -135,10 +124,10 @@ class PruningSettings(HasAliases):
         return None
 
     def check(self, depth: int) -> None:
-        """Raise `ValueError` if a language model of `depth` layers cannot meet these settings."""
+        """Raise `InputError` if a language model of `depth` layers cannot meet these settings."""
 
     def check_heads(self, count: int) -> None:
-        """Raise `ValueError` if a language model with `count` attention heads cannot meet these settings."""
+        """Raise `InputError` if a language model with `count` attention heads cannot meet these settings."""
 
     def plan(self, tokens: int, depth: int) -> Plan:
         """The stages of a row with this many visual tokens."""
@@ -184,8 +173,8 @@ class ResolvedPruning:
         if (audio := settings.for_audio) is not None:
             try:
                 audio.check(depth)
-            except ValueError as error:
-                raise ValueError(f"audio_{error}") from error
+            except InputError as error:
+                raise InputError(f"audio_{error}") from error
         tower = (settings.tower or TowerSettings()) if settings.changes_tower else None
         selector = None if tower is None or settings.needed_tokens(MANY_TOKENS, depth) is None else settings
         is_optional = tower is not None and settings.tower_is_optional
@@ -198,6 +187,10 @@ class ResolvedPruning:
 
     def tokens_for(self, kind: str) -> PruningSettings | None:
         return self.audio if kind == "audio" else self.tokens
+
+    def chooses_between_layers(self, kind: str, depth: int) -> bool:
+        settings = self.tokens_for(kind)
+        return settings is not None and any(step.layer != BEFORE_LAYERS for step in settings.plan(MANY_TOKENS, depth))
 
     def to_dict(self) -> Fields:
         return self.settings.to_dict()
@@ -213,7 +206,7 @@ class NoPruning(PruningSettings):
         super().__post_init__()
         for name in ("keep", "audio_keep"):
             if (share := getattr(self, name)) not in (None, 1):
-                raise ValueError(f"Method 'none' keeps every token, so {name}={share} cannot hold. Leave one out.")
+                raise InputError(f"Method 'none' keeps every token, so {name}={share} cannot hold. Leave one out.")
 
     @property
     def drops_tokens(self) -> bool:

@@ -8,18 +8,17 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ...processors.checks import is_integer
+from ...utils.checks import InputError, is_integer
 from ..batching import Ragged, take
 from .budget import Plan, Step, checked_layers, fit_counts, mean_tokens, require_depth
 from .merging import batch_density_peaks
 from .scoring import BatchChoice, BatchStep, BatchView, last_tokens, rater_attention, with_heads, without_positions
-from .settings import Fields, PruningSettings
+from .settings import PruningSettings
 
 # The paper's schedule, for LLaVA-1.5. Other models get it in proportion to their depth and token count.
 PAPER_TOKENS, PAPER_DEPTH, PAPER_LAYERS = 576, 32, (2, 6, 15)
 PRESETS = {192: (300, 200, 110), 128: (303, 110, 36), 96: (238, 48, 26), 64: (66, 30, 17)}
 DEFAULT_PRESET = 192
-LATER_PRESET = 96  # the first release counted it as any other number
 TAPER = PRESETS[DEFAULT_PRESET][-1] / PRESETS[DEFAULT_PRESET][0]  # the last stage's count over the first one's
 MOST_BEFORE_PRUNING = 0.75  # default layers move forward until at most this much of the budget is spent unavoidably
 
@@ -57,22 +56,18 @@ class SparseVLM(PruningSettings):
         super().__post_init__()
         self._require_flags("prune_flag", "merge_flag", "debias", "last_token_rates", "use_preset")
         if not (self.prune_flag or self.merge_flag):
-            raise ValueError("prune_flag and merge_flag are both false. Set one, or use method 'none' not to prune.")
+            raise InputError("prune_flag and merge_flag are both false. Set one, or use method 'none' not to prune.")
         self._settle_budget()
         if self.pruning_loc is not None:
             object.__setattr__(self, "pruning_loc", checked_layers(self.pruning_loc))
         if self.heads is not None:
             object.__setattr__(self, "heads", _checked_heads(self.heads, self.pruning_loc))
 
-    @classmethod
-    def implied_fields(cls, stored: Fields) -> Fields:
-        return {"heads": None, "last_token_rates": False, "use_preset": stored.get("retained_tokens") != LATER_PRESET}
-
     def _settle_budget(self) -> None:
         if self.keep is None:
             object.__setattr__(self, "retained_tokens", _checked_tokens(self.retained_tokens))
         elif self.retained_tokens is not None:
-            raise ValueError(
+            raise InputError(
                 f"keep={self.keep} and retained_tokens={self.retained_tokens} both set the budget. Give one."
             )
 
@@ -92,14 +87,14 @@ class SparseVLM(PruningSettings):
             name, lowest = (
                 ("keep", ceil(least * 1000) / 1000) if self.keep else ("retained_tokens", ceil(least * PAPER_TOKENS))
             )
-            raise ValueError(
+            raise InputError(
                 f"{name}={getattr(self, name)} is out of reach when pruning starts after layer {layers[0]} of {depth}. "
                 f"Raise it to at least {lowest}" + (", or start pruning_loc earlier." if layers[0] else ".")
             )
 
     def check_heads(self, count: int) -> None:
         if self.heads is not None and (last := max(map(max, self.heads))) >= count:
-            raise ValueError(f"heads has head {last}, but this model's heads are 0 to {count - 1}.")
+            raise InputError(f"heads has head {last}, but this model's heads are 0 to {count - 1}.")
 
     def layers(self, depth: int) -> Sequence[int]:
         """`pruning_loc`, or else the paper's layers for this depth, moved forward if the budget is tight."""
@@ -172,7 +167,7 @@ def _checked_tokens(tokens: int | None) -> int:
     if tokens is None:
         return DEFAULT_PRESET
     if not is_integer(tokens) or not 0 < tokens <= PAPER_TOKENS:
-        raise ValueError(
+        raise InputError(
             f"retained_tokens counts tokens of every {PAPER_TOKENS}, so it is a whole number from 1 to {PAPER_TOKENS}; "
             f"got {tokens!r}. For a share, use keep."
         )
@@ -185,9 +180,9 @@ def _checked_heads(heads: Sequence[Sequence[int]], layers: Sequence[int] | None)
         return is_whole and 0 < len(own) == len({*own})
 
     if layers is None:
-        raise ValueError("heads belong to certain layers. Also give those, as pruning_loc.")
+        raise InputError("heads belong to certain layers. Also give those, as pruning_loc.")
     if not isinstance(heads, Sequence) or len(heads) != len(layers) or not all(map(is_valid, heads)):
-        raise ValueError(
+        raise InputError(
             f"heads must have a list of different heads for each layer in pruning_loc={[*layers]}, "
             f"such as {[[0, 2]] * len(layers)}; got {heads!r}."
         )

@@ -7,12 +7,12 @@ from typing import ClassVar, Self
 import numpy as np
 from torch.nn.functional import normalize
 
+from ...utils.checks import InputError
 from ..batching import Ragged, length_mask, send, take
 from .budget import Step
 from .merging import nearest_centre
 from .schedule import Scheduled
 from .scoring import BatchChoice, BatchStep, BatchView
-from .settings import Fields
 from .tile_choice import choose_by_tile
 
 CONTEXTUAL = 10 / 64  # the paper's share of merged tokens among those that remain
@@ -44,10 +44,6 @@ class VisionZip(Scheduled):
         super().__post_init__()
         self._require_flags("as_published")
 
-    @classmethod
-    def implied_fields(cls, stored: Fields) -> Fields:
-        return {"as_published": False}
-
     def with_flags_filled(self, *, refused: Collection[str] = ()) -> Self:
         """A subclass's own `choose` gives a `Choice`, which can only merge by means."""
         is_by_row = type(self).choose is not Scheduled.choose
@@ -60,7 +56,7 @@ class VisionZip(Scheduled):
 
     def choose_batch(self, step: BatchStep, view: BatchView) -> BatchChoice:
         if view.attention_stats is None:
-            raise ValueError("VisionZip needs the tower's attention. Pass pixel_values, not encoded images.")
+            raise InputError("VisionZip needs the tower's attention. Pass pixel_values, not encoded images.")
         if self.as_published is not False:
             return choose_by_tile(step, view, view.attention_stats)
         best, device = view.visual.ranking(view.attention_stats[..., 0]), view.attention_stats.device

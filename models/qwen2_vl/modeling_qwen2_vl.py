@@ -7,7 +7,7 @@ from transformers.models.qwen2_vl import modeling_qwen2_vl as stock
 
 from ..common.modeling_pruned import PrunedHead
 from ..common.stock_likeness import forward_like, read_older_names
-from ..llama.pruning_layer import PruningAttention, PruningLayer
+from ..decoder.pruning_layer import PruningAttention, PruningLayer
 from ..qwen_vl.qwen_backbone import QwenVLBackbone
 from ..qwen_vl.qwen_decoder import QwenVLDecoder, QwenVLGenerationMixin
 from .configuration_qwen2_vl import LeanQwen2VLConfig

@@ -13,12 +13,13 @@ from transformers import Cache, DynamicCache, StaticCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from ...utils.checks import InputError
 from ..batching import send
 from ..common.generation_pruned import cached_tokens
-from ..llama.batch_layout import Packing
-from ..llama.pruned_cache import EMPTY, LeanLinearCacheLayer, is_dynamic, lean_layer
-from ..llama.pruned_pass import DecoderInputs, MediaTokens
-from ..llama.pruning_decoder import LeanLlamaOutput, ids_or_embeds
+from ..decoder.batch_layout import Packing
+from ..decoder.pruned_cache import EMPTY, LeanLinearCacheLayer, is_dynamic, lean_layer
+from ..decoder.pruned_pass import DecoderInputs, MediaTokens
+from ..decoder.pruning_decoder import LeanLlamaOutput, ids_or_embeds
 from ..pruning.budget import BEFORE_LAYERS
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.settings import MANY_TOKENS, NoPruning, PruningSettings, ResolvedPruning
@@ -29,7 +30,7 @@ def require_early_choice(settings: PruningSettings | None, depth: int) -> None:
     if settings is None or not settings.drops_tokens:
         return
     if any(step.layer != BEFORE_LAYERS for step in settings.plan(MANY_TOKENS, depth)):
-        raise ValueError(
+        raise InputError(
             f"With these settings, method {settings.method!r} chooses tokens between layers, by their attention or "
             "keys. Most of this model's layers have linear attention, which has neither. Use a method that chooses "
             "before the first layer: 'divprune', 'visionzip' or 'random'."
@@ -53,16 +54,10 @@ class HybridLayer(GradientCheckpointingLayer):
             attention_mask = None if is_linear else attention_mask
         if is_linear and isinstance(cached := lean_layer(cache, self.linear_attn.layer_idx), LeanLinearCacheLayer):
             cached.count(hidden_states)
+        kwargs |= {"attention_mask": attention_mask, "cache": cache}
         if packing is None:
-            return super().forward(hidden_states, attention_mask=attention_mask, cache=cache, **kwargs)
-        tokens = packing.pack(hidden_states)
-        normed = self.input_layernorm(tokens)
-        if is_linear:
-            tokens = tokens + by_length(self.linear_attn, self.linear_attn.layer_idx, normed, packing, cache)
-        else:
-            kwargs |= {"attention_mask": attention_mask, "cache": cache, "packing": packing}
-            tokens = tokens + self.self_attn(hidden_states=normed, **kwargs)[0]
-        return packing.unpack(tokens + self.mlp(self.post_attention_layernorm(tokens)))
+            return super().forward(hidden_states, **kwargs)
+        return packing.unpack(super().forward(packing.pack(hidden_states), packing=packing, **kwargs))
 
 
 def by_length(
@@ -139,7 +134,7 @@ def _require_same_past(inputs: DecoderInputs) -> None:
     is_cheap = past.columns.is_cpu or mask.shape[-1] > past.length + 1
     fits = mask.ndim == 2 and len(mask) == len(past.columns) and mask.shape[1] > past.length  # else it is refused later
     if is_cheap and fits and not torch.equal(past.visible(mask.to(past.columns.device).bool()), past.columns != EMPTY):
-        raise ValueError(
+        raise InputError(
             "The attention_mask hides cached tokens, which the recurrent state of linear attention cannot forget. "
             "Keep the earlier calls' mask, or start with a new cache."
         )

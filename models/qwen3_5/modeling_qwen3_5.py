@@ -1,21 +1,22 @@
 """Qwen3.5, which leaves out visual tokens before its language model's first layer."""
 
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
-from transformers import Cache, Qwen3_5TextConfig
+from transformers import Cache, Qwen3_5Config, Qwen3_5TextConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 
+from ...utils.checks import InputError
 from ..common.modeling_pruned import PrunedHead
 from ..common.stock_likeness import forward_like
-from ..llama.batch_layout import Packing
-from ..llama.pruned_cache import CANNOT_GO_BACK
-from ..llama.pruning_layer import Rotation
+from ..decoder.batch_layout import Packing
+from ..decoder.pruned_cache import CANNOT_GO_BACK
+from ..decoder.pruning_layer import Rotation
 from ..qwen_vl.qwen_backbone import QwenVLBackbone
 from ..qwen_vl.qwen_decoder import QwenVLGenerationMixin
 from .configuration_qwen3_5 import LeanQwen3_5Config
-from .hybrid_decoder import HybridDecoder, HybridLayer
+from .hybrid_decoder import HybridDecoder, HybridLayer, by_length
 
 
 class LeanQwen3_5Attention(stock.Qwen3_5Attention):
@@ -45,10 +46,21 @@ class LeanQwen3_5Attention(stock.Qwen3_5Attention):
         return self.o_proj(packing.pack(mixed.flatten(2)) * gates.flatten(2).sigmoid()), weights
 
 
+class LeanQwen3_5GatedDeltaNet(stock.Qwen3_5GatedDeltaNet):
+    def forward(
+        self, hidden_states: Tensor, cache: Cache | None = None, packing: Packing | None = None, **kwargs: Any
+    ) -> Tensor:
+        if packing is None:
+            return super().forward(hidden_states, cache=cache, **kwargs)
+        return by_length(super().forward, self.layer_idx, hidden_states, packing, cache)
+
+
 class LeanQwen3_5DecoderLayer(HybridLayer, stock.Qwen3_5DecoderLayer):
     def __init__(self, config: Qwen3_5TextConfig, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
-        if self.block_type != "linear_attention":
+        if self.block_type == "linear_attention":
+            self.linear_attn = LeanQwen3_5GatedDeltaNet(cast(Qwen3_5Config, config), layer_idx)
+        else:
             self.self_attn = LeanQwen3_5Attention(self.self_attn.config, layer_idx)
 
 
@@ -78,5 +90,5 @@ class LeanQwen3_5ForConditionalGeneration(QwenVLGenerationMixin, stock.Qwen3_5Fo
 
     def _get_candidate_generator(self, *args: Any, **kwargs: Any) -> object:
         if (call := kwargs["model_kwargs"].get("generate_call")) and not call.is_stock:
-            raise ValueError(f"{CANNOT_GO_BACK} A rejected draft would need that. Leave out drafts and assistants.")
+            raise InputError(f"{CANNOT_GO_BACK} A rejected draft would need that. Leave out drafts and assistants.")
         return super()._get_candidate_generator(*args, **kwargs)

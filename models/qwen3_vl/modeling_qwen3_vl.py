@@ -4,7 +4,7 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as stock
 
 from ..common.modeling_pruned import PrunedHead
 from ..common.stock_likeness import forward_like
-from ..llama.pruning_layer import PruningAttention, PruningLayer
+from ..decoder.pruning_layer import PruningAttention, PruningLayer
 from ..qwen_vl.qwen_backbone import QwenVLBackbone
 from ..qwen_vl.qwen_decoder import DeepstackDecoder, QwenVLGenerationMixin
 from .configuration_qwen3_vl import LeanQwen3VLConfig

@@ -4,9 +4,10 @@ from typing import Any
 
 from transformers.models.qwen3_vl_moe import modeling_qwen3_vl_moe as stock
 
+from ...utils.checks import InputError
 from ..common.modeling_pruned import LeanModelOutput, PrunedHead
 from ..common.stock_likeness import forward_like, read_older_names
-from ..llama.pruning_layer import PruningAttention, PruningLayer
+from ..decoder.pruning_layer import PruningAttention, PruningLayer
 from ..qwen_vl.qwen_backbone import QwenVLBackbone
 from ..qwen_vl.qwen_decoder import DeepstackDecoder, QwenVLGenerationMixin
 from .configuration_qwen3_vl_moe import LeanQwen3VLMoeConfig
@@ -42,7 +43,7 @@ class LeanQwen3VLMoeModel(StockExperts, QwenVLBackbone, stock.Qwen3VLMoeModel):
 
     def pruned_forward(self, *, output_router_logits: bool | None = None, **inputs: Any) -> LeanModelOutput:
         if self.config.get_text_config().output_router_logits or output_router_logits:
-            raise ValueError(
+            raise InputError(
                 "A pruned model's layers route different tokens, so it gives no router logits and no load-balancing "
                 "loss. Set output_router_logits to false, in text_config too, or use the stock class."
             )

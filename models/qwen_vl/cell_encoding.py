@@ -67,7 +67,7 @@ def encode_cells(
     `required` marks cells that stay in any case.
     """
     grids, per_cell = grids.cpu(), tower.spatial_merge_size**2
-    cells = _choose(tower, pixels, grids, is_video, settings.tower or TowerSettings())
+    cells = choose_cells(tower, pixels, grids, is_video, settings.tower or TowerSettings())
     if required is not None:
         computed = cells.computed | required.cpu().numpy()
         cells = Cells(computed, np.where(computed, np.arange(len(computed)), cells.sources))
@@ -96,7 +96,7 @@ def encode_cells(
     return LeanImageOutput(**{name: [*own.split(sizes)] for name, own in fields.items()})
 
 
-def _choose(tower: QwenTower, pixels: Tensor, grids: Tensor, is_video: bool, settings: TowerSettings) -> Cells:
+def choose_cells(tower: QwenTower, pixels: Tensor, grids: Tensor, is_video: bool, settings: TowerSettings) -> Cells:
     """One host-device sync."""
     merge, masks = tower.spatial_merge_size, []
     tolerance = settings.pixelprune_threshold * (LATER_RANGE if hasattr(tower, "pos_embed") else CLIP_RANGE)

@@ -9,15 +9,16 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from ...utils.checks import InputError
 from ..batching import beside_position_embeddings
 from ..common.modeling_pruned import ModelInputs, PrunedBackbone
-from ..llama.batch_layout import is_mrope, mrope_offsets_of
+from ..decoder.batch_layout import is_mrope, mrope_offsets_of
 from ..pruning.settings import ResolvedPruning
 from ..vision.attention_stats import qwen_attention_stats
 from ..vision.image_output import EncoderOutputs, LeanImageOutput, Masks
 from ..vision.tower_settings import EncoderSettings
 from ..vision.vision_encoder import NO_TOKEN, STOCK_ENCODER, MediaInput, TokenMap
-from .cell_encoding import encode_cells
+from .cell_encoding import choose_cells, encode_cells
 
 
 class QwenVLBackbone(PrunedBackbone):
@@ -41,6 +42,13 @@ class QwenVLBackbone(PrunedBackbone):
             return super().encode_batch(media, settings)
         output = encode_cells(self.visual, media.pixels, _grids(media), media.kind == "video", settings)
         return self.complete(media.kind, output, media.options)
+
+    def shown_tokens(self, media: MediaInput, settings: EncoderSettings) -> Tensor | None:
+        if settings.tower is None:
+            return None
+        return torch.from_numpy(
+            choose_cells(self.visual, media.pixels, _grids(media), False, settings.tower).sources >= 0
+        )
 
     def run_encoder(self, media: MediaInput) -> BaseModelOutputWithPooling:
         wanted = {name: value for name, value in media.options.items() if name.startswith("output_")}
@@ -98,7 +106,7 @@ class QwenVLBackbone(PrunedBackbone):
     ) -> EncoderOutputs:
         media = super().take_media(inputs, tokens, masks, pruning, **wanted)
         if not all("mrope_offsets" in own for own in media.values()) and not is_mrope(inputs.get("position_ids")):
-            raise ValueError(
+            raise InputError(
                 "These mm_encoder_outputs do not say where their tokens lie. "
                 "Pass image_grid_thw or video_grid_thw beside them."
             )
@@ -107,7 +115,7 @@ class QwenVLBackbone(PrunedBackbone):
 
 def _grids(media: MediaInput) -> Tensor:
     if (grids := media.options.get(f"{media.kind}_grid_thw")) is None:
-        raise ValueError(f"The {media.kind}s' pixels need the processor's {media.kind}_grid_thw. Pass both.")
+        raise InputError(f"The {media.kind}s' pixels need the processor's {media.kind}_grid_thw. Pass both.")
     return grids
 
 

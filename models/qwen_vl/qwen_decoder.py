@@ -12,12 +12,13 @@ from torch.nn.functional import pad
 from transformers import Cache, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from ...utils.checks import InputError
 from ..common.generation_pruned import PrunedGenerationMixin, cached_tokens
 from ..common.modeling_pruned import ModelInputs
-from ..llama.batch_layout import is_mrope, mrope_position_ids
-from ..llama.pruned_cache import adopt, is_dynamic
-from ..llama.pruned_pass import DecoderInputs, MediaTokens, PrunedPass
-from ..llama.pruning_decoder import PruningDecoder, embed
+from ..decoder.batch_layout import is_mrope, mrope_position_ids
+from ..decoder.pruned_cache import adopt, is_dynamic
+from ..decoder.pruned_pass import DecoderInputs, MediaTokens, PrunedPass
+from ..decoder.pruning_decoder import PruningDecoder, embed
 from ..vision.image_output import field_in_columns
 
 
@@ -26,7 +27,7 @@ class QwenVLDecoder(PruningDecoder):
         cache, given, mask = inputs.cache, inputs.position_ids, inputs.attention_mask
         can_record = (cache is None or is_dynamic(cache)) and (mask is None or getattr(mask, "ndim", None) == 2)
         if cache is not None and not is_dynamic(cache) and given is None and cache.get_seq_length() > 0:
-            raise ValueError(
+            raise InputError(
                 f"A {type(cache).__name__} does not record where the images left the positions. "
                 "Pass position_ids with three axes, or use generate or the default cache."
             )
@@ -34,7 +35,7 @@ class QwenVLDecoder(PruningDecoder):
             return super().run_stock(inputs, media, **kwargs)
         embeddings = embed(self.embed_tokens, inputs.input_ids, inputs.inputs_embeds)
         if mask is not None and getattr(mask, "ndim", None) != 2:
-            raise ValueError("With a 4-D attention_mask, pass position_ids with three axes: padding cannot be found.")
+            raise InputError("With a 4-D attention_mask, pass position_ids with three axes: padding cannot be found.")
         run = PrunedPass(self.config, embeddings, inputs, media)
         if not is_mrope(given) and run.axes is not None:
             inputs = inputs._replace(position_ids=run.axes if run.real is None else run.axes * run.real)
@@ -82,7 +83,7 @@ class QwenVLGenerationMixin(PrunedGenerationMixin):
         if cached_tokens(cache) and not is_dynamic(cache) and tokens.ndim == 2:
             masks = self.model.find_placeholders(tokens[:, : cached_tokens(cache)], None)
             if torch.stack([*masks.values()]).any():
-                raise ValueError(
+                raise InputError(
                     f"A {type(cache).__name__} does not record where earlier images left the positions. "
                     "Use the default cache, or pass position_ids with three axes."
                 )
@@ -90,5 +91,5 @@ class QwenVLGenerationMixin(PrunedGenerationMixin):
     def _get_candidate_generator(self, *args: Any, **kwargs: Any) -> object:
         assistant = kwargs.get("assistant_model")
         if assistant is not None and assistant.config.model_type == self.config.stock_model_type:
-            raise ValueError("A stock assistant cannot read this model's encoded images. Load it with leanvlm.load.")
+            raise InputError("A stock assistant cannot read this model's encoded images. Load it with leanvlm.load.")
         return super()._get_candidate_generator(*args, **kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.configuration_utils import SubConfigSpec
 
+from ...utils.checks import InputError
 from ..common.configuration_pruned import PrunedConfigMixin, auto_names
 from ..vision.tower_settings import PATCH_FIELDS
 
@@ -40,7 +41,7 @@ class SmallVLMConfig(PrunedConfigMixin, PreTrainedConfig):
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)
         if self.vision_config.model_type != TOWER_TYPE:
-            raise ValueError(f"SmallVLM needs a Siglip2VisionConfig; got a {self.vision_config.model_type!r} config.")
+            raise InputError(f"SmallVLM needs a Siglip2VisionConfig; got a {self.vision_config.model_type!r} config.")
         if self.vision_config.vision_use_head:
             self.vision_config = copy(self.vision_config)
             self.vision_config.vision_use_head = False

@@ -11,14 +11,15 @@ from transformers.activations import ACT2FN
 from transformers.models.siglip2.modeling_siglip2 import Siglip2VisionEmbeddings
 from transformers.utils import can_return_tuple
 
+from ...utils.checks import InputError
 from ..common.generation_pruned import PrunedGenerationMixin
 from ..common.modeling_pruned import LeanCausalLMOutput, PrunedBackbone, PrunedHead
 from ..common.stock_likeness import forward_like, in_memory
-from ..llama.modeling_llama import LeanLlamaModel
+from ..decoder.modeling_llama import LeanLlamaModel
 from ..vision.attention_stats import compute_attention_stats
 from ..vision.group_encoding import encode_groups
 from ..vision.group_layers import build_group_layers
-from ..vision.image_output import EncoderOutputs, LeanImageOutput, in_place_of
+from ..vision.image_output import EncoderOutputs, LeanImageOutput, in_place_of, shown_in_place
 from ..vision.patch_plans import plan_image, smaller_grids, with_fewest_patches
 from ..vision.tower_settings import EncoderSettings, TowerSettings
 from ..vision.vision_encoder import STOCK_ENCODER, MediaInput, TokenMap
@@ -112,7 +113,7 @@ class SmallVLMModel(SmallVLMPreTrainedModel, PrunedBackbone):
     def __init__(self, config: SmallVLMConfig) -> None:
         self.init_config(config)
         if config.image_token_id is None or not 0 <= config.image_token_id < config.text_config.vocab_size:
-            raise ValueError(
+            raise InputError(
                 f"image_token_id is {config.image_token_id}, and the embeddings have {config.text_config.vocab_size} "
                 "rows. Set it to the processor's image_token_id, and text_config.vocab_size above that."
             )
@@ -131,7 +132,7 @@ class SmallVLMModel(SmallVLMPreTrainedModel, PrunedBackbone):
     ) -> LeanImageOutput:
         """The vision encoder's output, and in `pooler_output` a tensor (tokens, text width) for each image."""
         if pixel_attention_mask is None or spatial_shapes is None:
-            raise ValueError(WITHOUT_SHAPES)
+            raise InputError(WITHOUT_SHAPES)
         tower = self.vision_tower
         pooling = [tower.head.attention.out_proj] if hasattr(tower, "head") else []
         with in_memory(tower.embeddings.position_embedding, *pooling):
@@ -145,7 +146,7 @@ class SmallVLMModel(SmallVLMPreTrainedModel, PrunedBackbone):
         if settings.tower is None:
             return super().encode_batch(media, settings)
         if any(media.options.get(name) is None for name in self.image_options):
-            raise ValueError(WITHOUT_SHAPES)
+            raise InputError(WITHOUT_SHAPES)
         tower, outputs = self.vision_tower, []
         for item in self.split_media(media):
             (image,) = self.tile_pixels(item)
@@ -155,6 +156,13 @@ class SmallVLMModel(SmallVLMPreTrainedModel, PrunedBackbone):
                 (fields["attention_stats"],) = compute_attention_stats(tower.encoder.layers[-1], before_last, False)
             outputs.append(in_place_of(image[0].numel() // tower.config.patch_size**2, fields))
         return LeanImageOutput.concatenate(outputs)
+
+    def shown_tokens(self, media: MediaInput, settings: EncoderSettings) -> Tensor | None:
+        patch, masks = self.config.vision_config.patch_size, []
+        for item in self.split_media(media):
+            given, shown = (self.tile_pixels(item, own)[0, 0].numel() // patch**2 for own in (STOCK_ENCODER, settings))
+            masks.append(shown_in_place(given, shown))
+        return torch.cat(masks)
 
     def attention_stats(self, media: MediaInput, hidden_states: Sequence[Tensor]) -> list[Tensor]:
         layer, inputs = self.vision_tower.encoder.layers[-1], hidden_states[-2]

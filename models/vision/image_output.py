@@ -11,32 +11,27 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from ..aliases import Alias, renamed_keywords
+from ...utils.checks import InputError
 
 PER_TOKEN = ("pooler_output", "shown", "patch_work", "attention_stats", "mrope_offsets", "projector_inputs")
 
 
-class MediaMismatchError(ValueError):
+class MediaMismatchError(InputError):
     """The placeholders are not those that the media need."""
 
 
 @dataclass
-class _ImageFields(BaseModelOutputWithPooling):
-    shown: list[Tensor] | None = None  # (tokens,), false where the token was left out
-    patch_work: list[Tensor] | None = None  # (tokens, patches per token), as in `RowReport`
-    attention_stats: list[Tensor] | None = None  # (tokens, 1 + key size), from `compute_attention_stats`
-    mrope_offsets: list[Tensor] | None = None  # (tokens, 4), from `mrope_offsets_of`
-    projector_inputs: list[Tensor] | None = None  # (tokens, size), from `ProjectorInputs.packed`
-
-
-class LeanImageOutput(_ImageFields):
+class LeanImageOutput(BaseModelOutputWithPooling):
     """Like `pooler_output`, each added field is a list of tensors that together have an entry for every image token.
 
     Qwen3-VL's deepstack features are concatenated to the first layer's in `pooler_output`.
     """
 
-    cues, places = Alias("attention_stats"), Alias("mrope_offsets")
-    __init__ = renamed_keywords(cues="attention_stats", places="mrope_offsets")(_ImageFields.__init__)
+    shown: list[Tensor] | None = None  # (tokens,), false where the token was left out
+    patch_work: list[Tensor] | None = None  # (tokens, patches per token), as in `RowReport`
+    attention_stats: list[Tensor] | None = None  # (tokens, 1 + key size), from `compute_attention_stats`
+    mrope_offsets: list[Tensor] | None = None  # (tokens, 4), from `mrope_offsets_of`
+    projector_inputs: list[Tensor] | None = None  # (tokens, size), from `ProjectorInputs.packed`
 
     def per_token(self) -> dict[str, Tensor]:
         """Each of the `PER_TOKEN` fields that is set, as one tensor (tokens, ...)."""
@@ -56,6 +51,12 @@ def in_place_of(tokens: int, fields: Mapping[str, Tensor]) -> LeanImageOutput:
     spare, fields = tokens - len(first), {**fields, "shown": first.new_ones(len(first), dtype=torch.bool)}
     placed = {name: [own[:-1], own.new_zeros(spare, *own.shape[1:]), own[-1:]] for name, own in fields.items()}
     return LeanImageOutput(**{name: [torch.cat(parts)] for name, parts in placed.items()})
+
+
+def shown_in_place(tokens: int, shown: int) -> Tensor:
+    """The `shown` that `in_place_of` gives."""
+    columns = torch.arange(tokens, device="cpu")
+    return (columns < shown - 1) | (columns == tokens - 1)
 
 
 Masks = Mapping[str, Tensor]  # for each kind of media, its placeholders: (batch, length)

@@ -6,12 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...processors.grid_choice import Grid, edge_spectra, lost_detail
 from ..batching import own_precision, send
 from .frame_reuse import find_changed, find_returns
 from .group_encoding import REUSED
 from .marks import mark_contrast
 from .patch_groups import as_patches, find_anchors, find_group_ids
-from .retiling import Grid, edge_spectra, lost_detail, resized
+from .retiling import resized
 from .tower_settings import TowerSettings
 
 SCALES = (2, 3, 4, 5, 6, 7)  # eighths

@@ -8,23 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...processors.grid_choice import (
+    OVERVIEW_ALONE,
+    Grid,
+    GridChoice,
+    background_share,
+    choose_grid,
+    edge_spectra,
+    smaller_tilings,
+)
 from ..batching import chunk_size, own_precision, send
 from .tower_settings import TowerSettings
 
-Grid = tuple[int, int]  # rows and columns of tiles
-OVERVIEW_ALONE = (0, 0)
-
-LINE_STEP = 4  # every fourth row and column of pixels is enough to judge an image
-SCENE_LOSS = 0.12  # an image whose overview loses more of its detail than this may hold small print
-BACKGROUND_SPREAD = 0.15  # pixels this near to the median colour count as background
-PAGE_BACKGROUND = 0.5  # with this share of background, an image is taken for a page or a chart
 LOBES = 3
 BLOCK = 16  # lines of the output
-
-
-class GridChoice(NamedTuple):
-    grid: Grid
-    is_scene: bool = False  # judged only if the settings treat scenes apart
 
 
 class Retiled(NamedTuple):
@@ -33,13 +30,8 @@ class Retiled(NamedTuple):
     is_scene: bool = False
 
 
-def retile(tiles: Tensor, grid: Grid, settings: TowerSettings) -> Retiled:
-    """From the processor's tiles of one image to those that are to be encoded."""
-    return retile_images([tiles], [grid], settings)[0]
-
-
 def retile_images(images: Sequence[Tensor], grids: Sequence[Grid], settings: TowerSettings) -> list[Retiled]:
-    """`retile` for several images. Those of one grid are judged together, and resized together if they end alike."""
+    """From the processor's tiles to those that are encoded. Images of one grid are judged and resized together."""
     retiled: dict[int, Retiled] = {}
     for grid in dict.fromkeys(grids):
         indices = [index for index, own in enumerate(grids) if own == grid]
@@ -67,25 +59,12 @@ def _retile_alike(tiles: Tensor, grid: Grid, settings: TowerSettings) -> list[Re
 
 def _judged(images: Tensor, overviews: Tensor, grid: Grid, settings: TowerSettings) -> list[GridChoice]:
     """`choose_grid` for each image. One host-device sync."""
-    *smaller, largest = _grids(grid, settings.tiles)
+    *smaller, largest = smaller_tilings(grid, settings.tiles)
     if not (settings.merge_scenes_below or settings.scene_tiles) and not (settings.detail_loss and smaller):
         return [GridChoice(largest)] * len(images)
     parts, edge = [*edge_spectra(images), background_share(overviews[:, 0])], overviews.shape[-1]
     on_host = torch.cat(parts, dim=1).cpu().split([part.shape[1] for part in parts], dim=1)
     return [choose_grid(spectra, float(share), grid, edge, settings) for *spectra, share in zip(*on_host, strict=True)]
-
-
-def choose_grid(spectra: list[Tensor], background: float, grid: Grid, edge: int, settings: TowerSettings) -> GridChoice:
-    """From an image's `edge_spectra` and `background_share`. `grid` is the stock processor's, and `edge` a tile's."""
-    if settings.tiles == 1:
-        return GridChoice(OVERVIEW_ALONE)
-    is_photo = background < PAGE_BACKGROUND
-    most = min(filter(None, (settings.tiles, is_photo and settings.scene_tiles)), default=None)
-    *smaller, largest = _grids(grid, most)
-    is_plain = settings.scene_tiles is not None or lost_detail(spectra, (1, 1), edge) < SCENE_LOSS
-    is_scene = is_photo and is_plain and settings.merge_scenes_below > 0
-    fewest = next((one for one in smaller if lost_detail(spectra, one, edge) < settings.detail_loss), largest)
-    return GridChoice(fewest, is_scene)
 
 
 def joined(tiles: Tensor, grid: Grid) -> Tensor:
@@ -99,46 +78,6 @@ def cut_into(images: Tensor, grid: Grid, edge: int) -> Tensor:
     """Scale (images, channels, height, width) to a grid, and give (images, tiles, channels, edge, edge)."""
     scaled = resized(images, grid[0] * edge, grid[1] * edge).to(images.dtype)
     return scaled.reshape(len(images), -1, grid[0], edge, grid[1], edge).permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
-
-
-def _grids(grid: Grid, most: int | None) -> list[Grid]:
-    """The grids of about the same shape, from 2 to `most` tiles along the longer side.
-
-    The processor rounded the shorter side up to whole tiles. So each size comes first as the processor would most
-    likely cut it, and then as wide as it may be.
-    """
-    longer = max(grid)
-    return [
-        (ceil((grid[0] - spare) * count / longer), ceil((grid[1] - spare) * count / longer))
-        for count in range(2, min(most or longer, longer) + 1)
-        for spare in (0.5, 0)
-    ] or [grid]
-
-
-def edge_spectra(images: Tensor) -> list[Tensor]:
-    """Down the images and across them, the energy of the steps between pixels, by cycles per image."""
-    return [
-        step_spectrum(lines.float().mean(-3)) for lines in (images[..., ::LINE_STEP].mT, images[..., ::LINE_STEP, :])
-    ]
-
-
-def step_spectrum(lines: Tensor) -> Tensor:
-    """One of `edge_spectra`, from grey (..., lines, length)."""
-    energy = torch.view_as_real(torch.fft.rfft(lines.diff(), n=lines.shape[-1])).square().mean(-3).sum(-1)
-    return energy / energy.shape[-1]
-
-
-def lost_detail(spectra: list[Tensor], grid: Grid, edge: int) -> float:
-    """The share of that energy which is too fine for a grid of tiles. Enlarged pixels hold none, nor does a blank."""
-    lost = sum(float(energy[count * edge // 2 + 1 :].sum()) for energy, count in zip(spectra, grid, strict=True))
-    return lost and lost / sum(float(energy.sum()) for energy in spectra)
-
-
-def background_share(overviews: Tensor) -> Tensor:
-    """The share of each image's pixels that have about its median colour: (images, 1)."""
-    pixels = overviews[..., ::LINE_STEP, ::LINE_STEP].flatten(2).float()
-    from_usual = (pixels - pixels.sort().values[..., pixels.shape[2] // 2, None]).abs().amax(1)
-    return (from_usual < BACKGROUND_SPREAD).float().mean(1, keepdim=True)
 
 
 def resized(images: Tensor, height: int, width: int) -> Tensor:

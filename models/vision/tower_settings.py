@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from ...processors.checks import require_count, require_known, require_share
+from ...processors.grid_choice import GridSettings
+from ...utils.checks import InputError, require_count, require_known, require_share
 
 # Answer files and work folders name settings by a digest, which an unused field beyond these must not change.
 ALWAYS_STORED = ("tiles", "detail_loss", "merge_below", "merge_scenes_below")
@@ -20,7 +21,7 @@ QWEN_FIELDS = (*PIXELPRUNE_FIELDS, "reuse_below", "lossless")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TowerSettings:
+class TowerSettings(GridSettings):
     """What to save. An image's detail is the energy of its edges, and a smaller grid loses the share that is too fine.
 
     Args:
@@ -43,11 +44,7 @@ class TowerSettings:
         lossless: Skip the work that cannot change the features, such as unread layers and repeated frames.
     """
 
-    tiles: int | None = None
-    detail_loss: float = 0.0
     merge_below: float = 0.0
-    merge_scenes_below: float = 0.0
-    scene_tiles: int | None = None
     merge_tiles_below: float = 0.0
     keep_marks: bool = False
     in_processor: bool = False
@@ -64,12 +61,12 @@ class TowerSettings:
         for field in fields(self):
             value = getattr(self, field.name)
             if field.type is bool and not isinstance(value, bool):
-                raise ValueError(f"{field.name} must be true or false; got {value!r}.")
+                raise InputError(f"{field.name} must be true or false; got {value!r}.")
             if field.type is float:
                 require_share(field.name, value)
                 object.__setattr__(self, field.name, float(value))
         if self.pixelprune_threshold and not self.pixelprune:
-            raise ValueError("pixelprune_threshold does nothing by itself. Also set pixelprune to true.")
+            raise InputError("pixelprune_threshold does nothing by itself. Also set pixelprune to true.")
 
     @property
     def reuses(self) -> bool:
@@ -80,7 +77,8 @@ class TowerSettings:
         return bool(self.merge_below or self.merge_scenes_below or self.merge_tiles_below)
 
     def to_dict(self) -> dict[str, object]:
-        return {name: value for name, value in asdict(self).items() if value or name in ALWAYS_STORED}
+        values = asdict(self)
+        return {name: values[name] for name in ALWAYS_STORED} | {name: own for name, own in values.items() if own}
 
 
 class FamilyTraits(NamedTuple):
@@ -94,7 +92,7 @@ class FamilyTraits(NamedTuple):
     def require_support(self, tower: TowerSettings) -> None:
         unknown = [name for name, value in asdict(tower).items() if value and name not in self.tower_fields]
         if unknown and self.tower_fields:
-            raise ValueError(
+            raise InputError(
                 f"The vision encoder of a {self.model_type} model cannot follow the tower setting {unknown[0]}. "
                 f"Leave it out, or use one of: {', '.join(self.tower_fields)}."
             )
@@ -106,7 +104,7 @@ def read_tower(tower: object) -> TowerSettings | None:
         return None
     values = asdict(tower) if is_dataclass(tower) and not isinstance(tower, type) else tower
     if not isinstance(values, Mapping):
-        raise ValueError(f'tower must be a dict, such as {{"tiles": 2}}; got {tower!r}.')
+        raise InputError(f'tower must be a dict, such as {{"tiles": 2}}; got {tower!r}.')
     for name in values:
         require_known(name, [field.name for field in fields(TowerSettings)], "tower setting")
     settings = TowerSettings(**values)

@@ -11,9 +11,10 @@ from torch import Tensor
 from transformers import BatchFeature, PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from ...processors.grid_choice import OVERVIEW_ALONE, Grid
 from ..batching import input_device
 from .image_output import LeanImageOutput
-from .retiling import OVERVIEW_ALONE, Grid, joined
+from .retiling import joined
 from .tower_settings import EncoderSettings
 
 NO_TOKEN = -1
@@ -105,6 +106,10 @@ class VisionEncoder(PreTrainedModel):
         if settings.attention_stats:
             output.attention_stats = self.attention_stats(media, output.hidden_states)
         return output
+
+    def shown_tokens(self, media: MediaInput, settings: EncoderSettings) -> Tensor | None:
+        """The `shown` of `encode_batch`'s images, (tokens,), from the pixels alone. None if all are."""
+        return None
 
     def run_encoder(self, media: MediaInput) -> BaseModelOutputWithPooling:
         return getattr(self, f"get_{media.kind}_features")(media.pixels, return_dict=True, **media.options)

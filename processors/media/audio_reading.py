@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...utils.checks import InputError
 from .audio_decoding import Sound, as_floats, sound_blocks
 from .input_limits import DEFAULT_LIMITS, Limits
 from .media_sources import FileSource, Unreadable, open_source, require_short, source_name
@@ -46,7 +47,7 @@ def read_audio(
         limits: A clip that is longer than their `audio_seconds` is refused.
 
     Raises:
-        ValueError: If the source is empty, cut off or not audio. It names the source.
+        InputError: If the source is empty, cut off or not audio. It names the source.
     """
     name, enough = audio_name(source), inf if max_seconds is None else max_seconds + MARGIN_SECONDS
     content = bytearray()  # it grows in place, where joining the blocks would take twice the memory
@@ -58,7 +59,7 @@ def read_audio(
         if not content:
             raise Unreadable("holds no sound. Record or copy it again.")
     except Unreadable as error:
-        raise ValueError(f"The audio clip {name} {error}") from error
+        raise InputError(f"The audio clip {name} {error}") from error
     samples = np.frombuffer(content, np.float32)
     if max_seconds is None or len(samples) <= round(max_seconds * sample_rate):
         return samples

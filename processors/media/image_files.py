@@ -10,6 +10,8 @@ from PIL import Image, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import TiffImageFile
 
+from ...utils.checks import InputError
+
 IMAGE_SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"),
     *(".heic", ".heif", ".hif", ".jp2", ".pbm", ".pgm", ".ppm"),
@@ -19,25 +21,25 @@ OLD_SMALLER_COPY = 2  # its SubfileType
 RAISING_PIXELS = "raise the limit with --max-image-pixels (in Python, PIL.Image.MAX_IMAGE_PIXELS)."
 
 
-class NotAnImage(ValueError):
+class NotAnImage(InputError):
     """Pillow knows no such format."""
 
 
 @contextmanager
 def named_faults(name: str) -> Iterator[None]:
-    """Turn the many errors that Pillow's plugins raise into a `ValueError` that names the image."""
+    """Turn the many errors that Pillow's plugins raise into an `InputError` that names the image."""
     try:
         yield
     except (MemoryError, UnidentifiedImageError):
         raise
     except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
-        raise ValueError(
+        raise InputError(
             f"The image {name} has over {Image.MAX_IMAGE_PIXELS} pixels. Scale it down first, or {RAISING_PIXELS}"
         ) from error
     except (AssertionError, AttributeError) as error:  # how Pillow finds a closed file
-        raise ValueError(f"The image {name} was closed before it was read. Open it again.") from error
+        raise InputError(f"The image {name} was closed before it was read. Open it again.") from error
     except Exception as error:
-        raise ValueError(f"The image {name} is damaged ({error}). Save or copy it again.") from error
+        raise InputError(f"The image {name} is damaged ({error}). Save or copy it again.") from error
 
 
 def open_image(file: BinaryIO, name: str) -> Image.Image:

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ...utils.checks import InputError
+
 CHANNELS = (1, 2, 3, 4)  # grey and RGB, each without and with alpha
 # The usual levels of white, each with the share of it that an image must reach to be taken for one of that range.
 WHITES = {1: 0.25, 255: 0.25, 1023: 0.6, 4095: 0.6, 16383: 0.6, 65535: 0.6}
@@ -66,11 +68,11 @@ def _white_of_type(dtype: np.dtype, largest: float) -> float:
 def from_array(array: np.ndarray | torch.Tensor) -> Image.Image:
     values = channels_last(array)
     if values.dtype.kind not in "buif":
-        raise ValueError(f"An image array must hold numbers; got {values.dtype}.")
+        raise InputError(f"An image array must hold numbers; got {values.dtype}.")
     if values.dtype != np.uint8:
         low, high = values.min(), values.max()
         if not np.isfinite([low, high]).all() or (NORMALISED[0] <= low <= NORMALISED[1] and high <= -NORMALISED[0]):
-            raise ValueError(
+            raise InputError(
                 f"An image array has values from {low} to {high}. "
                 "Give pixels from 0 to 1 or from 0 to 255, not normalised ones."
             )
@@ -98,6 +100,6 @@ def channels_last(array: np.ndarray | torch.Tensor) -> np.ndarray:
             for axis in axes:
                 if values.shape[axis] in counts:
                     return np.moveaxis(values, axis, 2)
-    raise ValueError(
+    raise InputError(
         f"An image array must be (height, width), with 1 to 4 channels before or after; got {tuple(values.shape)}."
     )

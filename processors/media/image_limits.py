@@ -6,6 +6,7 @@ from contextlib import suppress
 from PIL import Image
 from transformers import ProcessorMixin
 
+from ...utils.checks import InputError
 from .image_files import RAISING_PIXELS
 from .image_reading import ImageSource, header_size
 from .input_limits import IMAGES_OF_PIXELS, Limits
@@ -25,7 +26,7 @@ def _header_sizes(images: Iterable[ImageSource]) -> list[tuple[int, int]]:
     """An image that cannot be read is left for `read_image` to report."""
     sizes: list[tuple[int, int]] = []
     for image in images:
-        with suppress(ValueError):
+        with suppress(InputError):
             sizes += filter(None, [header_size(image)])
     return sizes
 
@@ -33,7 +34,7 @@ def _header_sizes(images: Iterable[ImageSource]) -> list[tuple[int, int]]:
 def _require_small(sizes: list[tuple[int, int]]) -> None:
     most, pixels = IMAGES_OF_PIXELS * (Image.MAX_IMAGE_PIXELS or 0), _pixels(sizes)
     if 0 < most < pixels and len(sizes) > 1:
-        raise ValueError(
+        raise InputError(
             f"The {len(sizes)} images have {pixels} pixels, and the limit for all together is {most}. "
             f"Give fewer or smaller ones, or {RAISING_PIXELS}"
         )
@@ -58,7 +59,7 @@ def _require_compact(processor: ProcessorMixin, width: int, height: int) -> None
     if size.get("shortest_edge") and not size.get("longest_edge") and not hasattr(images, "image_grid_pinpoints"):
         most = min(most, MOST_ENLARGED // size["shortest_edge"] ** 2)
     if max(width, height) > most * min(width, height) > 0:
-        raise ValueError(
+        raise InputError(
             f"An image of {width} x {height} pixels is too thin: for this model, one side may be {most} times the "
             "other. Crop or pad it."
         )

@@ -12,6 +12,7 @@ from PIL.ExifTags import Base as Tag
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
+from ...utils.checks import InputError
 from .image_files import named_faults, open_image, page_frames, seek_page
 from .image_levels import channels_last, from_array, to_bytes, to_rgb
 from .media_sources import FileSource, is_read_once, open_source, source_name
@@ -41,7 +42,7 @@ def read_image(path: ImageSource, *, allow_urls: bool = False) -> Image.Image:
         allow_urls: Also take an http or https address, and fetch it.
 
     Raises:
-        ValueError: If that cannot be done, or the image has over `PIL.Image.MAX_IMAGE_PIXELS`. It names the source.
+        InputError: If that cannot be done, or the image has over `PIL.Image.MAX_IMAGE_PIXELS`. It names the source.
     """
     if isinstance(path, np.ndarray | torch.Tensor):
         return to_rgb(from_array(path))
@@ -51,7 +52,7 @@ def read_image(path: ImageSource, *, allow_urls: bool = False) -> Image.Image:
         name = source_name(path)
         image, pages = _first_page(file, name)
         if pages > 1:
-            raise ValueError(f"The image {name} has {pages} pages. Give each as an image, or ask about the file alone.")
+            raise InputError(f"The image {name} has {pages} pages. Give each as an image, or ask about the file alone.")
         return _without_metadata(as_shown(image, name))
 
 
@@ -75,7 +76,7 @@ def as_shown(image: Image.Image, name: str) -> Image.Image:
         if Image.MAX_IMAGE_PIXELS and size[0] * size[1] > Image.MAX_IMAGE_PIXELS:  # known from the header
             raise Image.DecompressionBombError
         if not image.width or not image.height:
-            raise ValueError("it has no pixels")
+            raise InputError("it has no pixels")
         is_stretched, shown = size != image.size, _colours(image)
         shown = shown.resize(size, Image.Resampling.BICUBIC) if is_stretched else shown
         shown = shown if (turn := _orientation(image)) is None else shown.transpose(turn)

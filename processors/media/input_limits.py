@@ -3,6 +3,8 @@
 from dataclasses import dataclass, fields
 from numbers import Real
 
+from ...utils.checks import InputError
+
 CHARACTERS_PER_TOKEN = 20  # prose has about four
 IMAGES_OF_PIXELS = 2  # a prompt's images and chosen frames may be as large as so many images of the largest size
 
@@ -32,11 +34,11 @@ class Limits:
         for field in fields(self):
             value = getattr(self, field.name)
             if value is not field.default and (not isinstance(value, Real) or not float(value) > 0):
-                raise ValueError(f"The limit {field.name} must be a number above 0; got {value!r}.")
+                raise InputError(f"The limit {field.name} must be a number above 0; got {value!r}.")
 
     def check_count(self, count: int) -> None:
         if count > self.images:
-            raise ValueError(
+            raise InputError(
                 f"The request has {count} images, clips and videos, and the limit is {self.images}. "
                 f"Give fewer, or {how_to_raise('images')}"
             )
@@ -53,9 +55,9 @@ class Limits:
         if len(text) > CHARACTERS_PER_TOKEN * self.most_tokens(context):
             raise self._too_long(f"The text has {len(text)} characters", context)
 
-    def _too_long(self, fact: str, context: int) -> ValueError:
+    def _too_long(self, fact: str, context: int) -> InputError:
         bound = f"the limit is {self.prompt_tokens}" if self.prompt_tokens else f"the model reads {context}"
-        return ValueError(
+        return InputError(
             f"{fact}, and {bound} tokens. Give fewer images, frames, clips or words, or {how_to_raise('prompt_tokens')}"
         )
 

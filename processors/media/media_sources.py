@@ -13,6 +13,7 @@ from typing import BinaryIO, TypeGuard
 from urllib.parse import unquote_to_bytes
 from urllib.request import urlopen
 
+from ...utils.checks import InputError
 from .input_limits import Limits, how_to_raise
 
 URL = re.compile(r"https?://", re.IGNORECASE)
@@ -64,15 +65,15 @@ def open_source(source: object, kind: str, allow_urls: bool) -> Iterator[BinaryI
         try:
             content = inline_content(source)
         except ValueError as error:
-            raise ValueError(f"The {kind} given as base64 is damaged ({error}). Encode it again.") from error
+            raise InputError(f"The {kind} given as base64 is damaged ({error}). Encode it again.") from error
         yield BytesIO(content)
     elif isinstance(source, str | os.PathLike):
         with _open_path(Path(source), kind) as file:
             yield file if file.seekable() else BytesIO(file.read())
     elif not _is_file(source):
-        raise ValueError(f"Cannot read the {kind} from a {type(source).__name__}. Give a path, bytes or an array.")
+        raise InputError(f"Cannot read the {kind} from a {type(source).__name__}. Give a path, bytes or an array.")
     elif isinstance(source, TextIOBase) or getattr(source, "closed", False):
-        raise ValueError(f"The file {source_name(source)} is closed or open for text. Open it with mode 'rb'.")
+        raise InputError(f"The file {source_name(source)} is closed or open for text. Open it with mode 'rb'.")
     elif not getattr(source, "seekable", bool)():
         yield BytesIO(source.read())
     else:
@@ -92,10 +93,10 @@ def _open_path(path: Path, kind: str) -> BinaryIO:
     try:
         return path.open("rb")
     except FileNotFoundError as error:
-        raise ValueError(f"There is no {kind} file {path!s:.300}. Check the path.") from error
+        raise InputError(f"There is no {kind} file {path!s:.300}. Check the path.") from error
     except (OSError, ValueError) as error:  # the latter for a character that no name can hold
         cause = error.strerror if isinstance(error, OSError) else error
-        raise ValueError(f"Cannot open the {kind} {path!s:.300}: {cause}. Give a readable file.") from error
+        raise InputError(f"Cannot open the {kind} {path!s:.300}: {cause}. Give a readable file.") from error
 
 
 def is_base64(text: str) -> bool:
@@ -115,7 +116,7 @@ def inline_content(text: str) -> bytes:
 
 def _download(url: str, allowed: bool) -> BytesIO:
     if not allowed:
-        raise ValueError(
+        raise InputError(
             f"{url} is a URL, and URLs are not fetched unless you ask. Download it first, or pass allow_urls=True "
             "(for ask and show, --allow-urls)."
         )
@@ -127,6 +128,6 @@ def _download(url: str, allowed: bool) -> BytesIO:
                 if file.tell() > DOWNLOAD_BYTES or monotonic() > deadline:
                     raise OSError(f"it takes over {DOWNLOAD_BYTES} bytes or {DOWNLOAD_SECONDS} seconds")
     except (OSError, HTTPException, ValueError) as error:
-        raise ValueError(f"Cannot fetch {url}: {error}. Check the address, or download it first.") from error
+        raise InputError(f"Cannot fetch {url}: {error}. Check the address, or download it first.") from error
     file.seek(0)
     return file

@@ -9,6 +9,7 @@ from typing import BinaryIO, NamedTuple
 
 from PIL import Image
 
+from ...utils.checks import InputError
 from .image_files import IMAGE_SUFFIXES, NotAnImage, open_image, page_frames, seek_page
 from .image_reading import as_shown
 
@@ -66,7 +67,7 @@ def open_pages(path: Path) -> Iterator[Pages]:
         except NotAnImage as refusal:
             try:
                 pages = stack.enter_context(_open_pdf(file, path))
-            except ValueError as error:
+            except InputError as error:
                 raise (error if path.suffix.lower() == ".pdf" else refusal) from error.__cause__
         yield pages
 
@@ -76,7 +77,7 @@ def _image_pages(image: Image.Image, name: str) -> Pages:
 
     def read(page: int) -> Image.Image:
         if not 0 < page <= len(frames):
-            raise ValueError(f"{name} has no page {page}: it has {len(frames)}. Index it again, into a new folder.")
+            raise InputError(f"{name} has no page {page}: it has {len(frames)}. Index it again, into a new folder.")
         seek_page(image, frames[page - 1], name)
         return as_shown(image, name).copy()
 
@@ -88,13 +89,13 @@ def _open_pdf(file: BinaryIO, path: Path) -> Iterator[Pages]:
     try:
         import pypdfium2
     except ImportError as error:
-        raise ValueError(f"{path} is a PDF, which needs PDFium: pip install pypdfium2") from error
+        raise InputError(f"{path} is a PDF, which needs PDFium: pip install pypdfium2") from error
     try:
         document = pypdfium2.PdfDocument(file)
     except pypdfium2.PdfiumError as error:
         if "password" in str(error).lower() or "security" in str(error).lower():
-            raise ValueError(f"{path} is encrypted. Save a copy without the password.") from error
-        raise ValueError(f"{path} is damaged ({error}). Save or copy it again.") from error
+            raise InputError(f"{path} is encrypted. Save a copy without the password.") from error
+        raise InputError(f"{path} is damaged ({error}). Save or copy it again.") from error
 
     def read(number: int) -> Image.Image:
         try:
@@ -105,7 +106,7 @@ def _open_pdf(file: BinaryIO, path: Path) -> Iterator[Pages]:
         except MemoryError:
             raise
         except Exception as error:
-            raise ValueError(f"{path} is damaged ({error}). Save or copy it again.") from error
+            raise InputError(f"{path} is damaged ({error}). Save or copy it again.") from error
 
     def text(number: int) -> str:
         """A page without a readable text layer has none."""

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 from transformers.utils import is_av_available
 
-from ..checks import positive
+from ...utils.checks import InputError, positive
 from .image_files import RAISING_PIXELS
 from .input_limits import DEFAULT_LIMITS, IMAGES_OF_PIXELS, Limits
 from .media_sources import FileSource, Unreadable, open_source, require_short, source_name
@@ -73,14 +73,14 @@ def read_video(
         allow_urls: Also take an http or https address, and fetch it.
 
     Raises:
-        ValueError: If the source is cut off, not a video, or over a limit. It names the source.
+        InputError: If the source is cut off, not a video, or over a limit. It names the source.
     """
     count = positive("frames", frames, FRAMES)
     try:
         with open_source(source, "video", allow_urls) as file:
             return _read(file, count, limits)
     except Unreadable as error:
-        raise ValueError(f"The video {source_name(source)} {error}") from error
+        raise InputError(f"The video {source_name(source)} {error}") from error
 
 
 def _read(file: BinaryIO, count: int, limits: Limits) -> Video:

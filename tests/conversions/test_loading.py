@@ -7,8 +7,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import leanvlm
+from leanvlm.models.decoder.pruning_layer import PruningLayer
 from leanvlm.models.families import find_family
-from leanvlm.models.llama.pruning_layer import PruningLayer
 from leanvlm.models.qwen3_5.hybrid_decoder import HybridLayer
 from tests.toy_families import TOYS, only_on
 
@@ -165,7 +165,7 @@ def test_cut_off_weights(folder):
     [
         (lambda config: config.update(model_type="gpt2"), r"'gpt2' are not supported.*llava.*idefics3"),
         (lambda config: config.get("text_config", config).update(hidden_size="wide"), "config.json is not valid"),
-        (lambda config: config.update(leanvlm_format=2, pruning={"new": 1}), "format 2.*Upgrade leanvlm"),
+        (lambda config: config.update(leanvlm_format=3, pruning={"new": 1}), "format 3.*Upgrade leanvlm"),
     ],
 )
 def test_configs_that_cannot_be_used(folder, change, reason):

@@ -54,7 +54,7 @@ def test_every_tensor_arrives_unchanged_and_nothing_of_the_sources_code(converte
     assert sum(name.endswith(".safetensors") for name in files) == 3
     assert f"Its {len(megrez_weights)} tensors are renamed" in files["README.md"].decode()
     config = json.loads(files["config.json"])
-    assert (config["leanvlm_format"], config["use_cache"], config["pruning"]["method"]) == (1, True, "auto")
+    assert (config["leanvlm_format"], config["use_cache"], config["pruning"]["method"]) == (2, True, "auto")
 
 
 def test_one_shard_is_in_memory_at_a_time(original_megrez, tmp_path, monkeypatch):

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -32,7 +34,8 @@ def _a_stock_checkpoint(tmp_path):
 
 
 def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    """The card differs on the Hub."""
+    return {path.name: ANY if path.name == "README.md" else path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.mark.slow
@@ -49,6 +52,14 @@ def test_what_was_pushed_loads_by_name_without_leanvlm(hub, tmp_path, capfd):
     torch.save(inputs, "inputs.pt")
     assert run_without_leanvlm(LOAD_BY_NAME, f"{USER}/lean", "lab/processor", folder=tmp_path) == "SmallVLMProcessor\n"
     assert_close(torch.load("logits.pt"), LlavaToy().lean({"keep": 0.4})(**inputs).logits)
+
+
+def test_the_cards_example_pins_the_commit_that_holds_the_code(hub, tmp_path):
+    leanvlm.push(leanvlm.convert("stock", "out"), "lab/lean")
+    card = hub.repositories["lab/lean"]["README.md"].decode()
+    repository, revision = re.search(r'repository = "(.*?)".*\nrevision = "(.*?)"', card).groups()
+    assert (repository, len(revision), card.count("revision=revision")) == ("lab/lean", 40, 2)
+    assert 'repository = "out"' in (tmp_path / "out" / "README.md").read_text()
 
 
 def test_a_repository_is_replaced_only_with_force(hub, tmp_path, capfd):

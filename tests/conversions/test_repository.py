@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -85,11 +86,13 @@ def test_what_a_repository_holds(toy, checkpoint, tmp_path):
     assert written["model.safetensors"] == (source / "model.safetensors").read_bytes()
     assert written["LICENSE"] == b"terms"
     config = json.loads(written["config.json"])
-    assert (config["leanvlm_format"], config["pruning"]["retained_tokens"]) == (1, 64)
+    assert (config["leanvlm_format"], config["pruning"]["retained_tokens"]) == (2, 64)
     assert config["auto_map"].keys() == {"AutoConfig", *auto_classes_of(toy)}
     card = ModelCard(written["README.md"].decode())
     assert card.data.license == "apache-2.0"
     assert "2410.04417" in card.text
+    listed = re.findall(r"^\| `(.*)` \| \S.* \|$", card.text, re.MULTILINE)
+    assert listed == sorted(name for name in written if name.endswith(".py"))
     assert not [name for name, content in written.items() if str(tmp_path).encode() in content]
 
 

@@ -20,7 +20,9 @@ pytestmark = pytest.mark.slow
 
 
 def blocks(language):
-    return "".join(re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/prompt-arrays.md").read_text(), re.DOTALL))
+    return "".join(
+        re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/systems/prompt-arrays.md").read_text(), re.DOTALL)
+    )
 
 
 @pytest.fixture(scope="module")

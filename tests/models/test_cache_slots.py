@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import DynamicLayer
 
-from leanvlm.models.llama.pruned_cache import SPARE_SLOTS, LeanCacheLayer
+from leanvlm.models.decoder.pruned_cache import SPARE_SLOTS, LeanCacheLayer
 
 ACTIONS = ["crop", "reorder", "copy", "deepcopy", "inference", "gradients"]
 

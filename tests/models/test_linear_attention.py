@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy, pad
 from transformers import BatchFeature, DynamicCache
 
 import leanvlm
-from leanvlm.static_decoding import static_options
+from leanvlm.engine.static_decoding import static_options
 from tests.models.test_promise_cache import follow
 from tests.models.test_promise_fused import Operations
 from tests.toolkit.requesting import picture
@@ -213,8 +213,8 @@ def test_the_engine_does_without_drafts_prefixes_and_a_static_cache(toy, checkpo
         inputs = engine.inputs([engine.dialogue(messages)])
         expected = generate(toy.lean({"keep": 0.5}), inputs, tokens).sequences[0, -tokens:]
         assert [*engine.answer(messages, max_new_tokens=tokens).token_ids] == expected.tolist()
-    monkeypatch.setattr("leanvlm.static_decoding.COMPILED_ON", ("cpu",))
-    monkeypatch.setattr("leanvlm.static_decoding.find_spec", bool)
+    monkeypatch.setattr("leanvlm.engine.static_decoding.COMPILED_ON", ("cpu",))
+    monkeypatch.setattr("leanvlm.engine.static_decoding.find_spec", bool)
     assert static_options(engine.model, {"max_new_tokens": 999}) == {}
 
 

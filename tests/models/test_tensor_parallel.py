@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from leanvlm.models.decoder.pruning_layer import all_heads
 from leanvlm.models.families import FAMILIES
-from leanvlm.models.llama.pruning_layer import all_heads
 from tests.tensor_parallel_rank import results, toy_of
 from tests.toys import assert_close
 

@@ -51,9 +51,12 @@ def test_a_stored_auto_with_a_budget_stays_sparsevlm(toy):
 @on_each
 def test_a_group_is_its_patches_starting_from_their_mean(toy, monkeypatch):
     """Equal patches stay equal through the stock layers, and draw as much attention as their group does."""
-    toy, plans, encode = TOYS[toy.family](side=6, tower_spread=0.3), [], group_encoding._encode
+    toy, plans, encode = TOYS[toy.family](side=6, tower_spread=0.3), [], group_encoding.encode_groups
     inputs = inputs_for(toy, speckles(48, 40, 0.7))
-    monkeypatch.setattr(group_encoding, "_encode", lambda *given: plans.extend(given[2]) or encode(*given))
+    for module in ("llava.anyres_encoding", "smallvlm.modeling_smallvlm", "megrezo.megrezo_towers"):
+        monkeypatch.setattr(
+            f"leanvlm.models.{module}.encode_groups", lambda *given: plans.extend(given[2].numpy()) or encode(*given)
+        )
     ours = with_tower(toy, merge_tiles_below=0.1)(**inputs, output_pruning=True)
     assert ours.pruning[0].tower_keep < 0.9
 

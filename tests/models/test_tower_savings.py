@@ -13,9 +13,9 @@ from PIL import Image
 from transformers import AutoProcessor, DynamicCache
 
 import leanvlm
-from leanvlm.models.idefics3.tile_layout import read_layout
+from leanvlm.models.idefics3.tile_layout import read_layouts
 from leanvlm.models.vision.patch_groups import as_patches, find_anchors, find_group_ids
-from leanvlm.models.vision.retiling import lanczos_resize, retile
+from leanvlm.models.vision.retiling import lanczos_resize, retile_images
 from leanvlm.processors.chat_inputs import chat_inputs
 from tests.remote import run_without_leanvlm
 from tests.toys import IMAGE, MERGED, RETILED, Idefics3Toy, LlavaToy, assert_close, generate, step_logits, tokenizer
@@ -46,6 +46,10 @@ def page(width, height, seed=0):
     return image
 
 
+def retile(tiles, grid, settings):
+    return retile_images([tiles], [grid], settings)[0]
+
+
 def requests():
     return [
         ([page(40, 30)], QUESTION),
@@ -72,7 +76,7 @@ def test_the_layout_is_the_processors(processor, sizes, split):
     processor = processor if split else at_edge(processor, EDGE)
     images = [noise(*size) for size in sizes]
     ids = chat_inputs(processor, [(images, QUESTION)])["input_ids"][0]
-    assert [one.grid for one in read_layout(ids, ids == IMAGE, 9)] == [
+    assert [one.grid for one in read_layouts(ids[None], ids[None] == IMAGE, 9)[0]] == [
         tiles_and_grid(processor, one)[1] for one in images
     ]
 

@@ -10,8 +10,8 @@ import transformers
 from packaging.version import Version
 
 import leanvlm
-from leanvlm.models.idefics3.processing_idefics3 import choosing_tiles
 from leanvlm.processors.number_words import in_words
+from leanvlm.processors.processing_idefics3 import choosing_tiles
 from leanvlm.processors.video_processing import Qwen2VLVideoProcessor
 from tests.processors.films import film
 from tests.processors.stock_video import FAMILIES, VALUES, calls, frames, metadata, summary

@@ -4,6 +4,7 @@ import leanvlm
 from leanvlm.cli.main import main
 from tests.qwen_toys import save_published
 from tests.toolkit.requesting import save_speller
+from tests.toolkit.watching import watched_passes
 from tests.toys import LlavaToy
 
 
@@ -38,6 +39,12 @@ def speller(tmp_path_factory):
 def retriever(tmp_path_factory):
     folder = tmp_path_factory.mktemp("retriever")
     return leanvlm.convert(save_published(folder / "source"), folder / "model")
+
+
+@pytest.fixture
+def passes():
+    with watched_passes() as seen:
+        yield seen
 
 
 @pytest.fixture

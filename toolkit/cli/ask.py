@@ -5,8 +5,10 @@ from argparse import Namespace
 
 from PIL import Image
 
-from ..answering.documents import names_documents
-from ..processes import process_group
+from leanvlm.utils.checks import InputError
+
+from ..batch.documents import names_documents
+from ..runtime.processes import process_group
 from .ask_many import answer_batch, answer_documents
 from .asking import answer, report, require_question
 from .chat import chat
@@ -23,9 +25,9 @@ REFUSED = {
 def run(arguments: Namespace) -> int:
     words = [*(arguments.images or ()), *(() if arguments.question is None else [arguments.question])]
     if arguments.batch and (words or arguments.audio or arguments.video):
-        raise ValueError("With --batch, the media and questions come from the file. Leave out the others.")
+        raise InputError("With --batch, the media and questions come from the file. Leave out the others.")
     if arguments.batch and not arguments.out:
-        raise ValueError("--batch needs a file for the answers. Add --out answers.jsonl.")
+        raise InputError("--batch needs a file for the answers. Add --out answers.jsonl.")
     words = words if arguments.batch else _settle_question(words, arguments)
     _check_flags(kind := _kind(words, arguments), arguments)
     with process_group() as processes:
@@ -34,7 +36,7 @@ def run(arguments: Namespace) -> int:
         if kind == "documents":
             return answer_documents(words, arguments, processes)
         if kind == "chat" and processes.size > 1:
-            raise ValueError("A chat cannot be shared among processes. Run it without the launcher.")
+            raise InputError("A chat cannot be shared among processes. Run it without the launcher.")
         if kind == "chat":
             return chat(words, arguments)
         if processes.leads:
@@ -47,7 +49,7 @@ def _kind(words: list[str], arguments: Namespace) -> str:
         return "batch" if arguments.batch else "chat"
     wants_rows = arguments.questions or arguments.pages or arguments.per or arguments.out
     if wants_rows and not words:
-        raise ValueError("--question, --pages, --per and --out are for images, PDFs and folders. Name some.")
+        raise InputError("--question, --pages, --per and --out are for images, PDFs and folders. Name some.")
     return "documents" if wants_rows or names_documents(words) else "one"
 
 
@@ -55,11 +57,11 @@ def _check_flags(kind: str, arguments: Namespace) -> None:
     names, reason = REFUSED[kind]
     for name in filter(vars(arguments).get, names):
         flag = "question" if name == "questions" else name.replace("_", "-")
-        raise ValueError(f"--{flag} {reason}. Leave it out.")
+        raise InputError(f"--{flag} {reason}. Leave it out.")
     if arguments.delimiter and not (arguments.out and arguments.out.suffix.lower() == ".csv"):
-        raise ValueError("--delimiter is for an --out that ends in .csv. Add that, or leave it out.")
+        raise InputError("--delimiter is for an --out that ends in .csv. Add that, or leave it out.")
     if arguments.image_folder and not (arguments.batch or arguments.messages):
-        raise ValueError("--image-folder is for the names in --batch or --messages. Give the folder as an argument.")
+        raise InputError("--image-folder is for the names in --batch or --messages. Give the folder as an argument.")
 
 
 def _settle_question(words: list[str], arguments: Namespace) -> list[str]:
@@ -68,11 +70,11 @@ def _settle_question(words: list[str], arguments: Namespace) -> list[str]:
         return words
     may_lack = arguments.audio or arguments.chat or (arguments.messages and not words)
     if not may_lack and len(words) < (1 if arguments.video or arguments.messages else 2):
-        raise ValueError("The following arguments are required: QUESTION, after one or more images.")
+        raise InputError("The following arguments are required: QUESTION, after one or more images.")
     arguments.question = "" if may_lack and (not words or _names_an_image(words[-1])) else words.pop()
     require_question(arguments.question)
     if not (words or arguments.audio or arguments.video or arguments.messages):
-        raise ValueError("A chat needs something to be about. Give an image, --video, --audio or --messages.")
+        raise InputError("A chat needs something to be about. Give an image, --video, --audio or --messages.")
     return words
 
 

@@ -7,16 +7,20 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from ..answering.answer_file import holds_answers
-from ..answering.conversation import require_system_prompt
-from ..answering.documents import find_documents, page_rows
-from ..answering.request_file import read_requests
-from ..answering.runs import Run
-from ..answering.table import Row, Table
-from ..answering.table_file import DELIMITERS, TableFile
-from ..engine import BATCH_SIZE
-from ..files import Json, require_apart
-from ..processes import ProcessGroup
+from leanvlm.utils.checks import InputError
+
+from ..batch.answer_file import holds_answers
+from ..batch.documents import find_documents, page_rows
+from ..batch.request import files_in
+from ..batch.request_file import read_requests
+from ..batch.runs import Run
+from ..batch.table import Row, Table
+from ..batch.table_file import DELIMITERS, TableFile
+from ..defaults import BATCH_SIZE
+from ..engine.engine import Engine
+from ..engine.messages import with_question, with_system
+from ..runtime.processes import ProcessGroup
+from ..storage.files import Json, require_apart
 from . import terminal
 from .asking import chosen_defaults
 from .loading_flags import chosen_engine, pruning_choice
@@ -28,9 +32,9 @@ def answer_batch(arguments: Namespace, processes: ProcessGroup) -> int:
     defaults, out = chosen_defaults(arguments), arguments.out
     read = partial(read_requests, arguments.batch, defaults, arguments.image_folder, arguments.model)
     requests = read() if processes.leads else []
-    _require_apart(arguments, chain(defaults.history.files, *(request.files for request in requests)))
+    _require_apart(arguments, chain(files_in(defaults.history), *(files_in(one.dialogue) for one in requests)))
     run = _run(arguments, processes)
-    require_system_prompt(run.engine, defaults.system)
+    _require_system_prompt(run.engine, defaults.system)
     if out.suffix.lower() in DELIMITERS and not holds_answers(out):
         rows = [Row({"id": one.id, "question": one.question}, [one]) for one in requests]
         run.to_table(Table(rows), TableFile(out, arguments.delimiter), keeps_limit=True)
@@ -42,15 +46,15 @@ def answer_batch(arguments: Namespace, processes: ProcessGroup) -> int:
 def answer_documents(words: Sequence[str], arguments: Namespace, processes: ProcessGroup) -> int:
     defaults, questions = chosen_defaults(arguments), arguments.questions or [arguments.question]
     if len({*questions}) < len(questions):
-        raise ValueError("A --question is given twice. Give each once.")
+        raise InputError("A --question is given twice. Give each once.")
     out = TableFile(arguments.out, arguments.delimiter) if arguments.out else None
     documents = find_documents(words, arguments.pages, out.own_files if out else ()) if processes.leads else []
     if out:
-        _require_apart(arguments, [*defaults.history.files, *(one.source for one in documents)])
+        _require_apart(arguments, [*files_in(defaults.history), *(one.source for one in documents)])
     run = _run(arguments, processes)
     for question in questions:
         run.engine.check_question(question)
-    require_system_prompt(run.engine, defaults.system)
+    _require_system_prompt(run.engine, defaults.system)
     limit = arguments.max_new_tokens or defaults.options.max_new_tokens
     table = Table(page_rows(documents, questions, defaults, arguments.per == "file", limit), questions)
     if out is None:
@@ -58,6 +62,12 @@ def answer_documents(words: Sequence[str], arguments: Namespace, processes: Proc
         return _status(run)
     run.to_table(table, out)
     return _summary(run, arguments, len(table.requests))
+
+
+def _require_system_prompt(engine: Engine, system: str | None) -> None:
+    """Refuse once what would fail every request."""
+    if system:
+        engine.checked(with_question(with_system((), system), (), "?"))
 
 
 def _run(arguments: Namespace, processes: ProcessGroup) -> Run:

@@ -7,37 +7,32 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from transformers import BatchFeature
-
-from leanvlm.conversions.int8 import is_int8
+from leanvlm.models.kernels.int8 import is_int8
 from leanvlm.models.pruning.methods import read_settings
-from leanvlm.processors.chat_inputs import Dialogue, Media
+from leanvlm.processors.chat_message import Dialogue
 from leanvlm.processors.media.image_reading import header_size, read_image
+from leanvlm.utils.checks import InputError
 
-from ..answering.conversation import Conversation, dialogue_of
-from ..answering.request import Defaults
-from ..answering.request_fields import read_schema
-from ..answering.request_file import read_messages
-from ..engine import Engine, Reply
-from ..evaluation.timing import TokenClock
-from ..files import Json, read_text
-from ..hardware import device_of, dtype_name
-from ..message_parts import Sources
-from ..replies import CUT_BY
-from ..request_options import OWN_FIELDS, RequestOptions
+from ..batch.request import Defaults
+from ..batch.request_fields import read_schema
+from ..batch.request_file import read_messages
+from ..engine.completions import Completion
+from ..engine.engine import Engine
+from ..engine.messages import Sources, has_system, require_words, with_question
+from ..engine.options import RequestOptions
+from ..engine.replies import CUT_BY, Reply
+from ..runtime.hardware import device_of, dtype_name
+from ..storage.files import Json, read_text
 from .loading_flags import advise_tuning, chosen_engine, chosen_limits
 from .terminal import emit, say
-
-Result = TypeVar("Result")
 
 
 class Answered(NamedTuple):
     result: Json  # what `--json` prints
     engine: Engine
-    media: Media
-    inputs: BatchFeature
+    dialogue: Dialogue
     reply: Reply
 
 
@@ -50,33 +45,25 @@ def chosen_defaults(arguments: Namespace) -> Defaults:
     stored = (
         read_messages(path, flags["image_folder"], arguments.model) if (path := flags.get("messages")) else Defaults()
     )
-    if flags.get("system") and stored.history.has_system:
-        raise ValueError(f"{path} has a system prompt already. Leave out --system, or that one.")
+    if flags.get("system") and has_system(stored.history):
+        raise InputError(f"{path} has a system prompt already. Leave out --system, or that one.")
     if stored.options.pruning is not None:
-        raise ValueError(f"{path} sets the pruning. Give that as --pruning, or the file as --batch.")
+        raise InputError(f"{path} sets the pruning. Give that as --pruning, or the file as --batch.")
     if stored.options.max_new_tokens is not None:  # otherwise the flag is the engine's limit
         fields["max_new_tokens"] = arguments.max_new_tokens
     return Defaults(flags.get("system"), stored.history, RequestOptions.read(fields, stored.options))
 
 
-def chosen_conversation(defaults: Defaults, sources: Sources, question: str) -> Conversation:
-    """`--messages` alone is answered as it is."""
-    if defaults.history.layout and not question and not any(sources):
-        return defaults.history.with_system(defaults.system)
-    return defaults.conversation(sources, question)
-
-
-def keywords(options: RequestOptions) -> Json:
-    return {name: value for name in OWN_FIELDS if (value := getattr(options, name)) is not None} | options.overrides
-
-
-def printed(generate: Callable[..., Result], arguments: Namespace) -> tuple[Result, float]:
-    """What `generate` returns, and the seconds to its first token. Without `--json`, text is printed as it comes."""
-    start, clock = perf_counter(), TokenClock()
-    result = generate(streamer=clock, on_text=None if arguments.json else partial(emit, end=""))
+def printed(
+    complete: Callable[[Completion], Reply], engine: Engine, options: RequestOptions, arguments: Namespace
+) -> tuple[Reply, float]:
+    """Also gives the seconds to the first token, without the loading. Without `--json`, text is printed as it comes."""
+    completion = Completion(options, None if arguments.json else partial(emit, end=""))
+    start = perf_counter() - engine.loader.seconds
+    reply = complete(completion)
     if not arguments.json:
         emit("")
-    return result, clock.times[0] - start
+    return reply, (completion.first_token_time or perf_counter()) - engine.loader.seconds - start
 
 
 def result_of(engine: Engine, arguments: Namespace, reply: Reply, time_to_first_token: float) -> Json:
@@ -94,7 +81,7 @@ def result_of(engine: Engine, arguments: Namespace, reply: Reply, time_to_first_
 def require_question(word: str) -> None:
     """A folder's bare name may also be a word that is asked."""
     if os.path.isfile(word) or (os.sep in word and os.path.isdir(word)):  # noqa: PTH112, PTH113 - Path may raise
-        raise ValueError(f"The last argument, {word}, is a file or folder. Add a question after the images.")
+        raise InputError(f"The last argument, {word}, is a file or folder. Add a question after the images.")
 
 
 def answer(
@@ -105,19 +92,15 @@ def answer(
     defaults = chosen_defaults(arguments)
     # Headers are checked before the model is downloaded. A URL or a pipe has to be read for that.
     images = [path if header_size(path) else read_image(path, allow_urls=arguments.allow_urls) for path in paths]
+    media, dialogue = Sources(images, clips, videos).as_parts(), defaults.opening
+    if media or arguments.question or not defaults.history:  # `--messages` alone is answered as it is
+        dialogue = with_question(dialogue, media, arguments.question)
+    require_words(dialogue)
     engine = chosen_engine(arguments)
-    sources = Sources(images, clips, videos)
-    if defaults.system or defaults.history.layout:
-        dialogue = dialogue_of(engine, chosen_conversation(defaults, sources, arguments.question))
-    else:
-        dialogue = Dialogue(engine.read(sources), [arguments.question])
-    start = perf_counter()
-    inputs = engine.inputs([dialogue], engine.settings_of(defaults.options))
-    preparing = perf_counter() - start
-    engine.load()
-    (reply,), seconds = printed(partial(engine.generate, inputs, **keywords(defaults.options)), arguments)
-    result = result_of(engine, arguments, reply, preparing + seconds)
-    return Answered(result, engine, dialogue.media, inputs, reply)
+    engine.feature_cache.max_bytes = 0  # no further question comes
+    dialogue = engine.read_media(engine.checked(dialogue))
+    reply, seconds = printed(lambda one: engine.complete([dialogue], [one])[0], engine, defaults.options, arguments)
+    return Answered(result_of(engine, arguments, reply, seconds), engine, dialogue, reply)
 
 
 def report(result: Json, arguments: Namespace) -> None:

@@ -3,8 +3,10 @@
 import json
 from argparse import Namespace
 
+from leanvlm.utils.checks import InputError
+
 from ..evaluation.benchmark import run_benchmark
-from ..files import Json, require_apart
+from ..storage.files import Json, require_apart
 from .loading_flags import chosen_loader, pruning_choice
 from .terminal import emit, markdown_table, one_line, say
 
@@ -24,9 +26,9 @@ SPEEDUPS = {
 
 def run(arguments: Namespace) -> None:
     if arguments.shape and arguments.question:
-        raise ValueError("A shape has no tokenizer, so it cannot read --question. Leave it out, or give --model.")
+        raise InputError("A shape has no tokenizer, so it cannot read --question. Leave it out, or give --model.")
     if arguments.shape and (arguments.device_map or arguments.revision):
-        raise ValueError("A shape is built on one device, not loaded. Leave out --device-map and --revision.")
+        raise InputError("A shape is built on one device, not loaded. Leave out --device-map and --revision.")
     choice, loader, name = pruning_choice(arguments), chosen_loader(arguments), arguments.shape or arguments.model
     if arguments.journal:
         require_apart(arguments.journal, "--journal", [*filter(None, [arguments.image]), *choice.files])

@@ -9,17 +9,16 @@ from io import TextIOWrapper
 from itertools import chain
 from pathlib import Path
 
-from leanvlm.processors.chat_inputs import Dialogue, Turn
 from leanvlm.processors.media.image_reading import ImageSource
+from leanvlm.utils.checks import InputError
 
-from ..answering.answerer import Chat
-from ..answering.conversation import dialogue_of
-from ..answering.documents import find_documents, names_documents, read_pages
-from ..answering.request import Defaults
-from ..engine import Engine
-from ..hardware import cause_of, is_device_fault
-from ..message_parts import Sources
-from .asking import chosen_defaults, keywords, printed, report, result_of
+from ..batch.documents import find_documents, names_documents, read_pages
+from ..batch.request import Defaults
+from ..engine.chat import Chat
+from ..engine.engine import Engine
+from ..engine.messages import Sources, with_question
+from ..runtime.hardware import cause_of, is_out_of_memory
+from .asking import chosen_defaults, printed, report, result_of
 from .loading_flags import chosen_engine, chosen_limits
 from .options import SOME_FAILED
 from .terminal import emit, say
@@ -37,9 +36,9 @@ def chat(words: Sequence[str], arguments: Namespace) -> int:
             talk.forget()
             continue
         try:
-            reply, seconds = printed(partial(talk.ask, question, **keywords(defaults.options)), arguments)
+            reply, seconds = printed(partial(talk.complete, question), engine, defaults.options, arguments)
         except Exception as error:
-            if isinstance(error, OSError) or is_device_fault(error):  # the former from printing
+            if not isinstance(error, InputError) and not is_out_of_memory(error):
                 raise
             cause = cause_of(error)
             if arguments.json:
@@ -57,7 +56,7 @@ def _images(words: Sequence[str], arguments: Namespace) -> Sequence[ImageSource]
         return words
     documents = find_documents(words, arguments.pages, ())
     if fault := next(filter(None, (one.error for one in documents)), None):
-        raise ValueError(fault)
+        raise InputError(fault)
     chosen_limits(arguments).check_count(sum(len(one.pages) for one in documents))
     images = list[ImageSource]()
     for one in documents:
@@ -67,19 +66,17 @@ def _images(words: Sequence[str], arguments: Namespace) -> Sequence[ImageSource]
 
 def _opened(engine: Engine, defaults: Defaults, sources: Sources, question: str) -> tuple[Chat, str]:
     """The chat and its first question, which may be the last words of `--messages`."""
-    history, opening = defaults.history.with_system(defaults.system), list[Turn]()
-    if history.layout and history.layout[-1].role == "user" and not question and not any(sources):
-        dialogue = dialogue_of(engine, history)
-        parts = [*dialogue.layout[-1].parts]
-        question = str(parts.pop()) if isinstance(parts[-1], str) else ""
-        opening = [*dialogue.layout[:-1], Turn("user", parts)]
-    elif history.layout:
-        dialogue = dialogue_of(engine, history.asking(sources, question or "?"))
-        opening = [*dialogue.layout[:-1], Turn("user", dialogue.layout[-1].parts[:-1])]
+    dialogue = defaults.opening
+    if not dialogue or dialogue[-1].role != "user" or question or any(sources):
+        dialogue = with_question(dialogue, sources.as_parts(), "?")
+    elif isinstance(last := dialogue[-1].parts[-1], str):
+        question = last
     else:
-        dialogue = Dialogue(engine.read(sources), [question or "?"])
-    engine.inputs([dialogue])  # media that no question could fit with
-    return Chat(engine.model, engine, dialogue.media, opening), question
+        dialogue = with_question(dialogue[:-1], dialogue[-1].parts, "?")
+    engine.checked(dialogue)
+    *opening, first = engine.read_media(dialogue)
+    engine.inputs([[*opening, first]])  # media that no question could fit with
+    return Chat(engine.model, engine, first.parts[:-1], opening), question
 
 
 def _typed_lines() -> Iterator[str]:

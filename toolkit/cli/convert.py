@@ -9,8 +9,9 @@ from leanvlm.conversions.model_card import NEEDS_TRAINING, NOT_FOR_RETRIEVAL, re
 from leanvlm.conversions.publishing import push, require_pushable
 from leanvlm.conversions.repository import convert, target_config
 from leanvlm.conversions.sources import require_outside
+from leanvlm.utils.checks import InputError
 
-from ..loader import at_revision
+from ..runtime.loader import at_revision
 from .command_flags import ASSEMBLING, CONVERTING
 from .loading_flags import advise_tuning, pruning_choice
 from .terminal import emit, one_line, say
@@ -49,8 +50,8 @@ def _require_one_form(arguments: Namespace) -> None:
     else:
         fits = arguments.out and not (arguments.text or (arguments.vision and arguments.family))
     if not fits or (arguments.family and arguments.markers is not None):
-        raise ValueError(f"The required arguments are either {CONVERTING}, or {ASSEMBLING}.")
+        raise InputError(f"The required arguments are either {CONVERTING}, or {ASSEMBLING}.")
     if arguments.vision_revision and not arguments.vision:
-        raise ValueError("--vision-revision is the revision of --vision. Give both, or leave it out.")
+        raise InputError("--vision-revision is the revision of --vision. Give both, or leave it out.")
     if arguments.public and arguments.push is None:
-        raise ValueError("--public is for the repository of --push. Give both, or leave it out.")
+        raise InputError("--public is for the repository of --push. Give both, or leave it out.")

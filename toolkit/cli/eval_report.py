@@ -1,6 +1,6 @@
 """The tables that `leanvlm eval` prints."""
 
-from ..files import Json
+from ..storage.files import Json
 from .terminal import markdown_table, one_line, share_cell, speedup_cell
 
 MOST_ROWS = 20  # of differing replies, for each of the settings

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from leanvlm.conversions.loading import load_config
 from leanvlm.models.pruning.settings import NoPruning
+from leanvlm.utils.checks import InputError
 
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.folder_questions import folder_questions
@@ -16,9 +17,9 @@ from ..evaluation.questions import Question, by_image, read_questions, spread_sa
 from ..evaluation.scoreboard import plot_scores, require_plottable, scoreboard
 from ..evaluation.timing import Candidate
 from ..evaluation.tuning import baselines
-from ..files import Json, require_apart
-from ..processes import ProcessGroup, process_group
-from ..pruning_files import named_settings
+from ..runtime.processes import ProcessGroup, process_group
+from ..runtime.pruning_choice import named_settings
+from ..storage.files import Json, require_apart
 from . import terminal
 from .eval_report import format_report
 from .loading_flags import chosen_engine, chosen_source, pruning_choice
@@ -30,11 +31,11 @@ LONG_SECONDS = 600
 def chosen_questions(arguments: Namespace, output: Path | None, flag: str) -> list[Question]:
     """`output` is the file that `flag` names, which must be none of the inputs."""
     if not 0 < arguments.quality <= 1:
-        raise ValueError(f"--quality must be a share above 0 and at most 1, such as 0.98; got {arguments.quality}.")
+        raise InputError(f"--quality must be a share above 0 and at most 1, such as 0.98; got {arguments.quality}.")
     if not arguments.question:
         questions = read_questions(arguments.questions, arguments.image_folder, arguments.metric)
     elif arguments.image_folder:
-        raise ValueError("--image-folder is for files of questions. With --question, give the folder itself.")
+        raise InputError("--image-folder is for files of questions. With --question, give the folder itself.")
     else:
         questions = folder_questions(arguments.questions, arguments.question, arguments.metric)
     if output:
@@ -75,7 +76,7 @@ def run(arguments: Namespace) -> None:
 def _evaluate(arguments: Namespace, processes: ProcessGroup) -> None:
     questions = processes.from_leader(lambda: chosen_questions(arguments, arguments.plot, "--plot"))
     if arguments.plot and not arguments.timed:
-        raise ValueError("The plot shows time, and --timed 0 measures none. Raise it, or leave out --plot.")
+        raise InputError("The plot shows time, and --timed 0 measures none. Raise it, or leave out --plot.")
     if arguments.plot:
         require_plottable(arguments.plot)
     config = load_config(chosen_source(arguments))

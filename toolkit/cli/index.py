@@ -3,8 +3,8 @@
 import json
 from argparse import Namespace
 
-from ..processes import process_group
 from ..retrieval.retriever import Retriever, update_index
+from ..runtime.processes import process_group
 from . import terminal
 from .command_flags import ENCODING
 from .loading_flags import chosen_loader, pruning_choice

@@ -10,11 +10,12 @@ from leanvlm.models.pruning.auto_recipe import lacks_evidence
 from leanvlm.models.pruning.methods import Pruning
 from leanvlm.models.pruning.settings import PruningSettings
 from leanvlm.processors.media.input_limits import DEFAULT_LIMITS, Limits
+from leanvlm.utils.checks import InputError
 
-from ..engine import Engine
-from ..loader import SPEED_OPTIONS, STRATEGIES, Loader, at_revision
-from ..processes import ALONE, ProcessGroup
-from ..pruning_files import BUDGETS, PruningChoice
+from ..engine.engine import Engine
+from ..runtime.loader import SPEED_OPTIONS, STRATEGIES, Loader, at_revision
+from ..runtime.processes import ALONE, ProcessGroup
+from ..runtime.pruning_choice import BUDGETS, PruningChoice
 from .terminal import say
 
 
@@ -26,13 +27,13 @@ def chosen_loader(arguments: Namespace, processes: ProcessGroup = ALONE) -> Load
     """Flags that do not go together are refused."""
     placement = arguments.device_map
     if arguments.max_memory and placement not in STRATEGIES:
-        raise ValueError("--max-memory is for a map that is worked out. Add --device-map auto, or leave it out.")
+        raise InputError("--max-memory is for a map that is worked out. Add --device-map auto, or leave it out.")
     if placement is None and arguments.offload_folder:
-        raise ValueError("--offload-folder is for a map that names the disk. Add --device-map, or leave it out.")
+        raise InputError("--offload-folder is for a map that names the disk. Add --device-map, or leave it out.")
     if placement is not None and arguments.device != "auto":
-        raise ValueError("--device and --device-map both say where the model goes. Give one of them.")
+        raise InputError("--device and --device-map both say where the model goes. Give one of them.")
     if placement is not None and processes.size > 1:
-        raise ValueError(
+        raise InputError(
             "--device-map spreads one model over the devices, and the launcher starts a model on each. "
             "Leave out the flag, or run the command without the launcher."
         )

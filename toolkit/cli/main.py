@@ -4,13 +4,12 @@ Nothing that this module imports may import torch or transformers, so that `--he
 """
 
 from argparse import ArgumentParser, Namespace
-from collections.abc import Sequence
-from importlib import import_module
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from ..interrupts import INTERRUPTED, cleaning_up_on_signals
 from . import command_flags, serve_flags
+from .interrupts import INTERRUPTED, cleaning_up_on_signals
 from .options import MISTAKE
 from .terminal import drop_unwritable_output, one_line, say
 
@@ -44,9 +43,10 @@ def build_parser() -> ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, import_package: Callable[[], object] | None = None) -> int:
+    """The script gives `import_package`, as it has put that off."""
     try:
-        return _import_and_run(build_parser().parse_args(argv))
+        return _import_and_run(build_parser().parse_args(argv), import_package)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
@@ -55,9 +55,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         drop_unwritable_output()
 
 
-def _import_and_run(arguments: Namespace) -> int:
+def _import_and_run(arguments: Namespace, import_package: Callable[[], object] | None) -> int:
     try:
-        import_module("leanvlm.api")  # first, to check the libraries' versions and to register our classes
+        if import_package:  # first, to check the libraries' versions
+            import_package()
         from .running import run
     except ImportError as error:
         say(f"leanvlm {arguments.command}: error: {error}")

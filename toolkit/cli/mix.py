@@ -13,10 +13,11 @@ from leanvlm.generation.generator import PromptArrayGenerator
 from leanvlm.generation.image_operands import check_names
 from leanvlm.generation.lexing import PromptError
 from leanvlm.generation.sampling import logits_processors
+from leanvlm.utils.checks import InputError
 
-from ..files import Json
-from ..mixing import load_for_mixing
+from ..storage.files import Json
 from .loading_flags import chosen_loader, chosen_source, pruning_choice
+from .mix_loading import load_for_mixing
 from .options import MISTAKE
 from .terminal import emit, say
 
@@ -44,9 +45,9 @@ def bindings(flag: str, pairs: Sequence[str] | None) -> dict[str, str]:
     for pair in pairs or ():
         name, _, value = pair.partition("=")
         if not name or not value:
-            raise ValueError(f"{flag} takes NAME=FILE, where the prompt has <image:NAME>; got {pair!r}.")
+            raise InputError(f"{flag} takes NAME=FILE, where the prompt has <image:NAME>; got {pair!r}.")
         if name in bound:
-            raise ValueError(f"{flag} names {name!r} twice. Give each name once.")
+            raise InputError(f"{flag} names {name!r} twice. Give each name once.")
         bound[name] = value
     return bound
 
@@ -64,7 +65,7 @@ def _continue(array: PromptArray, files: dict[str, str], arguments: Namespace) -
     options = _checked_options(arguments)
     budgets = bindings("--image-pruning", arguments.image_pruning)
     if unbound := budgets.keys() - files.keys():
-        raise ValueError(f"--image-pruning names {min(unbound)!r}, which is no image. Bind it with --image.")
+        raise InputError(f"--image-pruning names {min(unbound)!r}, which is no image. Bind it with --image.")
     source, loader, choice = chosen_source(arguments), chosen_loader(arguments), pruning_choice(arguments)
     model, processor, images = load_for_mixing(source, loader, choice, array, files, budgets, arguments.allow_urls)
     generator = PromptArrayGenerator(model, processor)
@@ -82,9 +83,9 @@ def _continue(array: PromptArray, files: dict[str, str], arguments: Namespace) -
 def _checked_options(arguments: Namespace) -> Json:
     """The generator's arguments. What can be checked without a model is checked before one is loaded."""
     if arguments.think and not arguments.chat:
-        raise ValueError("--think needs --chat. Give both, or neither.")
+        raise InputError("--think needs --chat. Give both, or neither.")
     if arguments.seed is not None and arguments.seed >= 2**64:
-        raise ValueError(f"--seed must be below 2**64; got {arguments.seed}.")
+        raise InputError(f"--seed must be below 2**64; got {arguments.seed}.")
     sampling = {name: getattr(arguments, name) for name in SAMPLING}
     do_sample = arguments.temperature != 0 and (arguments.sample or any(one is not None for one in sampling.values()))
     sampling |= {"do_sample": do_sample, "repetition_penalty": arguments.repetition_penalty}

@@ -103,7 +103,10 @@ def add_loading_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--revision", help="of a model on the Hub: a branch, a tag or a commit")
     parser.add_argument("--device", default="auto", help="such as cpu or cuda:0 (default: the accelerator, if any)")
     parser.add_argument(
-        "--dtype", default="auto", choices=["auto", *DTYPE_NAMES], help="default: the fastest sound one"
+        "--dtype",
+        default="auto",
+        choices=["auto", *DTYPE_NAMES],
+        help="default: bfloat16 where the device has it, else float32",
     )
     group = parser.add_argument_group("loading", "These go to from_pretrained.")
     group.add_argument(
@@ -120,7 +123,7 @@ def device_map(text: str) -> str | dict[str, Place]:
         return text
     if not text.lstrip().startswith("{") and Path(text).suffix != ".json":
         return {"": _place(text)}
-    from ..files import read_text  # here, as it imports filelock, which would slow `--help`
+    from ..storage.files import read_text  # here, as it imports filelock, which would slow `--help`
 
     try:
         placement = json.loads(text if text.lstrip().startswith("{") else read_text(Path(text)))

@@ -11,9 +11,10 @@ from accelerate.utils import convert_file_size_to_int
 from PIL import Image
 from transformers.utils import logging
 
-from leanvlm.conversions.staging import needing_space
+from leanvlm.utils.checks import InputError
 
-from ..hardware import cause_of, is_out_of_memory
+from ..runtime.hardware import cause_of, is_out_of_memory
+from ..storage.staging import needing_space
 from . import ask, bench, convert, evaluate, index, mix, search, serve, show, tune
 from .options import EXAMPLE_MEMORY, MISTAKE, Place
 from .terminal import say
@@ -31,7 +32,7 @@ def run(arguments: Namespace) -> int:
     except BrokenPipeError:
         raise
     except Exception as error:
-        if not isinstance(error, ValueError | OSError | ImportError) and not is_out_of_memory(error):
+        if not isinstance(error, InputError | OSError | ImportError) and not is_out_of_memory(error):
             raise
         say(f"leanvlm {arguments.command}: error: {cause_of(error)}")
         return MISTAKE
@@ -42,7 +43,7 @@ def _in_bytes(sizes: Mapping[Place, str]) -> dict[Place, int]:
         return {place: convert_file_size_to_int(size) for place, size in sizes.items()}
     except ValueError:
         given = ", ".join(map(repr, sizes.values()))
-        raise ValueError(f"--max-memory takes sizes with a unit, such as {EXAMPLE_MEMORY}; got {given}.") from None
+        raise InputError(f"--max-memory takes sizes with a unit, such as {EXAMPLE_MEMORY}; got {given}.") from None
 
 
 @contextmanager

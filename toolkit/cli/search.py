@@ -4,18 +4,19 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-from leanvlm.conversions.staging import staged
+from leanvlm.utils.checks import InputError
 
-from ..files import PICTURE_FORMATS, require_apart, require_writable
 from ..retrieval.page_index import Hit, PageIndex, file_of
 from ..retrieval.retriever import Retriever
+from ..storage.files import PICTURE_FORMATS, require_apart, require_writable
+from ..storage.staging import staged
 from .loading_flags import chosen_limits, chosen_loader
 from .terminal import emit, markdown_table, say
 
 
 def run(arguments: Namespace) -> None:
     if not arguments.query.strip():
-        raise ValueError("The query is empty. Say what you are looking for.")
+        raise InputError("The query is empty. Say what you are looking for.")
     index = PageIndex.open(arguments.index)
     retriever = Retriever(arguments.model, arguments.revision, chosen_loader(arguments))
     hits = index.search(retriever.query_vector(index, arguments.query, chosen_limits(arguments)), arguments.top)
@@ -43,7 +44,7 @@ def _draw_all(index: PageIndex, hits: list[Hit], out: Path) -> None:
             with staged(target) as partial:
                 image.save(partial)
             say(f"wrote {target}")
-        except ValueError as error:
+        except InputError as error:
             faults.append(str(error))
     if faults:
-        raise ValueError(" ".join(dict.fromkeys(faults)))
+        raise InputError(" ".join(dict.fromkeys(faults)))

@@ -10,19 +10,21 @@ from importlib.util import find_spec
 from ipaddress import ip_address
 from traceback import format_exception
 
+from leanvlm.utils.checks import InputError
+
 from ..serving.settings import ServerSettings
 from ..serving.sockets import bound_socket, listen
 from .loading_flags import advise_tuning, chosen_engine
 from .serve_flags import KEY_VARIABLE
 from .terminal import say
 
-PACKAGES = ("fastapi", "httpx", "prometheus-client", "uvicorn")  # the extra [serve]
+PACKAGES = ("fastapi", "httpx", "prometheus-client", "pydantic", "uvicorn")  # the extra [serve]
 LOGGERS = ("leanvlm.serving", "uvicorn")
 
 
 def run(arguments: Namespace) -> None:
     if not all(find_spec(name.replace("-", "_")) for name in PACKAGES):
-        raise ValueError(f"The server needs the extra [serve]. Run: pip install {' '.join(PACKAGES)}")
+        raise InputError(f"The server needs the extra [serve]. Run: pip install {' '.join(PACKAGES)}")
     from ..serving.app import open_server
 
     settings = _chosen_settings(arguments)

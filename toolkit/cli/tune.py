@@ -6,14 +6,16 @@ from pathlib import Path
 
 from leanvlm.conversions.loading import load_config
 from leanvlm.models.pruning.settings import PruningSettings
+from leanvlm.utils.checks import InputError
 
 from ..evaluation import tuning
 from ..evaluation.forecast import sample_size_notice
 from ..evaluation.questions import spread_sample
 from ..evaluation.timing import Candidate
-from ..files import Json, require_writable
-from ..processes import ProcessGroup, process_group
-from ..pruning_files import named_settings, read_pruning, write_pruning
+from ..runtime.processes import ProcessGroup, process_group
+from ..runtime.pruning_choice import named_settings
+from ..runtime.settings_file import read_pruning, write_pruning
+from ..storage.files import Json, require_writable
 from .evaluate import chosen_evaluator, chosen_questions, say_duration
 from .loading_flags import chosen_source, pruning_choice
 from .terminal import emit, markdown_table, one_line, say, share_cell, speedup_cell
@@ -70,8 +72,8 @@ def _require_replaceable(path: Path) -> None:
     if path.exists() and path.stat().st_size:
         try:
             read_pruning(path)
-        except ValueError as error:
-            raise ValueError(f"{path} exists, and holds something other than settings. Give another --out.") from error
+        except InputError as error:
+            raise InputError(f"{path} exists, and holds something other than settings. Give another --out.") from error
 
 
 def _format_stage(stage: Json) -> str:

@@ -12,7 +12,7 @@ from leanvlm.models.pruning.budget import Plan, Step
 from leanvlm.models.pruning.schedule import BetweenLayers
 from leanvlm.models.pruning.scoring import BatchStep, BatchView, rater_attention, with_heads
 
-from ..hardware import to_model
+from ..runtime.hardware import to_model
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,23 +9,22 @@ from importlib.resources import files
 from pathlib import Path
 from statistics import median
 
-from leanvlm.conversions.int8 import with_int8
 from leanvlm.conversions.loading import load_config
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
+from leanvlm.models.kernels.int8 import with_int8
 from leanvlm.models.pruning.settings import NoPruning, PruningSettings
 from leanvlm.processors.media.image_reading import read_image
 
 from ..defaults import DEFAULT_QUESTION
-from ..engine import Engine
-from ..files import Json
-from ..hardware import describe, dtype_name
-from ..loader import Loader, at_revision
-from ..migrations import resumed_settings
-from ..preprocessing import processor_for
-from ..pruning_files import PruningChoice, named_settings
+from ..engine.engine import Engine
+from ..engine.preprocessing import processor_for
+from ..runtime.hardware import describe, dtype_name
+from ..runtime.loader import Loader, at_revision
+from ..runtime.pruning_choice import PruningChoice, named_settings, resumed_settings
+from ..storage.files import Json
+from ..storage.journal import Journal, read_journal
 from .shapes import SHAPES, random_model
 from .timing import Candidate, profile_request, stock_twin, time_request, weight_bytes
-from .work_folder import Journal, stored_setup
 from .workloads import Workload, chat_workload, synthetic_workload, visual_tokens
 
 Round = dict[str, dict[str, float]]  # candidate -> part -> seconds
@@ -111,7 +110,8 @@ def run_benchmark(
 
     workload = workload_for(None)
     dtype, inputs = engine.dtype if engine else loader.dtype_for(config), workload(range(batch))
-    settings = _chosen_settings(config, choice, stored_setup(journal).get("pruning", {}) if journal else {})
+    begun = read_journal(journal)
+    settings = _chosen_settings(config, choice, begun["setup"].get("pruning", {}) if begun else {})
     visual = visual_tokens(config, inputs)
     setup = {
         "model": name,

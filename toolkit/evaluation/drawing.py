@@ -14,9 +14,11 @@ from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.pruning.budget import BEFORE_LAYERS
 from leanvlm.models.pruning.report import RowReport
 from leanvlm.models.pruning.settings import PruningSettings
-from leanvlm.models.vision.retiling import OVERVIEW_ALONE, Grid, joined
+from leanvlm.models.vision.retiling import joined
 from leanvlm.models.vision.tower_settings import EncoderSettings
 from leanvlm.models.vision.vision_encoder import NO_TOKEN, STOCK_ENCODER
+from leanvlm.processors.grid_choice import OVERVIEW_ALONE, Grid
+from leanvlm.utils.checks import InputError
 
 KEPT, MERGED, DROPPED, SKIPPED = range(4)
 NAMES = ("kept", "merged", "dropped", "skipped")
@@ -44,7 +46,7 @@ def views(model: PrunedHead, inputs: BatchFeature, settings: PruningSettings, re
     encoder, columns = model.model, report.visual.cpu()
     image, *others = encoder.split_media(encoder.separate_media(inputs)[1]["image"])
     if others:
-        raise ValueError("The prompt does not say how the tiles lie, so they cannot be drawn. Check the tokenizer.")
+        raise InputError("The prompt does not say how the tiles lie, so they cannot be drawn. Check the tokenizer.")
 
     def view(settings: EncoderSettings, skipped: Tensor | None) -> View:
         shown = None if skipped is None else ~torch.isin(columns, skipped.cpu())

@@ -14,27 +14,31 @@ from torch import Tensor
 from transformers import BatchFeature, ProcessorMixin
 
 from leanvlm.conversions.hub_source import Source
-from leanvlm.conversions.int8 import is_int8, read_quantize
 from leanvlm.models.common.modeling_pruned import PrunedHead
+from leanvlm.models.kernels.int8 import is_int8, read_quantize
 from leanvlm.models.pruning.settings import NoPruning, PruningSettings
-from leanvlm.models.vision.image_output import LeanImageOutput
-from leanvlm.processors.chat_inputs import Dialogue, Media
+from leanvlm.models.vision.image_output import PER_TOKEN, LeanImageOutput
+from leanvlm.processors.chat_message import Dialogue, Medium, Message
 from leanvlm.processors.media.input_limits import DEFAULT_LIMITS, Limits
+from leanvlm.utils.checks import InputError
+from leanvlm.utils.migrations import as_hashed
 
-from ..checkpoints import identity, revision
-from ..engine import Engine, Reply
-from ..files import Json
-from ..hardware import cause_of, describe, device_of, dtype_name, is_device_fault
-from ..processes import ALONE, ProcessGroup
-from ..streaming import Reporter
+from ..engine.completions import Completion
+from ..engine.engine import Engine, Prompt
+from ..engine.options import RequestOptions
+from ..engine.replies import Reply
+from ..runtime.checkpoints import identity, revision
+from ..runtime.hardware import cause_of, describe, device_of, dtype_name, is_out_of_memory
+from ..runtime.processes import ALONE, ProcessGroup
+from ..runtime.reporting import Reporter
+from ..storage.files import Json
+from ..storage.work_folder import Result, WorkFolder
 from .attention_probe import last_token_attention
 from .metrics import METRICS, SHORT_TOKENS
 from .questions import Question, by_image
 from .timing import Candidate, stock_twin, wait_for
-from .work_folder import Result, WorkFolder
 
 Progress = Callable[[Sequence[Question], str], Iterable[Question]]  # wraps a sequence, under a title
-STORED_NAMES = {"attention_stats": "cues", "mrope_offsets": "places"}  # of the features in a work folder
 
 
 class StoredReply(TypedDict):
@@ -65,7 +69,7 @@ class Evaluator:
         self.model, self.processor, self.work, self.progress = model, processor, work, progress
         self.processes, self.stock = processes, Candidate("stock", stock_twin(model))
         self.engine = Engine(model, processor=processor, limits=limits)
-        self.stock_engine = Engine(self.stock.model, processor=processor)
+        self.stock_engine = Engine(self.stock.model, processor=processor, limits=limits, cache_bytes=0)
         self.is_int8 = cache(is_int8)
         self.greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new_tokens}
         self.setup: dict[str, object] = {
@@ -114,15 +118,13 @@ class Evaluator:
     def _setup(self, candidate: Candidate) -> Json:
         return self.setup | ({"quantize": "int8"} if self.is_int8(candidate.model) else {})
 
-    contender = candidate
-
     def summary(self, questions: Sequence[Question]) -> Json:
         """How a report on them starts."""
         without_answers = sum(not question.answers for question in questions)
         return {**self.setup, "hardware": describe(device_of(self.model)), "without_answers": without_answers}
 
     def decoding(self, question: Question) -> Json:
-        """The options of `generate`."""
+        """How it is answered, as its stored reply is named."""
         return self.greedy | {"max_new_tokens": self.greedy["max_new_tokens"] or METRICS[question.metric].new_tokens}
 
     def replies(self, candidates: Sequence[Candidate], questions: Sequence[Question]) -> dict[str, list[StoredReply]]:
@@ -177,25 +179,27 @@ class Evaluator:
         return {one.name: [seconds[one.name] for seconds in rounds] for one in candidates}
 
     def _key(self, question: Question, candidate: Candidate) -> object:
-        values = candidate.settings and candidate.settings.to_dict()
+        values = candidate.settings and as_hashed(candidate.settings.to_dict())
         return self._setup(candidate), self.decoding(question), question.image_digest, question.prompt, values
 
     def _inputs(self, question: Question, settings: PruningSettings | None) -> BatchFeature:
-        return self.engine.inputs([Dialogue(Media([question.read_image()]), [question.prompt])], settings)
+        return self.engine.inputs([_dialogue(question)], settings)
 
-    def _generate(self, candidate: Candidate, question: Question, inputs: BatchFeature) -> Reply:
-        engine = self._engine(candidate) if candidate.settings else self.stock_engine
-        return engine.generate(inputs, candidate.settings, **self.decoding(question))[0]
+    def _answer(self, engine: Engine, candidate: Candidate, question: Question, prompt: Prompt) -> Reply:
+        options = RequestOptions(self.decoding(question)["max_new_tokens"], pruning=candidate.settings)
+        return engine.complete([prompt], [Completion(options)])[0]
 
     def _time(self, candidate: Candidate, question: Question) -> float:
+        engine = Engine(candidate.model, processor=self.processor, limits=self.engine.limits, cache_bytes=0)
         wait_for(self.model)
         start = perf_counter()
         with _naming(question):
-            self._generate(candidate, question, self._inputs(question, candidate.settings))
+            self._answer(engine, candidate, question, _dialogue(question))
         return perf_counter() - start
 
     def _reply(self, candidate: Candidate, question: Question, make_inputs: Callable[[], BatchFeature]) -> StoredReply:
-        reply = self._generate(candidate, question, self._encoded(candidate, question, make_inputs()))
+        engine = self._engine(candidate) if candidate.settings else self.stock_engine
+        reply = self._answer(engine, candidate, question, self._encoded(candidate, question, make_inputs()))
         return {
             "text": scored_text(self.processor, reply.token_ids),
             "cache_bytes": reply.cache_bytes,
@@ -229,15 +233,18 @@ class Evaluator:
         selects = self.model.config.resolve_pruning(settings).encoder.selector is not None
         tower = settings.to_dict() if selects else settings.tower and settings.tower.to_dict()
         key = setup or self.setup, question.image_digest, tower, settings.changes_tower, settings.needs_attention_stats
-        has_more = settings.needs_attention_stats and getattr(self.model.model, "has_class_token", False)
-        return (*key, "projector_inputs") if has_more else key
+        return *key, PER_TOKEN
 
     def _stored_features(self, key: object, encode: Callable[[], LeanImageOutput]) -> LeanImageOutput:
         stored = self.work.tensors("features", key, partial(self._encode, encode))
         return LeanImageOutput(**{name: [tensor.to(device_of(self.model))] for name, tensor in stored.items()})
 
     def _encode(self, encode: Callable[[], LeanImageOutput]) -> dict[str, Tensor]:
-        return {STORED_NAMES.get(name, name): values.cpu() for name, values in encode().per_token().items()}
+        return {name: values.cpu() for name, values in encode().per_token().items()}
+
+
+def _dialogue(question: Question) -> Dialogue:
+    return [Message("user", [Medium("image", question.read_image(), is_read=True), question.prompt])]
 
 
 def scored_text(processor: ProcessorMixin, token_ids: Sequence[int]) -> str:
@@ -254,9 +261,10 @@ def _naming(question: Question) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, OSError) or is_device_fault(error):
+        if not isinstance(error, InputError) and not is_out_of_memory(error):
+            error.add_note(f"This was at {question.where}.")
             raise
-        raise ValueError(f"{question.where}: {cause_of(error)}") from error
+        raise InputError(f"{question.where}: {cause_of(error)}") from error
 
 
 def _for_processor(candidate: Candidate) -> PruningSettings | None:

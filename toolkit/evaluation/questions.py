@@ -14,12 +14,13 @@ from PIL.Image import Image
 
 from leanvlm.processors.media.image_reading import read_image
 from leanvlm.processors.media.page_files import SUFFIXES, open_pages
+from leanvlm.utils.checks import InputError
 
-from ..csv_files import LABEL_COLUMNS
-from ..dataset_layouts import LAYOUT_FIELDS, is_pope, with_own_names, without_placeholders
-from ..files import Json, digest_of, file_named, refuse_slips
-from ..record_files import Record, read_records
-from ..request_options import OPTION_FIELDS
+from ..engine.options import OPTION_FIELDS
+from ..storage.csv_files import LABEL_COLUMNS
+from ..storage.dataset_layouts import LAYOUT_FIELDS, is_pope, with_own_names, without_placeholders
+from ..storage.files import Json, digest_of, file_named, refuse_slips
+from ..storage.record_files import Record, read_records
 from .metrics import METRICS, bag_of_words, yes_or_no
 
 DEFAULT_METRIC = "contains"
@@ -48,7 +49,7 @@ class Question:
             with open_pages(self.image) as pages:
                 image = pages.read(self.page)
         if not self.image_digest.startswith(digest_of(self.image)):
-            raise ValueError(f"{self.image} has changed since this run began. Run the command again.")
+            raise InputError(f"{self.image} has changed since this run began. Run the command again.")
         return image
 
     def agree(self, reply: str, other: str) -> float:
@@ -69,14 +70,14 @@ def read_questions(
 ) -> list[Question]:
     """`metric` is for the questions that name none."""
     if len({path.resolve() for path in paths}) < len(paths):
-        raise ValueError("A file of questions is given twice. Give each once.")
+        raise InputError("A file of questions is given twice. Give each once.")
     checked_metric(metric or DEFAULT_METRIC)
     if images := [path for path in paths if path.is_dir() or path.suffix.lower() in SUFFIXES]:
-        raise ValueError(f'{images[0]} is no file of questions. To ask about its images, add --question "TEXT".')
+        raise InputError(f'{images[0]} is no file of questions. To ask about its images, add --question "TEXT".')
     questions, digest = [], cache(_image_digest)
     for path, group in zip(paths, group_names(paths), strict=True):
         if not (records := read_records(path, COLUMNS, ["conversations"], str)):  # so that 30.90 keeps its zero
-            raise ValueError(f'{path} has no questions. Write one per line: {{"image": "a.png", "question": "..."}}')
+            raise InputError(f'{path} has no questions. Write one per line: {{"image": "a.png", "question": "..."}}')
         labels = _label_field(path, records)
         for record in records:
             try:
@@ -84,8 +85,8 @@ def read_questions(
                     image = file_named(fields["image"], path, image_folder)
                     known = digest(fields["image"] if "://" in fields["image"] else image)
                     questions.append(_question(fields, group, f"{path}, {record.place}", image, known))
-            except ValueError as error:
-                raise ValueError(f"{path}, {record.place}: {error}") from error
+            except InputError as error:
+                raise InputError(f"{path}, {record.place}: {error}") from error
         if unused := sorted({name for record in records for name in record.fields} & {*OF_REQUESTS}):
             warnings.warn(
                 f"Scoring asks one question, greedily, and does not use {', '.join(unused)} of {path}.", stacklevel=2
@@ -114,7 +115,7 @@ def group_names(paths: Sequence[Path]) -> list[str]:
 def _asked(record: Record, name: str, metric: str | None, labels: str) -> list[Json]:
     """The fields of each of its questions, under our names. POPE's text is a bare question, and LLaVA's a prompt."""
     if record.error:
-        raise ValueError(record.error)
+        raise InputError(record.error)
     fields = record.fields
     refuse_slips({name: fields[name] for name in fields if name in FIELDS or name not in COLUMNS}, FIELDS)
     defaults = {"id": name, "metric": metric or DEFAULT_METRIC, "answers": fields.get(labels)}
@@ -131,7 +132,7 @@ def _exchanges(fields: Json) -> list[Json]:
     """Each of the user's turns is a question of its own, and the turn after it is the answer."""
     messages = fields["messages"]
     if any(one["role"] != ("user", "assistant")[place % 2] for place, one in enumerate(messages)):
-        raise ValueError("'conversations' must alternate between human and gpt, and start with human. Remove the rest.")
+        raise InputError("'conversations' must alternate between human and gpt, and start with human. Remove the rest.")
     texts = [one["content"] for one in messages]
     return [
         fields
@@ -144,13 +145,13 @@ def _exchanges(fields: Json) -> list[Json]:
 def _checked(fields: Json) -> Json:
     for name in ("image", *sorted(fields.keys() & {"question", "prompt"} or {"question"})):
         if not isinstance(fields.get(name), str) or not fields[name].strip():
-            raise ValueError(f"{name!r} is missing or empty. Give it as text.")
+            raise InputError(f"{name!r} is missing or empty. Give it as text.")
     return fields
 
 
 def checked_metric(metric: object) -> str:
     if not isinstance(metric, str) or metric not in METRICS:
-        raise ValueError(f"unknown metric {metric!r}. Valid: {', '.join(METRICS)}.")
+        raise InputError(f"unknown metric {metric!r}. Valid: {', '.join(METRICS)}.")
     return metric
 
 
@@ -177,11 +178,11 @@ def _answers(given: object, metric: str) -> tuple[str, ...]:
     listed = [] if given is None else given if isinstance(given, list) else [given]
     answers = [answer for answer in listed if isinstance(answer, str) and answer.strip()]
     if len(answers) < len(listed):
-        raise ValueError(f'answers must be texts or numbers, such as ["30.90"]; got {json.dumps(given)}.')
+        raise InputError(f'answers must be texts or numbers, such as ["30.90"]; got {json.dumps(given)}.')
     if metric == "yesno" and not all(map(yes_or_no, answers)):
-        raise ValueError(f"metric 'yesno' needs the answer yes or no; got {json.dumps(given)}.")
+        raise InputError(f"metric 'yesno' needs the answer yes or no; got {json.dumps(given)}.")
     if metric == "words" and not all(map(bag_of_words, answers)):
-        raise ValueError(
+        raise InputError(
             f"metric 'words' counts numbers and words of three or more letters, and {json.dumps(given):.80} has an "
             "answer with none. Use 'contains' for short answers."
         )

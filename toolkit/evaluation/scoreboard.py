@@ -8,10 +8,11 @@ from statistics import fmean
 
 import numpy as np
 
-from leanvlm.conversions.staging import staged
+from leanvlm.utils.checks import InputError
 
-from ..files import Json, require_writable
-from ..processes import Item
+from ..runtime.processes import Item
+from ..storage.files import Json, require_writable
+from ..storage.staging import staged
 from .evaluator import StoredReply
 from .questions import Question, by_group
 
@@ -92,9 +93,9 @@ def scoreboard(
 
 def require_plottable(path: Path) -> None:
     if find_spec("matplotlib") is None:
-        raise ValueError("Plotting needs matplotlib. Run: pip install matplotlib")
+        raise InputError("Plotting needs matplotlib. Run: pip install matplotlib")
     if path.suffix.lower() not in FORMATS:
-        raise ValueError(f"Cannot plot to {path}. End its name in one of: {', '.join(FORMATS)}.")
+        raise InputError(f"Cannot plot to {path}. End its name in one of: {', '.join(FORMATS)}.")
     require_writable(path)
 
 

@@ -13,8 +13,9 @@ from leanvlm.models.idefics3.configuration_idefics3 import LeanIdefics3Config
 from leanvlm.models.llava.configuration_llava import LeanLlavaConfig
 from leanvlm.models.megrezo.configuration_megrezo import MegrezOConfig
 from leanvlm.models.qwen3_vl.configuration_qwen3_vl import LeanQwen3VLConfig
+from leanvlm.utils.checks import as_input_error
 
-from ..files import Json
+from ..storage.files import Json
 
 POOL_SIZE = 1 << 24
 SPARSEVLM = {"method": "sparsevlm"}
@@ -107,7 +108,7 @@ SHAPES: dict[str, Shape | MegrezShape | SmolVLMShape | Qwen3VLShape] = {
 @torch.no_grad()
 def random_model(config: PrunedConfigMixin, device: torch.device, dtype: torch.dtype) -> PrunedHead:
     """Weights are slices of one seeded pool, since drawing seven billion numbers would take minutes."""
-    with no_init_weights(), device:
+    with no_init_weights(), device, as_input_error("This shape cannot be built with these options"):
         model = find_family(config.model_type).model._from_config(config, dtype=dtype)
     model.tie_weights()
     generator = torch.Generator().manual_seed(0)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from leanvlm.models.pruning.sparsevlm import SparseVLM
+from leanvlm.utils.checks import InputError
 
 from .evaluator import Evaluator
 from .questions import Question, by_group, by_image, spread_sample
@@ -44,7 +45,7 @@ def find_stage(evaluator: Evaluator, questions: Sequence[Question], target: floa
     depth, changed = config.text_config.num_hidden_layers, list[Question]()
     try:
         config.pruning_settings(Stage(0, (0,), SHARES[0]).settings(depth))
-    except ValueError:  # the model has no stages between its layers
+    except InputError:  # the model has no stages between its layers
         return None
     for stage in possible_stages(question_dependence(evaluator, questions)):
         if _agrees(evaluator, stage.settings(depth), questions, target, changed):

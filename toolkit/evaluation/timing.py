@@ -19,16 +19,17 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from transformers import BatchFeature, PreTrainedModel
 from transformers.generation import BaseStreamer
 
-from leanvlm.conversions.int8_linear import Int8Linear
 from leanvlm.models.common.generation_pruned import LeanGenerateOutput
 from leanvlm.models.common.modeling_pruned import ModelInputs, PrunedBackbone, PrunedHead
 from leanvlm.models.families import find_family
+from leanvlm.models.kernels.int8_linear import Int8Linear
 from leanvlm.models.pruning.rows import PROFILER_LABEL
 from leanvlm.models.pruning.settings import NoPruning, PruningSettings
+from leanvlm.utils.checks import InputError
 
-from ..files import Json
-from ..hardware import device_of, devices_of, synchronize, to_model
-from ..static_decoding import prefill_cache_bytes
+from ..engine.static_decoding import prefill_cache_bytes
+from ..runtime.hardware import device_of, devices_of, synchronize, to_model
+from ..storage.files import Json
 
 PREFILL_LABEL = "leanvlm::prefill"
 
@@ -47,10 +48,9 @@ class Candidate(NamedTuple):
 
 
 class TokenClock(BaseStreamer):
-    """Notes when each new token reaches the host, and passes everything on to `inner`."""
+    """Notes when each new token reaches the host."""
 
-    def __init__(self, inner: BaseStreamer | None = None) -> None:
-        self.inner = inner
+    def __init__(self) -> None:
         self._times: list[float] = []
 
     @property
@@ -59,12 +59,9 @@ class TokenClock(BaseStreamer):
 
     def put(self, value: Tensor) -> None:
         self._times.append(perf_counter())
-        if self.inner is not None:
-            self.inner.put(value)
 
     def end(self) -> None:
-        if self.inner is not None:
-            self.inner.end()
+        """The last token has been noted."""
 
 
 def stock_twin(model: PrunedHead) -> PrunedHead:
@@ -74,7 +71,7 @@ def stock_twin(model: PrunedHead) -> PrunedHead:
     """
     family, config = find_family(model.config.model_type), copy(model.config)
     if family.name == "idefics3" and model.device.type == "meta":
-        raise ValueError(
+        raise InputError(
             "transformers' own Idefics3, which is compared with, fails if its first module is offloaded. "
             "Keep model.vision_model on the main device in the device map."
         )

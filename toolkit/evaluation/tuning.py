@@ -9,8 +9,9 @@ from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.pruning.downscale import Downscale
 from leanvlm.models.pruning.methods import Pruning
 from leanvlm.models.pruning.settings import NoPruning, PruningSettings
+from leanvlm.utils.checks import InputError
 
-from ..files import Json
+from ..storage.files import Json
 from .evaluator import Evaluator
 from .questions import Question, by_group, by_image, spread_sample
 from .scoreboard import quality, speed
@@ -61,7 +62,7 @@ def _accepted(config: PrunedConfigMixin, requests: Iterable[Pruning]) -> list[Pr
     """Without repeats, and without what the model refuses, such as a budget that so few layers cannot meet."""
     accepted = []
     for request in requests:
-        with suppress(ValueError):
+        with suppress(InputError):
             accepted.append(config.pruning_settings(request))
     return [*dict.fromkeys(accepted)]
 
@@ -71,7 +72,7 @@ def split_questions(questions: Sequence[Question]) -> tuple[list[Question], list
     halves: tuple[list[Question], list[Question]] = [], []
     images = by_image(questions)
     if len(images) < 2:
-        raise ValueError("All questions are about one image, so none is left to check on. Give at least two images.")
+        raise InputError("All questions are about one image, so none is left to check on. Give at least two images.")
     Random(0).shuffle(images)
     groups = list(by_group(questions))
     for turn, own in enumerate(sorted(images, key=lambda own: groups.index(own[0].group))):
@@ -107,7 +108,7 @@ def tune(
         tried.append(trial)
         trial["search"] = _measured(evaluator, candidate, search)
         if trial["search"]["share"] is None:
-            raise ValueError(
+            raise InputError(
                 "The stock model gets none of the searched questions right, so there is no score to keep. "
                 "Check the answers and the metric, or remove the answers to compare with the stock model's replies."
             )

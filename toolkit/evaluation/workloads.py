@@ -18,7 +18,7 @@ from leanvlm.processors.image_processing_megrezo import MegrezOImageProcessor
 from leanvlm.processors.megrezo_markers import SPELLINGS
 from leanvlm.processors.processing_megrezo import MegrezOProcessor
 
-from ..preprocessing import processor_for
+from ..engine.preprocessing import processor_for
 
 Workload = Callable[[Sequence[int]], BatchFeature]
 

@@ -14,12 +14,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from leanvlm.conversions.staging import NOT_UTF8, staged, write_text
-from leanvlm.processors.checks import require_format
+from leanvlm.utils.checks import InputError
+from leanvlm.utils.migrations import require_readable, upgraded
 
-from ..files import Json, read_text
+from ..storage.files import Json, read_text
+from ..storage.staging import staged, write_text
 
-INDEX_FORMAT = 1
 MANIFEST = "manifest.json"
 MANIFEST_KEYS = {"format", "model", "fingerprint", "encoding", "pruning"}
 
@@ -46,13 +46,13 @@ def read_manifest(folder: Path) -> Json:
     try:
         manifest = dict(json.loads(read_text(folder / MANIFEST)))
     except (ValueError, TypeError) as error:
-        raise ValueError(
+        raise InputError(
             f"{folder / MANIFEST} is damaged ({error}). Restore it, or index into a new folder."
         ) from error
-    require_format(manifest.get("format", INDEX_FORMAT), INDEX_FORMAT, f"The index {folder}")
+    require_readable("index", manifest.get("format", 1), f"The index {folder}")
     if missing := MANIFEST_KEYS - manifest.keys():
-        raise ValueError(f"{folder / MANIFEST} is not that of a leanvlm index: it lacks {sorted(missing)}.")
-    return manifest
+        raise InputError(f"{folder / MANIFEST} is not that of a leanvlm index: it lacks {sorted(missing)}.")
+    return upgraded("index", manifest, f"The index {folder}")
 
 
 def write_manifest(folder: Path, manifest: Json) -> None:
@@ -60,11 +60,11 @@ def write_manifest(folder: Path, manifest: Json) -> None:
 
 
 def read_parts(folder: Path) -> list[Part]:
-    """Those in force, oldest first. Their tensors are mapped from the files, which takes a path that is UTF-8."""
+    """Those in force, oldest first."""
     parts = []
     for file in reversed(part_files(folder)):
         try:
-            with safe_open(file, "pt", backend="pread" if NOT_UTF8.search(str(file)) else "mmap") as stored:
+            with safe_open(file, "pt", backend="pread") as stored:  # mapping takes only paths that are UTF-8
                 notes = stored.metadata()
                 pages = [Page(*fields) for fields in json.loads(notes["pages"])]
                 parts.append(Part(pages, stored.get_tensor("vectors"), stored.get_tensor("norms")))
@@ -73,7 +73,7 @@ def read_parts(folder: Path) -> list[Part]:
                 raise
             return read_parts(folder)
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{file} is damaged ({error}). Delete it, and index the pages again.") from error
+            raise InputError(f"{file} is damaged ({error}). Delete it, and index the pages again.") from error
         if notes.get("whole"):
             break
     return parts[::-1]

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -10,13 +10,13 @@ import torch
 from torch.nn.functional import pad
 
 from leanvlm.conversions.hub_source import Source
-from leanvlm.conversions.staging import needing_space
-from leanvlm.models.chunked.modeling_chunked import ChunkedImageModel
+from leanvlm.utils.checks import InputError
 
-from ..checkpoints import fingerprint
-from ..files import Json, only_writer
+from ..runtime.checkpoints import fingerprint
+from ..storage.files import Json, only_writer
+from ..storage.staging import needing_space
 from .index_store import MANIFEST, Page, Part, joined, part_files, read_parts, write_part
-from .page_encoding import Finding, NewPage, PageEncoder, Shard, ShardDone, Skipped
+from .page_encoding import Finding, NewPage, ShardDone
 from .page_index import file_of
 
 LOCK = ".lock"
@@ -25,7 +25,7 @@ PARTS_AT_MOST = 1000  # then they are joined, so that the folder stays quick to 
 
 def require_same_model(folder: Path, manifest: Json, source: Source) -> None:
     if fingerprint(source) != manifest["fingerprint"]:
-        raise ValueError(
+        raise InputError(
             f"The index {folder} was made by {manifest['model']}, and {source} is another model: their weights differ. "
             "Give the first as --model, or index into a new folder."
         )
@@ -96,23 +96,6 @@ class IndexWriter:
         self.counts["removed"] += len(current.pages) - len(kept.pages)
         if len(part_files(self.folder)) > 1 or kept is not current:
             write_part(self.folder, kept, whole=True)
-
-
-class Indexer(IndexWriter):
-    """Encodes and stores in one process. `load_model` is called at the first page that needs it."""
-
-    def __init__(self, folder: Path, manifest: Json, load_model: Callable[[], ChunkedImageModel]) -> None:
-        super().__init__(folder, manifest)
-        self.encoder = PageEncoder(self.folder, manifest, self.pages, load_model)
-
-    def add(self, file: Path, on_page: Callable[[], object], on_error: Callable[[Exception], None]) -> None:
-        """What cannot be read goes to `on_error`. Trouble with the model or the index itself is raised."""
-        for found in self.encoder.findings(Shard(file)):
-            self.take(found)
-            if isinstance(found, NewPage):
-                on_page()
-            elif isinstance(found, Skipped):
-                on_error(ValueError(found.reason))
 
 
 def _is_gone(file: Path) -> bool:

@@ -15,9 +15,10 @@ from torch import Tensor
 from leanvlm.models.chunked.bands import to_int8
 from leanvlm.models.chunked.modeling_chunked import ChunkedImageModel
 from leanvlm.processors.media.page_files import open_pages
+from leanvlm.utils.checks import InputError
 
-from ..files import Json, digest_of
-from ..hardware import cause_of, is_device_fault
+from ..runtime.hardware import cause_of, is_device_fault
+from ..storage.files import Json, digest_of
 from .index_store import Page
 
 WITH_MANY_PAGES = (".pdf", ".tif", ".tiff")
@@ -101,7 +102,7 @@ class PageEncoder:
             rows = int(inputs["image_grid_thw"][0, 1]) // model.config.vision_config.spatial_merge_size
             embeddings = model(**inputs, pruning=self.manifest["pruning"]).embeddings.cpu()
             if not embeddings.isfinite().all():
-                raise ValueError(f"The model's output is not finite in {model.dtype}. Give another --dtype.")
+                raise InputError(f"The model's output is not finite in {model.dtype}. Give another --dtype.")
         except Exception as error:
             if is_device_fault(error):
                 raise
@@ -112,8 +113,8 @@ class PageEncoder:
     def _inputs(self, model: ChunkedImageModel, image: Image) -> Mapping[str, Tensor]:
         try:
             return model.prepare_images(image, **self.manifest["encoding"])
-        except ValueError as error:  # it starts with the image's place in the batch
-            raise ValueError(str(error).partition(": ")[2] or error) from error
+        except InputError as error:  # it starts with the image's place in the batch
+            raise InputError(str(error).partition(": ")[2] or error) from error
 
 
 def _reason(file: Path, error: Exception) -> str:

@@ -12,11 +12,11 @@ from PIL.ImageDraw import Draw
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from leanvlm.processors.checks import positive
 from leanvlm.processors.image_chunks import ImageEncodingConfig
 from leanvlm.processors.media.page_files import open_pages
+from leanvlm.utils.checks import InputError, positive
 
-from ..files import Json, digest_of
+from ..storage.files import Json, digest_of
 from .index_store import Page, joined, read_manifest, read_parts
 
 MARK = (213, 94, 0)
@@ -35,7 +35,7 @@ class Hit(NamedTuple):
     def draw(self) -> Image:
         """The page, with the band marked."""
         if digest_of(self.file) != self.file_digest:
-            raise ValueError(
+            raise InputError(
                 f"{self.file} has changed since it was indexed, so the band cannot be drawn. Index it again."
             )
         with open_pages(self.file) as pages:
@@ -66,7 +66,7 @@ class PageIndex:
         if not self.pages:
             return []
         if len(vector) != self.vectors.shape[2]:
-            raise ValueError(f"The query has {len(vector)} values, and the index {self.vectors.shape[2]}. Give one.")
+            raise InputError(f"The query has {len(vector)} values, and the index {self.vectors.shape[2]}. Give one.")
         blocks = self.vectors.flatten(0, 1).split(max(1, VALUES_AT_ONCE // len(vector)))
         products, buffer = torch.empty(self.norms.numel()), torch.empty(blocks[0].shape)
         for block, own in zip(blocks, products.split(len(buffer)), strict=True):

@@ -13,16 +13,17 @@ from leanvlm.conversions.hub_source import Source
 from leanvlm.conversions.loading import GETTING_A_RETRIEVER, load_processor, load_retriever_config
 from leanvlm.models.chunked.configuration_chunked import ChunkedImageConfig
 from leanvlm.models.chunked.modeling_chunked import ChunkedImageModel
-from leanvlm.processors.control_tokens import require_valid_text
 from leanvlm.processors.media.input_limits import Limits
 from leanvlm.processors.media.page_files import find_files
+from leanvlm.utils.checks import InputError, require_valid_text
+from leanvlm.utils.migrations import FORMATS
 
-from ..checkpoints import fingerprint
-from ..files import Json
-from ..loader import Loader, at_revision
-from ..pruning_files import PruningChoice
-from ..streaming import Reporter
-from .index_store import INDEX_FORMAT, MANIFEST, Page, read_manifest, write_manifest
+from ..runtime.checkpoints import fingerprint
+from ..runtime.loader import Loader, at_revision
+from ..runtime.pruning_choice import PruningChoice
+from ..runtime.reporting import Reporter
+from ..storage.files import Json
+from .index_store import MANIFEST, Page, read_manifest, write_manifest
 from .indexing import IndexWriter, locked, require_same_model
 from .page_encoding import PageEncoder, ShardDone, Skipped, shards
 from .page_index import PageIndex
@@ -85,11 +86,11 @@ def update_index(
 
     files, stored = find_files(paths, lambda error: skip(Skipped(Path(), 0, str(error)))), _stored_manifest(folder)
     if not files and stored is None:
-        raise ValueError(f"There is no image or PDF in {', '.join(map(str, paths))}. Check the folder.")
+        raise InputError(f"There is no image or PDF in {', '.join(map(str, paths))}. Check the folder.")
     manifest = _manifest(folder, stored, retriever, encoding, choice)
     with locked(folder):
         if _stored_manifest(folder) != stored:
-            raise ValueError(f"Another process has just changed the index {folder}. Run the command again.")
+            raise InputError(f"Another process has just changed the index {folder}. Run the command again.")
         if manifest != stored:
             write_manifest(folder, manifest)
         writer, parts = IndexWriter(folder, manifest), shards(files, processes.size)
@@ -124,7 +125,7 @@ def _manifest(
     """An index keeps its settings: a caller may repeat them, but not change them."""
     name, revision = retriever.named(stored or {})
     if not name:
-        raise ValueError(f"A new index needs --model, a converted retrieval model. {GETTING_A_RETRIEVER}")
+        raise InputError(f"A new index needs --model, a converted retrieval model. {GETTING_A_RETRIEVER}")
     config = retriever.config(source := at_revision(name, revision))
     if stored is not None:
         require_same_model(folder, stored, source)
@@ -132,12 +133,12 @@ def _manifest(
         asked = {name: stored["encoding"][name] if value is None else value for name, value in asked.items()}
     before = config.pruning_settings().to_dict()
     pruning = choice.one(config).to_dict()
-    if stored is not None and "auto" in choice.methods:  # the first release's also skipped blank regions
+    if stored is not None and "auto" in choice.methods:  # an index that skips blank regions goes on so
         pruning["skip_blank"] |= before["skip_blank"]
     settings = {"encoding": asdict(load_processor(source).encoding(**asked)), "pruning": pruning}
     if stored is not None and settings != (own := {"encoding": stored["encoding"], "pruning": before}):
-        raise ValueError(f"The index {folder} has the settings {own}. Keep to them, or index into a new folder.")
+        raise InputError(f"The index {folder} has the settings {own}. Keep to them, or index into a new folder.")
     model = {"model": str(Path(name).resolve()) if Path(name).is_dir() else name}
     model |= {"revision": revision} if revision else {}
     weights = fingerprint(source) if stored is None else stored["fingerprint"]  # that one was checked above
-    return {"format": INDEX_FORMAT, **model, "fingerprint": weights, **settings}
+    return {"format": FORMATS["index"], **model, "fingerprint": weights, **settings}

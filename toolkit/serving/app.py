@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..engine import Engine
+from ..engine.engine import Engine
 from .chat_endpoint import ChatEndpoint
 from .chat_request import require_model
 from .connections import require_key, require_local_host
@@ -20,8 +20,8 @@ from .errors import ApiError, api_error, worker_stopped
 from .metrics import Metrics
 from .protocol import TimedProtocol
 from .responses import error_response, json_response
-from .scheduler import Scheduler
 from .settings import ServerSettings
+from .worker import Worker
 
 ROUTES = "POST /v1/chat/completions, GET /v1/models, GET /health and GET /metrics"
 KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection, so that they close it first
@@ -30,9 +30,9 @@ KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle c
 @contextmanager
 def open_server(engine: Engine, settings: ServerSettings) -> Iterator[uvicorn.Server]:
     """A server to `run` on a socket. Within the block, the engine is its alone."""
-    scheduler = Scheduler(engine, settings, Metrics())
-    with ThreadPoolExecutor(1, "leanvlm-checker") as checking, scheduler.working():
-        app = create_app(scheduler, checking)
+    worker = Worker(engine, settings, Metrics())
+    with ThreadPoolExecutor(1, "leanvlm-checker") as checking, worker.working():
+        app = create_app(worker, checking)
         guarded = _for_local_hosts(app) if settings.is_loopback and settings.api_key is None else app
         yield uvicorn.Server(
             uvicorn.Config(
@@ -57,10 +57,10 @@ def _for_local_hosts(app: ASGIApp) -> ASGIApp:
     return guarded
 
 
-def create_app(scheduler: Scheduler, checking: Executor) -> FastAPI:
-    settings = scheduler.settings
+def create_app(worker: Worker, checking: Executor) -> FastAPI:
+    settings = worker.settings
     model = {"id": settings.model_name, "object": "model", "created": int(time()), "owned_by": "leanvlm"}
-    chat = Route("/v1/chat/completions", ChatEndpoint(scheduler, checking), methods=["POST"])
+    chat = Route("/v1/chat/completions", ChatEndpoint(worker, checking), methods=["POST"])
     app = FastAPI(routes=[chat], openapi_url=None, redirect_slashes=False)
     for kind in (HTTPException, ApiError, Exception):
         app.add_exception_handler(kind, _report)
@@ -78,11 +78,11 @@ def create_app(scheduler: Scheduler, checking: Executor) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        return json_response({"status": "ok"}) if scheduler.is_alive else error_response(worker_stopped())
+        return json_response({"status": "ok"}) if worker.is_alive else error_response(worker_stopped())
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(scheduler.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
 

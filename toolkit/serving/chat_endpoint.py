@@ -9,14 +9,15 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ..files import Json
+from ..storage.files import Json
 from .checking import Checker
 from .connections import Uploads, check_headers, require_key, until_disconnect
 from .downloads import Downloader
 from .errors import api_error
 from .jobs import Job
+from .media import attachments_of
 from .responses import DONE, STREAM_HEADERS, chunk_bodies, completion_body, error_response, event, json_response
-from .scheduler import Scheduler
+from .worker import Worker
 
 OK, HUNG_UP = 200, 499  # the latter as nginx logs it
 
@@ -28,9 +29,9 @@ class ChatEndpoint:
         checking: The one thread that parses and checks requests, so that the event loop does not.
     """
 
-    def __init__(self, scheduler: Scheduler, checking: Executor) -> None:
-        self.scheduler, self.settings, self.metrics = scheduler, scheduler.settings, scheduler.metrics
-        self.checker, self.checking = Checker(scheduler.engine, self.settings.model_name), checking
+    def __init__(self, worker: Worker, checking: Executor) -> None:
+        self.worker, self.settings, self.metrics = worker, worker.settings, worker.metrics
+        self.checker, self.checking = Checker(worker.engine, self.settings.model_name), checking
         self.downloader = Downloader(self.settings.allow_urls, self.settings.max_body_bytes)
         self.uploads = Uploads(self.settings.max_body_bytes, self.settings.max_queue)
 
@@ -39,9 +40,9 @@ class ChatEndpoint:
         try:
             require_key(request, self.settings.api_key)
             check_headers(request, self.settings.max_body_bytes)
-            self.scheduler.require_room()
+            self.worker.require_room()
             arrival, body = perf_counter(), await self.uploads.read(request)
-            with self.scheduler.place():
+            with self.worker.place():
                 status = await self._answer(request, body, arrival, send)
         except ClientDisconnect:
             status = HUNG_UP
@@ -57,9 +58,10 @@ class ChatEndpoint:
         async with until_disconnect(request):
             chat = await run(self.checking, self.checker.request, body)
             body.clear()
-            contents = await self.downloader.contents(chat.attachments)
-            job = Job(await run(self.checking, self.checker.prompt, chat, contents), chat.options, chat.stream)
-            with self.scheduler.submitted(job):
+            contents = await self.downloader.contents(attachments_of(chat.dialogue))
+            dialogue = await run(self.checking, self.checker.dialogue_of, chat, contents)
+            job = Job(chat.options, chat.stream)
+            with self.worker.submitted(dialogue, job):
                 piece, status = await job.next_piece(), OK
                 if chat.stream:
                     status = await _stream(chunk_bodies(job, piece, name, chat.include_usage), send)

@@ -1,106 +1,129 @@
 """Reading the body of a request for a chat completion. What we would not honour is refused."""
 
 import json
-from collections.abc import Collection
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, NamedTuple
 
-from leanvlm.processors.chat_inputs import Turn
-from leanvlm.processors.checks import require_known
-from leanvlm.processors.control_tokens import require_valid_text
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from ..files import Json
-from ..message_parts import LONGEST_NAME, ROLES, parse_messages
-from ..request_options import OPTION_FIELDS, UNSUPPORTED, RequestOptions
+from leanvlm.processors.chat_message import Dialogue
+from leanvlm.utils.checks import InputError, require_known
+
+from ..engine.messages import LONGEST_NAME, NO_TOOLS, parse_message
+from ..engine.options import OPTION_FIELDS, UNSUPPORTED, RequestOptions
 from .errors import ApiError
-from .media import Attachment, attachments_of
+from .media import attachments_of, decoded, with_contents
 
-FIELDS = ("model", "messages", "stream", "stream_options", *OPTION_FIELDS)
-HARMLESS = (  # they change no answer
-    *("user", "safety_identifier", "metadata", "store", "service_tier", "parallel_tool_calls"),
-    *("prompt_cache_key", "prompt_cache_retention"),
-)
-MESSAGE_FIELDS = ("role", "content", "name", "annotations")
-CALLER_FIELDS = ("cache_salt", "prompt_cache_key", "user")  # only requests that agree in all share the caches
 MOST_VALUES, MOST_PARTS, LONGEST_FIELD = 250_000, 2048, 200_000
 EXAMPLE = '{"messages": [{"role": "user", "content": "Hello"}]}'
 
+Name = Annotated[str, Field(max_length=LONGEST_FIELD)]
+
+
+class Fields(BaseModel):
+    """Null counts as absent. An unknown name is refused, unless it is among those that are `passed` on or over."""
+
+    model_config = ConfigDict(strict=True, extra="allow")
+    kind: ClassVar[str]
+    passed: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            return fields
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name in given:
+            require_known(name[:LONGEST_NAME], (*cls.model_fields, *cls.passed), cls.kind)
+        return given
+
+
+class ChatMessage(Fields):
+    kind, passed = "field of a message", ("name", "annotations", "tool_calls", "tool_call_id", "function_call")
+    role: str
+    content: Any = None  # `parse_message` checks it, as it does for all other callers
+
+
+class StreamOptions(Fields):
+    kind = "stream option"
+    include_usage: bool = False
+    include_obfuscation: bool = False
+
+
+class ChatBody(Fields):
+    """The options stay extra fields, for `RequestOptions`. The others that are passed change no answer."""
+
+    kind = "field"
+    passed = (*OPTION_FIELDS, *UNSUPPORTED, "safety_identifier", "metadata", "service_tier", "parallel_tool_calls")
+    passed += ("prompt_cache_retention",)
+    model: Name | None = None
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_PARTS)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    store: bool = False
+    cache_salt: Name | None = None
+    prompt_cache_key: Name | None = None
+    user: Name | None = None
+
 
 class ChatRequest(NamedTuple):
-    turns: list[Turn]
-    attachments: list[Attachment]
+    dialogue: Dialogue  # each medium's source is its content, or a URL that is still to be fetched
     options: RequestOptions
     stream: bool
     include_usage: bool
 
 
-def read_request(body: bytes | bytearray, model_name: str) -> ChatRequest:
-    fields = _parsed(body)
-    _require_fields(fields, FIELDS, "field", passed=(*HARMLESS, *UNSUPPORTED))
-    for name in fields.keys() - {"messages", "draft"}:
+def read_request(content: bytes | bytearray, model_name: str) -> ChatRequest:
+    body = _validated(content)
+    require_model(model_name if body.model is None else body.model, model_name)
+    if body.store:
+        raise InputError("This server stores no answers. Leave out 'store'.")
+    if body.stream_options.include_obfuscation:
+        raise InputError("This server does not pad its chunks. Leave out 'include_obfuscation'.")
+    fields = body.model_extra or {}
+    for name in fields.keys() - {"draft"}:
         if len(json.dumps(fields[name], ensure_ascii=False)) > LONGEST_FIELD:
-            raise ValueError(f"The field {name!r} has over {LONGEST_FIELD:,} characters. Shorten it.")
-    require_model(fields.get("model", model_name), model_name)
-    if _flag(fields, "store"):
-        raise ValueError("This server stores no answers. Leave out 'store'.")
-    options = replace(RequestOptions.read(fields), cache_salt=json.dumps([*map(fields.get, CALLER_FIELDS)]))
-    require_valid_text(options.draft or "", "draft")
-    sources, turns = parse_messages(_checked_messages(fields.get("messages")))
-    return ChatRequest(turns, attachments_of(sources), options, _flag(fields, "stream"), _includes_usage(fields))
+            raise InputError(f"The field {name!r} has over {LONGEST_FIELD:,} characters. Shorten it.")
+    caller = json.dumps([body.cache_salt, body.prompt_cache_key, body.user])  # only equal ones share the caches
+    options = RequestOptions.read(fields | {"cache_salt": caller})
+    return ChatRequest(_dialogue(body.messages), options, body.stream, body.stream_options.include_usage)
 
 
-def require_model(asked: object, model_name: str) -> None:
+def require_model(asked: str, model_name: str) -> None:
     if asked != model_name:
         message = f"This server has the model {model_name!r}, not {asked!r:.200}. Give that name, or none."
         raise ApiError(404, message, "model_not_found", "model")
 
 
-def _parsed(body: bytes | bytearray) -> Json:
-    """Null counts as absent. No other thread runs while it is parsed, so its values are counted first."""
-    if sum(map(body.count, b",[{")) > MOST_VALUES:
-        raise ValueError(f"The body has over {MOST_VALUES:,} commas and opening brackets. Send a smaller one.")
+def _validated(content: bytes | bytearray) -> ChatBody:
+    """No other thread runs while it is parsed, so its values are counted first."""
+    if sum(map(content.count, b",[{")) > MOST_VALUES:
+        raise InputError(f"The body has over {MOST_VALUES:,} commas and opening brackets. Send a smaller one.")
     try:
-        fields = json.loads(body)
+        fields = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"The body is not valid JSON ({error}). Send an object, such as {EXAMPLE}.") from error
+        raise InputError(f"The body is not valid JSON ({error}). Send an object, such as {EXAMPLE}.") from error
     if not isinstance(fields, dict):
-        raise ValueError(f"The body is not a JSON object. Send one, such as {EXAMPLE}.")
-    return {name: value for name, value in fields.items() if value is not None}
+        raise InputError(f"The body is not a JSON object. Send one, such as {EXAMPLE}.")
+    try:
+        return ChatBody.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        param, own = ".".join(map(str, first["loc"])), first.get("ctx", {}).get("error")
+        raise ApiError(
+            400, str(own or f"{param}: {first['msg']}. A request is like {EXAMPLE}."), param=param or None
+        ) from error
 
 
-def _require_fields(fields: Json, known: Collection[str], kind: str, passed: Collection[str] = ()) -> None:
-    for name, value in fields.items():
-        if value is not None and name not in passed:
-            require_known(name[:LONGEST_NAME], known, kind)
-
-
-def _flag(fields: Json, name: str) -> bool:
-    if not isinstance(value := fields.get(name), bool | None):
-        raise ValueError(f"{name} is true or false; got {value!r:.80}.")
-    return bool(value)
-
-
-def _includes_usage(fields: Json) -> bool:
-    if not isinstance(options := fields.get("stream_options", {}), dict):
-        raise ValueError(f'stream_options is an object, such as {{"include_usage": true}}; got {options!r:.80}.')
-    _require_fields(options, ["include_usage"], "stream option", passed=["include_obfuscation"])
-    if _flag(options, "include_obfuscation"):
-        raise ValueError("This server does not pad its chunks. Leave out 'include_obfuscation'.")
-    return _flag(options, "include_usage")
-
-
-def _checked_messages(messages: object) -> list[Json]:
-    """The engine reads only the fields that it knows, so the others are refused here."""
-    if not isinstance(messages, list) or not messages or not all(isinstance(one, dict) for one in messages):
-        raise ValueError(f"messages is a list of objects with role and content, as in {EXAMPLE}.")
-    lists = [content for message in messages if isinstance(content := message.get("content"), list)]
-    if (count := len(messages) + sum(map(len, lists))) > MOST_PARTS:
-        raise ValueError(f"The request has {count} messages and parts, and the limit is {MOST_PARTS}. Give fewer.")
+def _dialogue(messages: list[ChatMessage]) -> Dialogue:
+    parts = [part for message in messages if isinstance(message.content, list) for part in message.content]
+    if (count := len(messages) + len(parts)) > MOST_PARTS:
+        raise InputError(f"The request has {count} messages and parts, and the limit is {MOST_PARTS}. Give fewer.")
     for message in messages:
-        if message.get("role") in ("tool", "function") or message.get("tool_calls") or message.get("function_call"):
-            raise ValueError("Tool calls are not supported. Leave out the messages that make or answer them.")
-        _require_fields(message, MESSAGE_FIELDS, "field of a message", passed=["tool_calls"])
-        require_known(str(message.get("role"))[:LONGEST_NAME], ROLES, "role")
-    if any(isinstance(part, dict) and part.get("path") is not None for parts in lists for part in parts):
-        raise ValueError("The server reads no local files. Send the file's content as a data: URI, in place of 'path'.")
-    return messages
+        calls = (getattr(message, name, None) for name in ("tool_calls", "tool_call_id", "function_call"))
+        if message.role in ("tool", "function") or any(calls):
+            raise InputError(NO_TOOLS)
+    if any(isinstance(part, Mapping) and part.get("path") is not None for part in parts):
+        raise InputError("The server reads no local files. Send the file's content as a data: URI, in place of 'path'.")
+    dialogue = [parse_message(message.role, message.content) for message in messages]
+    return with_contents(dialogue, (decoded(source, name) for name, source in attachments_of(dialogue)))

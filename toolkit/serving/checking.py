@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from copy import deepcopy
 
-from ..batch_memory import decoded_pixels
-from ..engine import Engine
-from ..preprocessing import Preprocessor
+from leanvlm.processors.chat_message import Dialogue, media_in
+from leanvlm.utils.checks import InputError
+
+from ..engine.engine import Engine
+from ..engine.preprocessing import Preprocessor
 from .chat_request import ChatRequest, read_request
 from .errors import ApiError
-from .jobs import Prompt
-from .media import check_image, messages_with
+from .media import attachments_of, check_image, with_contents
 
 
 class Checker(Preprocessor):
@@ -28,8 +29,8 @@ class Checker(Preprocessor):
             request = read_request(body, self.model_name)
             self.settings_of(request.options)
         except (TypeError, OverflowError, RecursionError) as error:
-            raise ValueError(f"A field has a value of the wrong type or size ({error}). Correct it.") from error
-        self.limits.check_count(len(request.attachments))
+            raise InputError(f"A field has a value of the wrong type or size ({error}). Correct it.") from error
+        self.limits.check_count(len(media_in(request.dialogue)))
         if (limit := request.options.max_new_tokens or 0) > self.positions:
             message = f"max_tokens is {limit}, and the model reads {self.positions} tokens in all. Ask for fewer."
             raise ApiError(400, message, param="max_tokens")
@@ -40,15 +41,10 @@ class Checker(Preprocessor):
         """For a prompt and its answer. The operator may allow prompts beyond the context."""
         return max(self.context, self.limits.most_tokens(self.context) + 1)
 
-    def prompt(self, request: ChatRequest, contents: Sequence[bytes]) -> Prompt:
-        files = [*zip(request.attachments, contents, strict=True)]
-        for one, content in files:
-            if one.kind == "image":
-                check_image(content, one.name)
-        messages = messages_with(request.turns, files)
-        sources, turns = self.checked_messages(messages)
-        self.check_sources(sources)
-        texts = (part for turn in turns for part in turn.parts if isinstance(part, str))
-        tokens = len(self.processor.tokenizer.tokenize("".join(texts)))
-        self.limits.check_tokens(tokens, self.context, "The text alone")
-        return Prompt(messages, self.settings_of(request.options), decoded_pixels(sources), self.positions)
+    def dialogue_of(self, request: ChatRequest, contents: Sequence[bytes]) -> Dialogue:
+        """Checked, and with the content of each medium in its place."""
+        dialogue = with_contents(request.dialogue, contents)
+        for medium, (name, _) in zip(media_in(dialogue), attachments_of(dialogue), strict=True):
+            if medium.kind == "image":
+                check_image(medium.source, name)
+        return self.checked(dialogue)

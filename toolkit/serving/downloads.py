@@ -10,6 +10,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 import httpx
 
 from leanvlm.processors.media.media_sources import DOWNLOAD_SECONDS
+from leanvlm.utils.checks import InputError
 
 from .errors import ApiError
 from .media import Attachment
@@ -36,7 +37,7 @@ class Downloader:
 
     async def contents(self, attachments: Sequence[Attachment]) -> list[bytes]:
         contents, room, deadline = [], self.max_bytes, asyncio.get_running_loop().time() + DOWNLOAD_SECONDS
-        for _, name, source in attachments:
+        for name, source in attachments:
             if isinstance(source, str):
                 source = await self._download(source, name, room, deadline)
                 room -= len(source)
@@ -45,13 +46,13 @@ class Downloader:
 
     async def _download(self, url: str, name: str, room: int, deadline: float) -> bytes:
         if self.tls is None:
-            raise ValueError(f"{name} is a URL. Send it as a data: URI, or start the server with --allow-urls.")
+            raise InputError(f"{name} is a URL. Send it as a data: URI, or start the server with --allow-urls.")
         try:
             async with asyncio.timeout_at(deadline):
                 return await self._follow(httpx.URL(url), room, self.tls)
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
             cause = f"it takes over {DOWNLOAD_SECONDS} seconds" if isinstance(error, TimeoutError) else error
-            raise ValueError(f"{name} cannot be fetched: {cause}. Check the URL, or send a data: URI.") from error
+            raise InputError(f"{name} cannot be fetched: {cause}. Check the URL, or send a data: URI.") from error
 
     async def _follow(self, url: httpx.URL, room: int, tls: ssl.SSLContext) -> bytes:
         """A bare transport has no proxy, cookies or redirects, and a new one reuses no other host's connection."""
@@ -60,9 +61,9 @@ class Downloader:
                 if reply.status_code == httpx.codes.OK:
                     return await self._read(reply, room)
                 if not reply.has_redirect_location:
-                    raise ValueError(f"its server answers with status {reply.status_code}")
+                    raise InputError(f"its server answers with status {reply.status_code}")
                 url = url.join(reply.headers["location"])
-        raise ValueError(f"it redirects over {MOST_REDIRECTS} times")
+        raise InputError(f"it redirects over {MOST_REDIRECTS} times")
 
     async def _read(self, reply: httpx.Response, room: int) -> bytes:
         content = bytearray()
@@ -77,14 +78,14 @@ class Downloader:
 async def _get(transport: httpx.AsyncHTTPTransport, url: httpx.URL) -> httpx.Response:
     """It connects to the very address that was checked, since a second look-up of the name could give another."""
     if url.scheme not in ("http", "https") or url.userinfo or not 0 <= (url.port or 0) < 2**16:
-        raise ValueError("only http and https are fetched, with a valid port and no user name")
+        raise InputError("only http and https are fetched, with a valid port and no user name")
     host, headers = url.raw_host.decode(), HEADERS | {"Host": url.netloc.decode()}
     extensions = {"sni_hostname": host, "timeout": {"connect": CONNECT_SECONDS}}
     for address in await _public_addresses(host):
         with suppress(httpx.ConnectError, httpx.ConnectTimeout):
             request = httpx.Request("GET", url.copy_with(host=address), headers=headers, extensions=extensions)
             return await transport.handle_async_request(request)
-    raise ValueError("its server cannot be reached, or has no valid certificate")
+    raise InputError("its server cannot be reached, or has no valid certificate")
 
 
 async def _public_addresses(host: str) -> list[str]:
@@ -94,5 +95,5 @@ async def _public_addresses(host: str) -> list[str]:
         found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
         addresses = [str(address[0]) for *_, address in found]
     if not addresses or not all(is_public(ip_address(one)) for one in addresses):
-        raise ValueError("its host has no public address")
+        raise InputError("its host has no public address")
     return addresses

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Mapping
 
-from jinja2 import TemplateError
+from leanvlm.utils.checks import InputError
 
-from ..files import Json
-from ..hardware import cause_of, is_out_of_memory
+from ..runtime.hardware import cause_of, is_out_of_memory
+from ..storage.files import Json
 
 LONGEST_MESSAGE = 2000  # a message may quote the request
 RETRY_SECONDS = 1
@@ -42,7 +42,7 @@ def api_error(error: Exception) -> ApiError:
         logger.warning("Memory ran out for a request alone.")
         message = "Memory ran out for this request alone. Give fewer or smaller images, or prune more."
         return ApiError(500, message, "out_of_memory")
-    if isinstance(error, ValueError | TemplateError):  # a chat template refuses a conversation by the latter
+    if isinstance(error, InputError):
         return ApiError(400, cause_of(error))
     logger.error("A request failed.", exc_info=error)
     return ApiError(500, "The server failed on this request. Its log has the cause.", "internal_error")

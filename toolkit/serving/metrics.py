@@ -24,4 +24,4 @@ class Metrics:
         self.cache_bytes = gauge("cache_bytes", "The size of what the feature cache holds.")
         self.duration = histogram("request_duration_seconds", "From a request's arrival to its whole answer.")
         self.first_token = histogram("time_to_first_token_seconds", "From a request's arrival to its first token.")
-        self.batch_size = histogram("batch_size", "Requests in a batch.", buckets=SIZES)
+        self.batch_size = histogram("batch_size", "Running requests, after each step that leaves some.", buckets=SIZES)

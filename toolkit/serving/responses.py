@@ -7,7 +7,7 @@ from uuid import uuid4
 
 from fastapi import Response
 
-from ..files import Json
+from ..storage.files import Json
 from .errors import ApiError
 from .jobs import Job
 

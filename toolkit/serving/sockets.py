@@ -5,6 +5,8 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from leanvlm.utils.checks import InputError, as_input_error
+
 
 @contextmanager
 def bound_socket(host: str, port: int) -> Iterator[socket.socket]:
@@ -30,8 +32,9 @@ def listen(listener: socket.socket) -> str:
 @contextmanager
 def _named_faults(host: str, port: int) -> Iterator[None]:
     try:
-        yield
+        with as_input_error(f"{host} is no host's name"):
+            yield
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise ValueError(f"Port {port} is in use. Stop the program that has it, or give another --port.") from error
-        raise ValueError(f"Cannot listen on {host}:{port}: {error.strerror}. Give another --host or --port.") from error
+            raise InputError(f"Port {port} is in use. Stop the program that has it, or give another --port.") from error
+        raise InputError(f"Cannot listen on {host}:{port}: {error.strerror}. Give another --host or --port.") from error

@@ -8,9 +8,9 @@ import torch
 
 import leanvlm
 from leanvlm.cli.main import main
-from leanvlm.files import short_digest
-from leanvlm.migrations import resumed_settings, settings_of_answer
-from leanvlm.pruning_files import named_settings
+from leanvlm.runtime.pruning_choice import named_settings, resumed_settings
+from leanvlm.storage.files import short_digest
+from leanvlm.utils.migrations import as_hashed, upgraded, upgraded_answers
 from tests.models.pruning.published_cases import inputs, model
 from tests.toy_families import TOYS
 from tests.toys import SAMPLE_IMAGE, LlavaToy, assert_close
@@ -19,14 +19,20 @@ RELEASED = Path(__file__).parents[2] / "released"
 ROWS = [json.loads(line) for line in (RELEASED / "methods.jsonl").read_text().splitlines()]
 
 
+def opened(row):
+    return upgraded("settings", {"format": 1, "pruning": row["stored"]}, "a file")["pruning"]
+
+
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: " ".join(map(str, row["request"].values())))
-def test_stored_settings_keep_their_dict_and_their_logits(row):
+def test_stored_settings_keep_their_digest_and_their_logits(row):
     config = model().config
-    assert json.dumps(config.pruning_settings(row["stored"]).to_dict()) == json.dumps(row["stored"])
-    assert_close(model()(**inputs(), pruning=row["stored"]).logits[0, -1, :6], torch.tensor(row["logits"]))
+    assert as_hashed(config.pruning_settings(opened(row)).to_dict()) == row["stored"]
+    assert_close(model()(**inputs(), pruning=opened(row)).logits[0, -1, :6], torch.tensor(row["logits"]))
     asked = config.pruning_settings(row["request"])
-    found = settings_of_answer({"pruning": short_digest(row["stored"])}, asked) or asked.to_dict()
-    assert resumed_settings(config, found, asked).to_dict() == row["stored"]
+    (answer,) = upgraded_answers(
+        [{"format": 1, "made_from": {"pruning": short_digest(row["stored"])}}], asked.to_dict(), []
+    )
+    assert resumed_settings(config, answer["made_from"]["settings"], asked).to_dict() == opened(row)
 
 
 def test_answers_that_were_begun_with_the_released_variant_are_finished_with_it(tmp_path, monkeypatch, capfd):
@@ -41,13 +47,13 @@ def test_answers_that_were_begun_with_the_released_variant_are_finished_with_it(
         result = json.loads(capfd.readouterr().out)
         return result["earlier"], result["answered"]
 
-    stored = "--pruning", json.dumps(ROWS[0]["stored"])
+    stored = "--pruning", json.dumps(opened(ROWS[0]))
     assert [ask(1, *stored), ask(2, "--method", "visionzip"), ask(2, *stored)] == [(0, 1), (1, 1), (2, 0)]
 
 
 def test_variants_have_names_of_their_own():
     config = model().config
-    settings = [config.pruning_settings(row[part]) for row in (ROWS[0], ROWS[3]) for part in ("request", "stored")]
+    settings = [config.pruning_settings(own) for row in (ROWS[0], ROWS[3]) for own in (row["request"], opened(row))]
     assert [*named_settings(config, settings)] == [
         "visionzip",
         "visionzip as_published=False renumber_positions=False",
@@ -59,7 +65,7 @@ def test_variants_have_names_of_their_own():
 def test_a_default_yields_where_the_model_cannot_follow_it():
     qwen, pages = TOYS["qwen3_vl"]().lean().config, leanvlm.ChunkedImageConfig.from_pretrained(RELEASED / "retriever")
     assert qwen.pruning_settings(leanvlm.VisionZip()) == leanvlm.VisionZip(renumber_positions=False, as_published=True)
-    assert [pages.pruning_settings(row["request"]).to_dict() for row in ROWS[:2]] == [row["stored"] for row in ROWS[:2]]
+    assert [pages.pruning_settings(row["request"]).to_dict() for row in ROWS[:2]] == [*map(opened, ROWS[:2])]
     with pytest.raises(ValueError, match="Leave out renumber_positions"):
         qwen.pruning_settings(leanvlm.DivPrune(renumber_positions=True))
     with pytest.raises(ValueError, match="Leave out as_published"):

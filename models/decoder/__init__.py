@@ -1,0 +1,1 @@
+"""The language model whose layers prune, and the caches whose layers differ in length."""

@@ -1,1 +1,0 @@
-"""The Llama language model whose layers prune, and its cache."""

@@ -1,0 +1,1 @@
+from tests.toolkit.conftest import cli, here  # noqa: F401

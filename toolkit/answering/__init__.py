@@ -1,1 +1,0 @@
-"""Answering requests: one, a chat, or a file of them."""

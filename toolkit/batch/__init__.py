@@ -1,0 +1,1 @@
+"""Answering many requests: those of a file, or the pages of documents."""

@@ -1,0 +1,1 @@
+"""The one way from a conversation to its answer: messages, options, preprocessing, the loop and its caches."""

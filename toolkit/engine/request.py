@@ -1,0 +1,110 @@
+"""A request inside the engine, from its arrival to its last token."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import BatchFeature, RepetitionPenaltyLogitsProcessor
+
+from leanvlm.models.common.modeling_pruned import PrunedHead
+from leanvlm.models.lru_cache import LRUCache
+from leanvlm.models.pruning.report import RowReport
+from leanvlm.models.pruning.settings import PruningSettings
+
+from ..storage.files import Json
+from .completions import Completion
+from .drafts import continuation
+from .replies import Reply
+from .sampling import Sampler
+
+
+class Prepared(NamedTuple):
+    """What a request gains when its turn comes."""
+
+    model: PrunedHead
+    inputs: BatchFeature  # of one row, with its media encoded
+    ends: tuple[int, ...]
+    pad_token_id: int
+    new_sampler: Callable[[], Sampler]
+    draft_ids: Sequence[int] | None
+    store: LRUCache  # keeps the keys and values of earlier prompts
+
+
+@dataclass(eq=False)
+class EngineRequest:
+    """Until it is prepared, it holds only its files, and afterwards only their features.
+
+    Args:
+        options: Those of `generate`.
+        batch_size: The most requests that may run together with it. A fault halves that.
+        lacked_memory: Whether that fault was a lack of memory.
+        has_left: Whether the scheduler is done with it.
+    """
+
+    completion: Completion
+    settings: PruningSettings
+    options: Json
+    batch_size: int
+    report: RowReport
+    prepare: Callable[["EngineRequest"], Prepared] | Prepared
+    cache_bytes: int = 0
+    lacked_memory: bool = False
+    has_left: bool = False
+
+    @property
+    def prepared(self) -> Prepared:
+        if not isinstance(self.prepare, Prepared):
+            self.prepare = self.prepare(self)
+        return self.prepare
+
+    @property
+    def reply(self) -> Reply:
+        own = self.completion
+        return Reply(
+            text=own.text,
+            finish_reason=own.finish_reason or "stop",
+            stop_reason=own.stop_reason,
+            prompt_tokens=own.prompt_tokens,
+            token_ids=own.token_ids,
+            report=self.report,
+            cache_bytes=self.cache_bytes,
+        )
+
+    def draft(self) -> list[int]:
+        """The tokens that will probably follow its last."""
+        ids, answer = self.prepared.draft_ids, self.completion.token_ids
+        return [] if ids is None else continuation(answer, ids)[: (self.completion.limit or 0) - len(answer) - 1]
+
+    def extend(self, scores: Tensor, best: Sequence[int], draft: Sequence[int]) -> int:
+        """Choose tokens for as long as they are the draft's, and say how many. So a draft changes no choice.
+
+        Args:
+            scores: (1 + drafted tokens, vocabulary), after its last token and after each of the draft's.
+            best: The largest of each.
+        """
+        for count, token in enumerate(best, 1):
+            if self._penalty or self._sampler:
+                token = int(self._changed(scores[count - 1]).argmax())
+            self.completion.extend([token])
+            if self.completion.is_done or [token] != draft[count - 1 : count]:
+                break
+        return count
+
+    def _changed(self, scores: Tensor) -> Tensor:
+        answer = self.completion.token_ids
+        if self._penalty:
+            prompt = self.prepared.inputs["input_ids"].to(scores.device, torch.long)
+            scores = self._penalty(torch.hstack([prompt, prompt.new_tensor([answer])]), scores[None])[0]
+        return self._sampler(answer, scores) if self._sampler else scores
+
+    @cached_property
+    def _penalty(self) -> RepetitionPenaltyLogitsProcessor | None:
+        penalty = self.options.get("repetition_penalty", self.prepared.model.generation_config.repetition_penalty)
+        return None if penalty in (None, 1) else RepetitionPenaltyLogitsProcessor(penalty)
+
+    @cached_property
+    def _sampler(self) -> Sampler | None:
+        return self.prepared.new_sampler() if self.completion.options.changes_scores else None

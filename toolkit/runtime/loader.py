@@ -1,0 +1,92 @@
+"""Picking a device and a dtype, and loading a checkpoint there. The engine and every command load through this."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+from accelerate.utils import check_device_map
+from transformers import PreTrainedConfig
+
+from leanvlm.conversions.hub_source import Source, with_options
+from leanvlm.conversions.loading import fixed_dtype, load
+from leanvlm.models.kernels.int8 import read_quantize, with_int8
+from leanvlm.models.pruning.methods import Pruning
+from leanvlm.utils.checks import InputError, as_input_error, require_known, require_valid_text
+
+from ..defaults import STRATEGIES
+from .hardware import DTYPES, dtype_name, main_device, pick_device, pick_dtype
+from .processes import ALONE, ProcessGroup
+
+SPEED_OPTIONS = ("device_map", "max_memory", "attn_implementation")
+
+
+def at_revision(name: str, revision: str | None) -> Source:
+    require_valid_text(name, f"model's name {name}")
+    if revision is not None and Path(name).is_dir():
+        raise InputError(f"{name} is a folder, and only a model on the Hub has revisions. Leave out {revision!r}.")
+    return name if revision is None else with_options(name, revision=revision)
+
+
+class Loader:
+    """`options` go to `from_pretrained`. With a `device_map` among them, `device` is its main device."""
+
+    def __init__(
+        self,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype | None = None,
+        processes: ProcessGroup = ALONE,
+        *,
+        quantize: str | None = None,
+        **options: Any,
+    ) -> None:
+        self.dtype, self.processes, self.quantize = dtype_name(dtype or "auto"), processes, read_quantize(quantize)
+        self.options = {name: value for name, value in options.items() if value is not None}
+        self.is_quantize_given = quantize is not None
+        self.seconds = 0.0  # spent on loading
+        require_known(self.dtype, ["auto", *DTYPES], "dtype")
+        if (placement := options.get("device_map")) is None:
+            self.device = processes.device(str(device or "auto"))
+        elif device not in (None, "auto"):
+            raise InputError("device and device_map both say where the model goes. Give one of them.")
+        elif placement in STRATEGIES:
+            self.device = main_device(options["max_memory"]) if options.get("max_memory") else pick_device()
+        else:
+            self.device = main_device(placement.values() if isinstance(placement, Mapping) else [placement])
+
+    def dtype_for(self, config: PreTrainedConfig) -> torch.dtype:
+        """Also refuses attention that transformers would load, and then run wrongly or not at all."""
+        dtype = fixed_dtype(config, self.dtype) or pick_dtype(self.device, config.dtype, self.dtype)
+        name = str(self.options.get("attn_implementation"))
+        if name.startswith("paged"):
+            raise InputError(
+                f"{name} is for continuous batching, and gives wrong answers without it. Use sdpa or eager."
+            )
+        if name.startswith("flash_attention") and self.device.type == "cpu":
+            raise InputError(f"{name} needs a GPU, and the model goes to the CPU. Use sdpa there.")
+        if name.startswith("flash_attention") and dtype == torch.float32:
+            raise InputError(f"{name} does not take float32. Give --dtype bfloat16, or use sdpa.")
+        return dtype
+
+    @property
+    def speed_options(self) -> dict[str, object]:
+        """What a stored timing depends on beside the hardware and the dtype. None where an option is not given."""
+        limits = self.options.get("max_memory")
+        values = {name: self.options.get(name) for name in SPEED_OPTIONS}
+        return values | {"max_memory": limits and {str(place): size for place, size in limits.items()}}
+
+    def load(
+        self, source: Source, dtype: torch.dtype, pruning: Pruning | None = None, read: Callable[..., Any] | None = None
+    ) -> Any:
+        """`read` loads in place of `leanvlm.load`."""
+        start = perf_counter()
+        is_sharded = self.options.keys() & {"distributed_config", "tp_plan"}
+        options = {"dtype": dtype, **({} if is_sharded else {"device_map": self.device}), **self.options}
+        model = read(source, **options) if read else load(source, pruning, **options)
+        if isinstance(placement := options.get("device_map"), dict):
+            with as_input_error("The device map does not fit the model"):
+                check_device_map(model, placement)  # if it names one device, transformers leaves the rest on the CPU
+        model = with_int8(model) if self.quantize else model
+        self.seconds += perf_counter() - start
+        return model

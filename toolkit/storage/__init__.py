@@ -1,0 +1,1 @@
+"""Files that users give and that leanvlm keeps. Nothing here knows a model."""

@@ -1,0 +1,1 @@
+"""What all other folders need: checks, stored formats, and shipping code with a checkpoint."""
