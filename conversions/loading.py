@@ -154,7 +154,7 @@ def load_processor(source: Source, **kwargs: object) -> Any:
     require_converted(source, config)
     kind = processor_class(config.get("model_type", ""))
     message = f"The processor of {source} does not load. Save one beside the weights."
-    with explained(message, InputError, OSError, ValueError):
+    with explained(message, InputError, OSError, ValueError, KeyError):
         processor = from_pretrained(kind, source, **kwargs | {"trust_remote_code": False})
     if not hasattr(processor, "image_processor"):
         raise InputError(f"{source} has no processor for images and text. Save one beside the weights.")

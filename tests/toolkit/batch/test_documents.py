@@ -208,7 +208,7 @@ def test_no_file_but_our_own_table_is_replaced(ask):
 def test_the_manuals_first_commands(ask):
     save_pdf("report.pdf", ["w30", "w31"])
     block = blocks("commands.md", "sh", "Folders and documents")[0]
-    assert all(ask(*shlex.split(line)[2:]) for line in block.splitlines()[1:])
+    assert all(ask(*shlex.split(line)[2:]) for line in block.splitlines())
     assert len(read_csv("dates.csv")) == 3
     assert [(row["page"], len(row["answers"])) for row in read_lines("a.jsonl")] == [(1, 2)] * 2
 
