@@ -1,6 +1,6 @@
 """Score pruning settings against the stock model's stored replies, and time them beside it. It resumes.
 
-The replies come from the processor and the plain `generate`. The times are those of `leanvlm eval`.
+The replies come from the engine, or from the processor and the plain `generate`. The times are those of `leanvlm eval`.
 """
 
 import json
@@ -12,18 +12,20 @@ from statistics import fmean
 
 from divergence import confidence, divergence
 from question_sets import add_set_arguments, read_sets
-from stock_replies import PIXELS, Reply, digest_of, replies_on_image, stored_replies
+from second_question import messages
+from stock_replies import PIXELS, Reply, digest_of, likely_tokens, replies_on_image, stored_replies
 from tqdm import tqdm
 from transformers import BatchFeature
 
 import leanvlm
 from leanvlm.cli import terminal
 from leanvlm.defaults import QUANTIZATIONS
-from leanvlm.evaluation.evaluator import Evaluator
+from leanvlm.evaluation.evaluator import Evaluator, scored_text
+from leanvlm.evaluation.metrics import METRICS
 from leanvlm.evaluation.questions import Question, by_group, by_image, spread_sample
 from leanvlm.evaluation.scoreboard import paired_share, speed
 from leanvlm.evaluation.timing import Candidate
-from leanvlm.runtime.hardware import describe, device_of
+from leanvlm.runtime.hardware import describe, device_of, dtype_name
 from leanvlm.runtime.pruning_choice import named_settings
 
 DTYPE = "bfloat16"
@@ -31,18 +33,33 @@ THRESHOLDS = (0.6, 0.8, 0.9)
 Replies = Mapping[Question, Reply]
 
 
-def replies_of(evaluator: Evaluator, candidate: Candidate, questions: Sequence[Question], is_int8: bool) -> Replies:
-    model, settings = candidate.model, candidate.model.config.pruning_settings(candidate.settings)
+def engine_replies(evaluator: Evaluator, candidate: Candidate, questions: Sequence[Question]) -> list[Reply]:
+    engine, replies = evaluator.engine_of(candidate), list[Reply]()
+    for one in questions:
+        likely, options = [], leanvlm.RequestOptions(METRICS[one.metric].new_tokens, pruning=candidate.settings)
+        completion = leanvlm.Completion(options, on_scores=lambda own, to=likely: to.append(likely_tokens(own)))
+        ids = [*engine.complete([engine.dialogue(messages(one.image, one.prompt))], [completion])[0].token_ids]
+        text = scored_text(engine.processor, ids)
+        replies.append({"id": one.id, "digest": digest_of(one), "text": text, "token_ids": ids, "likely": likely})
+    return replies
+
+
+def plain_replies(evaluator: Evaluator, candidate: Candidate, questions: Sequence[Question]) -> list[Reply]:
+    model, settings = candidate.model, candidate.settings
 
     def encode(inputs: BatchFeature) -> object:
         ids, pixels = inputs["input_ids"], {name: inputs[name] for name in PIXELS}
         return model.model.encode_images(ids, ids == model.config.image_token_id, settings, **pixels)
 
+    return replies_on_image(model, evaluator.processor, questions, encode, pruning=settings)
+
+
+def replies_of(evaluator: Evaluator, candidate: Candidate, questions: Sequence[Question], is_plain: bool) -> Replies:
     replies: dict[Question, Reply] = {}
     for own in tqdm(by_image(questions), candidate.name, unit="image"):
-        key = evaluator.setup, is_int8, settings.to_dict(), [*map(digest_of, own)]
-        make = partial(replies_on_image, model, evaluator.processor, own, encode, pruning=settings)
-        replies |= zip(own, evaluator.work.value("plain-replies", key, make), strict=True)
+        key = evaluator.setup_of(candidate), is_plain, candidate.options["pruning"].to_dict(), [*map(digest_of, own)]
+        make = partial(plain_replies if is_plain else engine_replies, evaluator, candidate, own)
+        replies |= zip(own, evaluator.work.value("scored-replies", key, make), strict=True)
     return replies
 
 
@@ -112,7 +129,8 @@ def main() -> None:
     add_set_arguments(parser, half="held-out")
     usual = [{"method": "auto"}, {"method": "downscale"}]
     parser.add_argument("--pruning", nargs="+", type=json.loads, default=usual, metavar="JSON")
-    parser.add_argument("--quantize", choices=QUANTIZATIONS, default="none")
+    parser.add_argument("--quantize", choices=QUANTIZATIONS, help="default: as the engine chooses")
+    parser.add_argument("--plain", action="store_true", help="answer by `generate`, as a converted repository does")
     parser.add_argument("--timed", type=int, default=3, help="how many questions of each set")
     parser.add_argument("--second-look", action="store_true", help="the first settings, then the last if unsure")
     parser.add_argument("--work", type=Path, default=Path("leanvlm-work"), help="as for leanvlm eval")
@@ -123,18 +141,23 @@ def main() -> None:
     replies: dict[str, Replies] = {"stock": stored_replies(arguments.model, DTYPE, questions)}
     if missing := len(questions) - len(replies["stock"]):
         parser.error(f"{missing} questions have no stored reply. Run stock_replies.py on these sets first")
-    engine = leanvlm.Engine(arguments.model, dtype=DTYPE)
+    engine = leanvlm.Engine(arguments.model)
     evaluator = Evaluator.for_questions(engine, questions, arguments.work, None, terminal)
     named = named_settings(engine.config, map(engine.settings_for, arguments.pruning))
-    candidates = [evaluator.candidate(name, settings, arguments.quantize) for name, settings in named.items()]
+    quantize = arguments.quantize or ("none" if arguments.plain else None)
+    candidates = [evaluator.candidate(name, settings, quantize) for name, settings in named.items()]
     for candidate in candidates:
-        replies[candidate.name] = replies_of(evaluator, candidate, questions, arguments.quantize == "int8")
+        replies[candidate.name] = replies_of(evaluator, candidate, questions, arguments.plain)
     timed = spread_sample(questions, arguments.timed)
     measured = evaluator.times([evaluator.stock, *candidates], timed)
     times = {name: dict(zip(timed, own, strict=True)) for name, own in measured.items()}
     tables = [results_table(questions, replies, times), noise_floor_table(arguments.model, questions, replies)]
     tables += [second_look_table(replies, times)] if arguments.second_look else []
-    print(f"{describe(device_of(engine.model))}; {DTYPE}; half: {arguments.half}", *filter(None, tables), sep="\n\n")
+    print(
+        f"{describe(device_of(engine.model))}; {dtype_name(engine.dtype)}; half: {arguments.half}",
+        *filter(None, tables),
+        sep="\n\n",
+    )
 
 
 if __name__ == "__main__":

@@ -1,91 +1,91 @@
-"""Score and time other runtimes beside leanvlm, from the file to the finished answer, question by question."""
+"""Time leanvlm beside the stock model and other runtimes, from the file to the finished answer, question by question."""
 
-import json
-import shlex
+import os
 from argparse import ArgumentParser
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
-from subprocess import PIPE, Popen
-from time import perf_counter
+from time import perf_counter, sleep
+from unittest import mock
 
+from question_sets import add_set_arguments, read_sets
 from second_question import messages
+from workers import add_peer_arguments, as_scored, peer_answers, peer_commands, started
 
 import leanvlm
 from leanvlm.cli import terminal
-from leanvlm.evaluation.evaluator import Evaluator
 from leanvlm.evaluation.metrics import METRICS
-from leanvlm.evaluation.questions import Question, read_questions, spread_sample
-from leanvlm.runtime.hardware import describe, device_of, dtype_name
+from leanvlm.evaluation.questions import Question, spread_sample
+from leanvlm.runtime.hardware import describe, pick_device
+from leanvlm.storage.work_folder import WorkFolder
 
-Answer = Callable[[Question], str]
-BASELINE = "leanvlm int8"
+Answer = Callable[[Sequence[Question]], list[str]]
+UNPRUNED = {"method": "none", "tower": {"lossless": True}}
+OURS = {  # the settings, and whether OpenVINO may be used
+    "leanvlm": (None, True),
+    "leanvlm, nothing pruned": (UNPRUNED, True),
+    "leanvlm, torch alone": (None, False),
+    "leanvlm, torch alone, nothing pruned": (UNPRUNED, False),
+}
 
 
-def own_answer(engine: leanvlm.Engine, question: Question) -> str:
-    tokens = METRICS[question.metric].new_tokens
-    return engine.answer(messages(question.image, question.prompt), max_new_tokens=tokens).text
+def own_side(model: str, pruning: dict[str, object] | None, with_runtime: bool) -> Answer:
+    setting = partial(mock.patch.dict, os.environ, LEANVLM_OPENVINO=str(int(with_runtime)))
+    with setting():
+        engine = leanvlm.Engine(model, pruning, cache_bytes=0)
 
+    def answer(one: Question) -> str:
+        with setting():
+            return engine.answer(messages(one.image, one.prompt), max_new_tokens=METRICS[one.metric].new_tokens).text
 
-def peer_answer(worker: Popen[str], question: Question) -> str:
-    assert worker.stdin and worker.stdout
-    request = str(question.image.resolve()), question.prompt, METRICS[question.metric].new_tokens
-    print(json.dumps(request), file=worker.stdin, flush=True)
-    if not (line := worker.stdout.readline()):
-        raise SystemExit(f"{worker.args!r} ended without an answer. Its error is above.")
-    return json.loads(line)
+    return lambda questions: [*map(answer, questions)]
 
 
 def take_turns(answers: dict[str, Answer], question: Question, turn: int) -> dict[str, tuple[str, float]]:
     """Each one's text and seconds. Nobody always runs first."""
     names, results = [*answers], {}
     for name in names[turn % len(names) :] + names[: turn % len(names)]:
+        sleep(0.2)  # the last one's threads spin for a while
         start = perf_counter()
-        results[name] = answers[name](question), perf_counter() - start
+        results[name] = answers[name]([question])[0], perf_counter() - start
     return results
 
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("questions", nargs="+", type=Path)
-    parser.add_argument(
-        "--peer", nargs=2, action="append", required=True, metavar=("NAME", "COMMAND"), help="starts a peer_worker.py"
-    )
-    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--sample", type=int, default=10, help="how many questions of each file")
-    parser.add_argument("--work", type=Path, default=Path("leanvlm-work"), help="as for leanvlm eval")
+    add_set_arguments(parser, half="held-out")
+    add_peer_arguments(parser)
+    parser.add_argument("--timed", type=int, default=2, help="how many questions of each set")
     arguments = parser.parse_args()
-    questions = spread_sample(read_questions(arguments.questions), arguments.sample)
-    plain = leanvlm.Engine(arguments.model, cache_bytes=0)
-    evaluator = Evaluator.for_questions(plain, questions, arguments.work, None, terminal)
-    stock = [reply["text"] for reply in evaluator.replies([evaluator.stock], questions)["stock"]]
-    int8 = leanvlm.Engine(plain.model, processor=plain.processor, quantize="int8", cache_bytes=0)
-    answers: dict[str, Answer] = {BASELINE: partial(own_answer, int8), "leanvlm": partial(own_answer, plain)}
+    everything = read_sets(arguments.sets, arguments.half, arguments.sample)
+    questions, commands = spread_sample(everything, arguments.timed), peer_commands(arguments)
+    work, hardware, processor = (
+        WorkFolder(arguments.work),
+        describe(pick_device()),
+        leanvlm.load_processor(arguments.model),
+    )
     with ExitStack() as stack:
-        for name, command in arguments.peer:
-            worker = stack.enter_context(Popen(shlex.split(command), stdin=PIPE, stdout=PIPE, text=True))
-            answers[name] = partial(peer_answer, worker)
+        answers: dict[str, Answer] = {
+            name: partial(peer_answers, stack.enter_context(started(own))) for name, own in commands.items()
+        }
+        answers |= {name: own_side(arguments.model, *own) for name, own in OURS.items()}
         take_turns(answers, questions[-1], 0)  # to warm up
         rounds = [
-            evaluator.work.value(
-                "peers",
-                (evaluator.setup, plain.pruning.to_dict(), arguments.peer, one.image_digest, one.prompt),
-                partial(take_turns, answers, one, turn),
+            work.value(
+                "peers", (hardware, commands, one.image_digest, one.prompt), partial(take_turns, answers, one, turn)
             )
-            for turn, one in enumerate(evaluator.progress(questions, "timing"))
+            for turn, one in enumerate(questions)
         ]
-    totals = {name: sum(one[name][1] for one in rounds) for name in answers}
-    rows = [["stock", str(sum(map(Question.is_right, questions, stock, stock))), "-", "-", "-"]]
-    for name, total in totals.items():
-        texts = [one[name][0] for one in rounds]
+    seconds = {name: sum(one[name][1] for one in rounds) / len(rounds) for name in answers}
+    texts, rows = {name: [as_scored(processor, one[name][0]) for one in rounds] for name in answers}, []
+    for name, own in seconds.items():
         right, same = (
-            sum(map(Question.is_right, questions, texts, stock)),
-            sum(map(Question.agree, questions, texts, stock)),
+            sum(map(count, questions, texts[name], texts["stock"])) for count in (Question.is_right, Question.agree)
         )
-        rows.append([name, str(right), f"{same:.0f}", f"{total / len(rounds):.2f}", f"{total / totals[BASELINE]:.2f}x"])
-    print(f"{describe(device_of(plain.model))}; {dtype_name(plain.dtype)}; {len(questions)} questions\n")
-    print(terminal.markdown_table(["", "Right", "As stock", "Seconds", f"Time over {BASELINE}'s"], rows))
+        ratios = seconds["stock"] / own, own / seconds["leanvlm"]
+        rows.append([name, str(right), f"{same:.0f}", f"{own:.2f}", *(f"{ratio:.2f}x" for ratio in ratios)])
+    print(f"{hardware}; {len(questions)} questions\n")
+    print(terminal.markdown_table(["", "Right", "As stock", "Seconds", "Speed-up", "Time over leanvlm's"], rows))
 
 
 if __name__ == "__main__":

@@ -75,6 +75,17 @@ def _float32_on_every_cpu():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _torch_alone(tmp_path_factory):
+    """Tests of the extra `cpu` turn it on, and keep their graphs to themselves."""
+    assets = str(tmp_path_factory.mktemp("assets"))
+    with (
+        mock.patch.dict("os.environ", LEANVLM_OPENVINO="0", HF_ASSETS_CACHE=assets),
+        mock.patch("huggingface_hub.constants.HF_ASSETS_CACHE", assets),
+    ):
+        yield
+
+
 @pytest.fixture
 def choosing_dtypes(monkeypatch):
     """For a test of that default itself."""

@@ -81,6 +81,11 @@ class PrunedConfigMixin(PruningFields, ShipsCode, Config):
         return TILE_FIELDS if self.tiled else QWEN_FIELDS if self.uses_mrope else ()
 
     @property
+    def keeps_score_in_int8(self) -> bool:
+        """Whether that has been shown for the checkpoint."""
+        return False
+
+    @property
     def auto_recipe(self) -> Fields | None:
         """The fields of `Auto`, if they have been shown to keep the score of a checkpoint with this architecture."""
         return None

@@ -25,6 +25,10 @@ class LeanIdefics3Config(PrunedConfigMixin, Idefics3Config):
     auto_models = auto_names("LeanIdefics3Model", "LeanIdefics3ForConditionalGeneration", "AutoModelForPreTraining")
 
     @property
+    def keeps_score_in_int8(self) -> bool:
+        return has_256m_shape(self)
+
+    @property
     def auto_recipe(self) -> Fields | None:
         """granite-docling keeps the stock encoder: it has lost a whole page to the rounding of other kernels."""
         if not has_256m_shape(self):

@@ -51,7 +51,10 @@ class MergingTower(Idefics3VisionTransformer):
     def run_groups(self, tiles: Tensor, group_ids: Tensor) -> GroupedStates:
         """`group_ids` are those of `encode_groups`."""
         side, depth, group_ids = self.embeddings.num_patches_per_side, len(self.encoder.layers), group_ids.cpu()
-        embedded = self.embeddings(tiles, tiles.new_ones((len(tiles), side, side), dtype=torch.bool))
-        states, work = encode_groups(self.encoder.layers, embedded, group_ids, (depth - 1, depth))
+        parts = tiles.split(1) if tiles.is_cpu else [tiles]  # one tile's values stay in the cache
+        embedded = [self.embeddings(own, own.new_ones((len(own), side, side), dtype=torch.bool)) for own in parts]
+        states, work = encode_groups(
+            self.encoder.layers, torch.cat(embedded) if tiles.is_cpu else embedded[0], group_ids, (depth - 1, depth)
+        )
         last = self.post_layernorm(states[depth])
         return GroupedStates(last * (group_ids != NOT_COMPUTED)[..., None].to(last), states[depth - 1], work)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple, cast
@@ -157,8 +158,11 @@ class TileEncoder:
         tower = self.tower
         own = [tower.merge_scenes_below if image.is_scene else tower.merge_tiles_below for image in images]
         by_tile = np.concatenate([[one] * (len(image.tiles) - 1) + [0] for one, image in zip(own, images, strict=True)])
-        patches = as_patches(tiles.detach(), cast(int, self.vision_model.config.patch_size))
-        group_ids = plan_groups(patches, anchors, by_tile, tower)
+        cut = partial(as_patches, patch=cast(int, self.vision_model.config.patch_size))
+        if tiles.is_cpu and not any(continues):  # one tile's pixels stay in the cache
+            pairs = zip(tiles.detach().split(1), by_tile[:, None], strict=True)
+            return torch.cat([plan_groups(cut(tile), anchors, own, tower) for tile, own in pairs])
+        group_ids = plan_groups(patches := cut(tiles.detach()), anchors, by_tile, tower)
         if not any(continues):
             return group_ids
         videos = _runs(np.repeat(continues, [len(image.tiles) for image in images]).tolist())

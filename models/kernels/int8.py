@@ -35,7 +35,7 @@ def with_int8(model: Model) -> Model:
     if cause := _obstacle(model):
         warnings.warn(f"The model runs without int8, which needs {cause}. Leave out quantize.", stacklevel=3)
         return model
-    twin = copy(model)
+    twin = shallow_copy(model)
     _replace_parts(twin)
     return twin
 
@@ -47,14 +47,21 @@ def _obstacle(model: nn.Module) -> str | None:
     return None if has_kernels() else "a build of torch with oneDNN's int8 kernels for this CPU"
 
 
-def _replace_parts(twin: nn.Module) -> None:
-    """`twin` is a shallow copy. The exact GELU is four times as fast as the approximation, and within 0.001 of it."""
+def shallow_copy(module: Model) -> Model:
+    """It has the same children and tensors, and may be given others."""
+    twin = copy(module)
     vars(twin).update({name: copy(value) for name, value in vars(twin).items() if isinstance(value, dict | set)})
+    return twin
+
+
+def _replace_parts(twin: nn.Module) -> None:
+    """The exact GELU is four times as fast as the approximation, and within 0.001 of it."""
     for name, child in twin.named_children():
         if type(child) is nn.Linear:
             setattr(twin, name, Int8Linear(child))
         elif isinstance(child, GELUTanh):
             setattr(twin, name, nn.GELU())
         else:
-            setattr(twin, name, Int8LlamaLayer.like(child) if type(child) is LeanLlamaDecoderLayer else copy(child))
+            own = shallow_copy(child)
+            setattr(twin, name, Int8LlamaLayer.like(own) if type(own) is LeanLlamaDecoderLayer else own)
             _replace_parts(getattr(twin, name))

@@ -4,7 +4,6 @@ Both are first rotated by a Hadamard matrix, as in QuaRot (Ashkboos et al., Neur
 it is and spreads outliers over their neighbours, so no calibration is needed.
 """
 
-import warnings
 from collections.abc import Callable
 from functools import cache, cached_property, reduce
 from math import gcd
@@ -15,65 +14,49 @@ from torch import Tensor, nn
 from .weight_stamps import WeightStamp
 
 ROTATED = 32  # channels that are rotated together
-WEIGHT_LIMIT = 64  # without VNNI, x86 adds two products in 16 bits, which larger weights would overflow
 ACTIVATION_LIMIT, ZERO_POINT = 127, 128
-FEW_TOKENS = 32  # up to here, a call of oneDNN costs more than its product
+FEW_TOKENS = 32  # up to here, a product waits for its weights and not for the arithmetic
 TINY = 1e-30  # the scale of a row of zeros
 
 
 class Int8Weight:
-    """The weights of products that have one input. It packs itself for a kernel when that is first used."""
+    """The weights of products that have one input."""
 
     def __init__(self, *parts: Tensor) -> None:
-        weight = torch.cat(parts)
-        self.stamp, self.block = WeightStamp(*parts), gcd(weight.shape[1], ROTATED)
-        self.rotation = hadamard(self.block)
-        self.values, scales = _quantized(self._rotated(weight.detach().float()), WEIGHT_LIMIT)
-        self.scales, self.zero_points = scales[:, 0], torch.zeros_like(scales[:, 0], dtype=torch.long)
-
-    def _rotated(self, rows: Tensor) -> Tensor:
-        return rows.reshape(-1, self.block).mm(self.rotation).view_as(rows)
+        weight = torch.cat(parts).detach().float()
+        self.stamp, self.rotation = WeightStamp(*parts), hadamard(gcd(weight.shape[1], ROTATED))
+        self.values, scales = quantized(rotated(weight, self.rotation), weight_limit())
+        self.scales = scales[:, 0]
 
     def linear(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
-        """Of float32 inputs. A decoding step takes as long as it has operations, so it gets the fewest."""
-        rotated, tokens = self._rotated(inputs), inputs.numel() // inputs.shape[-1]
-        if tokens > FEW_TOKENS or self._fbgemm is None:
-            values, scales = _quantized(rotated, ACTIVATION_LIMIT)
-            product = self._onednn(values.view(torch.uint8).bitwise_xor_(ZERO_POINT)).mul_(scales)
-        elif tokens > 1:  # FBGEMM takes one scale for all
-            scales = torch.linalg.vector_norm(rotated, torch.inf, -1, keepdim=True).add_(TINY)
-            product = self._fbgemm(rotated.div_(scales)).mul_(scales)
+        """In the dtype of `inputs`."""
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        values, scales = quantized(rotated(rows, self.rotation.to(rows.dtype)), ACTIVATION_LIMIT)
+        if len(rows) <= FEW_TOKENS and has_int_mm():
+            product = torch._int_mm(values, self.values.T).mul(self.scales).to(rows.dtype)
         else:
-            product = self._fbgemm(rotated)
-        return product if bias is None else product.add_(bias)
+            product = self._packed(values.view(torch.uint8).bitwise_xor_(ZERO_POINT), rows.dtype)
+        product = product.mul_(scales) if bias is None else torch.addcmul(bias, product, scales, out=product)
+        return product.view(*inputs.shape[:-1], -1)
 
     @cached_property
-    def _onednn(self) -> Callable[[Tensor], Tensor]:
-        weights = torch.ops.onednn.qlinear_prepack(self.values, None), self.scales, self.zero_points
+    def _packed(self) -> Callable[[Tensor, torch.dtype], Tensor]:
+        """oneDNN's product, which scales its own output."""
+        zero_points = torch.zeros_like(self.scales, dtype=torch.long)
+        weights = torch.ops.onednn.qlinear_prepack(self.values, None), self.scales, zero_points
+        multiply = torch.ops.onednn.qlinear_pointwise.default
         # No bias, no quantizing and no activation function.
-        output: tuple[object, ...] = None, 1.0, 0, torch.float32, "none", [], ""
-        return lambda values: torch.ops.onednn.qlinear_pointwise.default(values, 1.0, ZERO_POINT, *weights, *output)
-
-    @cached_property
-    def _fbgemm(self) -> Callable[[Tensor], Tensor] | None:
-        """None where it fails: it is deprecated, and some builds for Arm name it but lack it."""
-        if not has_fbgemm():
-            return None
-        try:
-            with warnings.catch_warnings(action="ignore", category=UserWarning):
-                scales = self.scales.double()
-                weight = torch._make_per_channel_quantized_tensor(self.values, scales, self.zero_points, 0)
-            packed, multiply = torch.ops.quantized.linear_prepack(weight, None), torch.ops.quantized.linear_dynamic.op
-            multiply(self.values[:1].float(), packed)
-        except (AttributeError, RuntimeError):
-            return None
-        return lambda values: multiply(values, packed)
+        return lambda values, dtype: multiply(values, 1.0, ZERO_POINT, *weights, None, 1.0, 0, dtype, "none", [], "")
 
 
-def _quantized(rows: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+def rotated(rows: Tensor, rotation: Tensor) -> Tensor:
+    return rows.reshape(-1, len(rotation)).mm(rotation).view(rows.shape)
+
+
+def quantized(rows: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     """The values and each row's scale. It overwrites `rows`."""
-    scales = rows.amax(-1, keepdim=True).maximum(-rows.amin(-1, keepdim=True)).div_(limit).add_(TINY)
-    return rows.div_(scales).round_().to(torch.int8), scales
+    scales = rows.abs().amax(-1, keepdim=True).div_(limit).add_(TINY)
+    return rows.div_(scales).round_().clamp_(-limit, limit).to(torch.int8), scales
 
 
 class Int8Linear(nn.Linear):
@@ -96,9 +79,7 @@ class Int8Linear(nn.Linear):
                 return self.forward(input)
         if self.quantized is None or not self.quantized.stamp.holds_for(weight):
             self.quantized = Int8Weight(weight)
-        if input.dtype == torch.float32:
-            return self.quantized.linear(input, self.bias)
-        return self.quantized.linear(input.float(), self.bias).to(input.dtype)
+        return self.quantized.linear(input.to(working_dtype(input.dtype)), self.bias).to(input.dtype)
 
     def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"quantized": None}  # packed weights cannot be copied
@@ -109,8 +90,20 @@ def has_amx() -> bool:
     return torch.cpu._is_amx_tile_supported()
 
 
-def has_fbgemm() -> bool:
-    return torch.backends.quantized.engine in ("x86", "fbgemm")
+def weight_limit() -> int:
+    """Without VNNI, x86 adds two products in 16 bits, which weights above 64 would overflow."""
+    return 127 if torch.cpu._is_vnni_supported() else 64
+
+
+@cache
+def has_int_mm() -> bool:
+    """Elsewhere `torch._int_mm` is a plain loop. It needs no packed weights, and a call costs less than oneDNN's own."""
+    return torch.cpu._is_vnni_supported() and torch.backends.mkldnn.is_available()
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Of the values between two products."""
+    return dtype if dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
 def hadamard(size: int) -> Tensor:

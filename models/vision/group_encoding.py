@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import embedding_bag, pad
 
-from ..batching import length_mask, send
+from ..batching import send
 from .frame_reuse import FrameBatches, last_computed
 from .tile_batches import TileBatches
 
 NOT_COMPUTED, REUSED = -1, -2
-MOST_MEMBERS = 4  # of a group, whose mean it starts from. Only padding forms larger groups
+MOST_MEMBERS = 16  # of a group, whose mean it starts from. Only padding forms larger groups
 
 
 class PatchStates(NamedTuple):
@@ -25,6 +25,14 @@ class PatchStates(NamedTuple):
 
     hidden_states: dict[int, Tensor]  # after so many layers
     work: Tensor  # one over the size of the group, or 0 if the patch was not computed for this tile
+
+
+class FusedLayers(nn.ModuleList):
+    """An encoder's layers that have a faster way through all of them."""
+
+    def run_tile(self, states: Tensor, bias: Tensor, depths: Collection[int]) -> dict[int, Tensor]:
+        """From one tile's groups (groups, hidden) and the bias on their keys, the states at the last two `depths`."""
+        raise NotImplementedError
 
 
 def encode_groups(
@@ -37,7 +45,9 @@ def encode_groups(
 
     A CPU takes as few tiles at once as it can: with more, it waits for fresh memory.
     """
-    on_host, layers = group_ids.cpu().numpy(), [*layers][: max(depths)]
+    on_host = group_ids.cpu().numpy()
+    if not isinstance(layers, FusedLayers) or min(depths) < len(layers) - 1:
+        layers = [*layers][: max(depths)]
     is_repeat, sources = on_host.max(1) <= REUSED, np.arange(len(on_host))
     for index in np.flatnonzero(is_repeat):
         sources[index] = sources[index - 1 - (REUSED - on_host[index, 0])]
@@ -54,7 +64,9 @@ def encode_groups(
     return PatchStates(hidden_states, torch.cat([part.work for part in parts]))
 
 
-def _encode(layers: list[nn.Module], embedded: Tensor, group_ids: np.ndarray, depths: Collection[int]) -> PatchStates:
+def _encode(
+    layers: Iterable[nn.Module], embedded: Tensor, group_ids: np.ndarray, depths: Collection[int]
+) -> PatchStates:
     (count, patches), computed = group_ids.shape, np.flatnonzero(group_ids >= 0)
     if not len(computed):
         nothing = torch.zeros_like(embedded)
@@ -71,18 +83,31 @@ def _encode(layers: list[nn.Module], embedded: Tensor, group_ids: np.ndarray, de
     else:
         batches = TileBatches.plan(sizes, per_tile[per_tile > 0], patches, embedded)
     states = _group_means(embedded.flatten(0, 1), computed[group.argsort(kind="stable")], sizes)[None]
-    hidden_states = {}
-    for depth in range(len(layers) + 1):
-        states = layers[depth - 1](states, None, tile_batches=batches) if depth else states
+    hidden_states = {
+        depth: pad(own, (0, 0, 0, 1))[send(slots, own.device)]
+        for depth, own in _run(layers, states, batches, depths).items()
+    }
+    return PatchStates(hidden_states, send(work, hidden_states[max(depths)].device))
+
+
+def _run(
+    layers: Iterable[nn.Module], states: Tensor, batches: TileBatches | FrameBatches, depths: Collection[int]
+) -> dict[int, Tensor]:
+    if isinstance(layers, FusedLayers) and isinstance(batches, TileBatches):  # on a CPU, that is a single tile
+        return layers.run_tile(states[0], batches.biases[0], depths)
+    found = {0: states[0]} if 0 in depths else {}
+    for depth, layer in enumerate(layers, 1):
+        states = layer(states, None, tile_batches=batches)
         if depth in depths:
-            hidden_states[depth] = pad(states[0], (0, 0, 0, 1))[send(slots, states.device)]
-    return PatchStates(hidden_states, send(work, states.device))
+            found[depth] = states[0]
+    return found
 
 
 def _group_means(states: Tensor, members: np.ndarray, sizes: np.ndarray) -> Tensor:
-    """`members` lists the patches group by group. They are added in turn, since scattered sums vary on a GPU."""
-    table = np.full((len(sizes), sizes.max()), len(states))  # the padding is a row of zeros
-    table[length_mask(sizes, sizes.max())] = members
-    padded, counts = pad(states, (0, 0, 0, 1)), send(sizes[:, None].clip(max=MOST_MEMBERS), states.device)
-    first, *others = (padded.index_select(0, turn) for turn in send(table.T[:MOST_MEMBERS], states.device))
-    return (sum(others, first.float()) / counts).to(states.dtype)
+    """`members` lists the patches group by group. Each group is summed by itself, since scattered sums vary on a GPU."""
+    if sizes.max() == 1:
+        return states.index_select(0, send(members, states.device))
+    is_counted = np.arange(len(members)) - np.repeat(sizes.cumsum() - sizes, sizes) < MOST_MEMBERS
+    counts = sizes.clip(max=MOST_MEMBERS)
+    indices, starts = (send(one, states.device) for one in (members[is_counted], counts.cumsum() - counts))
+    return embedding_bag(indices, states.float(), starts, mode="mean").to(states.dtype)

@@ -1,6 +1,6 @@
 """The layers of CLIP and SigLIP, able to run on groups of patches. Without `tile_batches` they are the stock ones."""
 
-from functools import cache
+from functools import cache, partial
 from math import pi, sqrt
 from typing import Any, ClassVar, cast
 
@@ -32,16 +32,10 @@ class GroupAttentionMixin:
         if tile_batches is None:
             return super().forward(hidden_states, attention_mask, **kwargs)  # type: ignore[misc]
 
-        def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-            """Never flash attention's own kernel, which takes no bias."""
-            dropout = self.dropout if self.training else 0.0
-            if queries.is_cpu and queries.dtype == torch.bfloat16 and not self.training and _has_slow_sdpa():
-                return attend_head_by_head(queries, keys, values, bias, self.scale)
-            return scaled_dot_product_attention(queries, keys, values, bias, dropout, scale=self.scale)
-
+        own = partial(attend, scale=self.scale, dropout=self.dropout if self.training else None)
         projections = self.q_proj, self.k_proj, self.v_proj
         projected = (project(hidden_states)[0].unflatten(1, (-1, self.head_dim)) for project in projections)
-        return self.out_proj(tile_batches.attend(attend, *projected).flatten(1)[None]), None
+        return self.out_proj(tile_batches.attend(own, *projected).flatten(1)[None]), None
 
 
 class GroupLayerMixin:
@@ -58,6 +52,15 @@ class GroupLayerMixin:
             return super().forward(hidden_states, attention_mask, **kwargs)  # type: ignore[misc]
         states = hidden_states + self.self_attn(self.layer_norm1(hidden_states), attention_mask, **kwargs)[0]
         return states + self.mlp.fc2(fast_gelu(self.mlp.fc1(self.layer_norm2(states))))
+
+
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float, dropout: float | None = None
+) -> Tensor:
+    """Never flash attention's own kernel, which takes no bias. Only training has a `dropout`."""
+    if queries.is_cpu and queries.dtype == torch.bfloat16 and dropout is None and _has_slow_sdpa():
+        return attend_head_by_head(queries, keys, values, bias, scale)
+    return scaled_dot_product_attention(queries, keys, values, bias, dropout or 0.0, scale=scale)
 
 
 @cache

@@ -11,7 +11,7 @@ from ..batching import own_precision, send
 from .frame_reuse import find_changed, find_returns
 from .group_encoding import REUSED
 from .marks import mark_contrast
-from .patch_groups import as_patches, find_anchors, find_group_ids
+from .patch_groups import as_patches, find_anchors, find_group_ids, widen_groups
 from .retiling import resized
 from .tower_settings import TowerSettings
 
@@ -24,7 +24,7 @@ def plan_groups(patches: Tensor, anchors: Tensor | None, coarse: np.ndarray, set
 
     `coarse` has a threshold for each tile that spares no neighbours. Where it is 0, `merge_below` applies.
     """
-    if anchors is None or not settings.merges:
+    if anchors is None or not (settings.merge_below or coarse.any()):
         return torch.arange(patches.shape[1:3].numel(), device=patches.device).expand(len(patches), -1)
     is_coarse = coarse[:, None, None] > 0
     thresholds = np.where(is_coarse, coarse[:, None, None], settings.merge_below).astype(np.float32)
@@ -32,7 +32,11 @@ def plan_groups(patches: Tensor, anchors: Tensor | None, coarse: np.ndarray, set
     if settings.keep_marks:
         contrast = mark_contrast(patches)
         tolerance = torch.where(contrast > 0, tolerance.minimum(MARK_TOLERANCE * contrast), tolerance)
-    return find_group_ids(patches, anchors, tolerance, send(~is_coarse, patches.device))
+    group_ids = find_group_ids(patches, anchors, tolerance, not is_coarse.all() and send(~is_coarse, patches.device))
+    if not settings.merge_wide_below:
+        return group_ids
+    wide = tolerance.clamp(max=settings.merge_wide_below).expand(patches.shape[:3])
+    return widen_groups(patches, group_ids, anchors, wide)
 
 
 def with_reuse(group_ids: Tensor, frames: Tensor, anchors: Tensor | None, settings: TowerSettings) -> Tensor:

@@ -77,12 +77,16 @@ class Run:
         engine = self.engine
         stored = self.processes.from_leader(partial(stored_setup, path, engine.pruning.to_dict()))
         begun = resumed_settings(engine.config, stored.get("settings"), engine.pruning)
-        quantize = engine.loader.quantize if engine.loader.is_quantize_given else stored.get("quantize") and "int8"
         limit = engine.max_new_tokens or (LIMIT_OF_1 if stored.get("max_new_tokens") == LIMIT_OF_1 else None)
-        asked = engine.pruning, engine.loader.quantize, engine.max_new_tokens
+        quantize = engine.quantize_for(begun)
+        if stored and not engine.loader.is_quantize_given:
+            quantize = stored.get("quantize") and "int8"
+        asked = engine.pruning, engine.quantize_for(engine.pruning), engine.max_new_tokens
         if (begun, quantize, limit) != asked and self.processes.leads:
             self.reporter.say(f"{path} was begun with other defaults, and goes on with them. A new --out gets today's.")
-        engine.pruning, engine.loader.quantize, engine.max_new_tokens = begun, quantize, limit
+        engine.pruning, engine.max_new_tokens = begun, limit
+        if quantize != engine.quantize_for(begun):
+            engine.loader.quantize, engine.loader.is_quantize_given = quantize, True
 
     def _setup_or_help(self, max_new_tokens: int | None) -> Json | None:
         """All that an answer depends on beside its request. The other processes do their share, and get None."""
@@ -92,7 +96,7 @@ class Run:
             "weights": weights_digest(engine.source),
             "settings": engine.pruning.to_dict(),
             "dtype": dtype_name(engine.dtype),
-            "quantize": engine.loader.quantize,
+            "quantize": engine.quantize_for(engine.pruning),
             "max_new_tokens": max_new_tokens,
             **({"frames": engine.frames} if engine.config.supports_video else {}),
         }

@@ -72,7 +72,11 @@ def result_of(engine: Engine, arguments: Namespace, reply: Reply, time_to_first_
         "model": arguments.model,
         "device": str(device_of(engine.model)),
         "dtype": dtype_name(engine.model.dtype),
-        "quantize": "int8" if is_int8(engine.model) else None,
+        "quantize": "int8"
+        if is_int8(engine.model)
+        else None
+        if engine.loader.quantize
+        else engine.quantize_for(engine.pruning),
         "pruning": engine.pruning.to_dict(),
         "time_to_first_token": time_to_first_token,
     }

@@ -85,8 +85,8 @@ def _evaluate(arguments: Namespace, processes: ProcessGroup) -> None:
     if processes.leads:
         say(sample_size_notice(len(questions), arguments.quality))
     candidates = [evaluator.stock]
-    for (name, settings), quantize in product(named.items(), dict.fromkeys(arguments.quantize or ["none"])):
-        candidates.append(evaluator.candidate(name if quantize == "none" else f"{name} {quantize}", settings, quantize))
+    for (name, settings), quantize in product(named.items(), dict.fromkeys(arguments.quantize or [None])):
+        candidates.append(evaluator.candidate(f"{name} int8" if quantize == "int8" else name, settings, quantize))
     timed = spread_sample(questions, arguments.timed)
     say_duration(evaluator, candidates, questions, len(timed))
     replies = evaluator.replies(candidates, questions)
@@ -97,6 +97,7 @@ def _evaluate(arguments: Namespace, processes: ProcessGroup) -> None:
         **evaluator.summary(questions),
         "max_new_tokens": max(evaluator.decoding(question)["max_new_tokens"] for question in questions),
         "pruning": {one.name: one.settings.to_dict() for one in candidates if one.settings},
+        "quantized": [one.name for one in candidates if evaluator.is_int8(one.model)],
         "results": results,
         "replies": [
             _replies_on(one, {name: own[index]["text"] for name, own in replies.items()})

@@ -18,6 +18,7 @@ class Completion:
     Args:
         on_text: Gets the text in pieces, which join to `text`.
         on_finish: Called as soon as this answer is whole or has a `fault`, though its batch goes on.
+        on_scores: Gets the model's scores for each token that the engine's own loop chooses.
     """
 
     def __init__(
@@ -25,7 +26,9 @@ class Completion:
         options: RequestOptions | None = None,
         on_text: Callable[[str], object] | None = None,
         on_finish: Callable[["Completion"], object] | None = None,
+        on_scores: Callable[[torch.Tensor], object] | None = None,
     ) -> None:
+        self.on_scores = on_scores
         self.options, self.on_text, self.on_finish = options or RequestOptions(), on_text, on_finish
         self.seed = self.options.seed or 0
         if self.options.temperature and self.options.seed is None:

@@ -1,7 +1,7 @@
 """The engine: one loaded model that answers conversations."""
 
 import os
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
 
@@ -13,7 +13,8 @@ from leanvlm.conversions.loading import load_config, load_processor
 from leanvlm.generation.model_facts import as_ids, end_ids
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.common.modeling_pruned import PrunedHead
-from leanvlm.models.kernels.int8 import with_int8
+from leanvlm.models.kernels.int8 import is_int8, with_int8
+from leanvlm.models.kernels.runtime import Runtime
 from leanvlm.models.kernels.weight_stamps import model_stamp
 from leanvlm.models.pruning.methods import Pruning
 from leanvlm.models.pruning.report import RowReport
@@ -29,6 +30,7 @@ from ..defaults import BATCH_SIZE, NEW_TOKENS
 from ..runtime.loader import Loader
 from .answer_text import TextStream
 from .completions import Completion
+from .decoders import TorchDecoder
 from .drafts import draft_ids
 from .generating import is_pruned_class
 from .input_cache import cached_inputs
@@ -40,6 +42,7 @@ from .replies import Reply
 from .request import EngineRequest, Prepared
 from .sampling import Sampler
 from .scheduler import Scheduler
+from .steps import has_stages
 from .streaming import stream_text
 from .structured_output import grammar_tokenizer
 
@@ -59,7 +62,7 @@ class Engine(Preprocessor):
         processor: By default the checkpoint's.
         max_new_tokens: For a request that has no limit. By default what the context allows, up to 4,096.
         frames: How many to take of each video.
-        quantize: "int8" runs the matrix products in int8, which is faster on some CPUs.
+        quantize: "int8" runs the matrix products in int8 on a CPU, and "none" does not. See `quantize_for`.
         cache_bytes: How much to keep of earlier images' features, keys and values. 0 turns that off.
         lazy: Read the weights only when they are first needed.
         loader: In place of `kwargs`, for several models that are loaded alike.
@@ -91,7 +94,7 @@ class Engine(Preprocessor):
         self.loader, self.feature_cache = loader or Loader(quantize=quantize, **kwargs), FeatureCache(cache_bytes)
         if isinstance(model, str | os.PathLike):
             self.config = load_config(self.source, pruning)
-            self.dtype = self.loader.dtype_for(self.config)
+            self.dtype, self._may_quantize = self.loader.dtype_for(self.config), self.loader.may_quantize(self.config)
         elif kwargs:
             raise InputError(f"The model is loaded already, so {min(kwargs)} cannot apply. Give it to leanvlm.load.")
         elif not hasattr(model.config, "resolve_pruning") or not model.can_generate():
@@ -99,9 +102,11 @@ class Engine(Preprocessor):
         else:
             self.model = with_int8(model) if self.loader.quantize else model
             self.config, self.dtype = cast(PrunedConfigMixin, model.config), model.dtype
+            self._may_quantize = False
         self.pruning = self.config.pruning_settings(pruning)
         self.processor = processor or load_processor(self.source)
         self.scheduler = Scheduler(self.feature_cache)
+        self._runtimes: dict[Hashable, Runtime[PrunedHead]] = {}  # only that of the latest weights
         if not lazy:
             self.load()
 
@@ -113,6 +118,22 @@ class Engine(Preprocessor):
     def load(self) -> PrunedHead:
         """Read the weights, if that is still to do."""
         return self.model
+
+    def quantize_for(self, settings: PruningSettings) -> str | None:
+        """Unless told, int8 where that is known to keep the score and to be faster. Method `none` stays the stock model."""
+        if self.loader.is_quantize_given or self.loader.quantize:
+            return self.loader.quantize
+        return "int8" if self._may_quantize and settings.prunes else None
+
+    def _runtime_for(self, settings: PruningSettings) -> Runtime[PrunedHead]:
+        """It follows changes to `model`."""
+        is_default = not self.loader.quantize and self.quantize_for(settings)
+        if not is_default and not is_int8(self.model):
+            return Runtime(self.model)
+        if (stamp := model_stamp(self.model)) not in self._runtimes:
+            self._runtimes = {stamp: Runtime(with_int8(self.model))}
+        self._runtimes[stamp].model.generation_config = self.model.generation_config
+        return self._runtimes[stamp]
 
     def answer(self, messages: Request, **options: Any) -> Reply:
         """The reply to a conversation. `options` are those of `generate`."""
@@ -205,6 +226,9 @@ class Engine(Preprocessor):
     def _prepare(self, prompt: Prompt, request: EngineRequest) -> Prepared:
         completion, tokenizer = request.completion, self.processor.tokenizer
         inputs, store = self._encoded_inputs(prompt, request.settings, completion.options.cache_salt)
+        model, decoder = (runtime := self._runtime_for(request.settings)).model, None
+        if runtime.is_used and not has_stages(model, request.settings, inputs):
+            decoder = runtime.decoder
         stored = request.options.get("generation_config") or self.model.generation_config
         ends = end_ids(stored.eos_token_id, tokenizer)
         ends = as_ids(request.options["eos_token_id"]) if "eos_token_id" in request.options else ends
@@ -218,12 +242,13 @@ class Engine(Preprocessor):
         stream = TextStream(tokenizer.backend_tokenizer, dropped)
         completion.start(stream, ends, limit, length, max(1, self.context - length) if is_bounded else None)
         return Prepared(
-            model=self.model,
+            model=model,
+            decoder=decoder or TorchDecoder(model),
             inputs=inputs,
             ends=ends,
             pad_token_id=tokenizer.pad_token_id or 0,
             new_sampler=partial(Sampler, completion.options, completion.seed, partial(self._grammar_tokenizer, ends)),
-            draft_ids=draft_ids(self.model, tokenizer, request.settings, completion.options.draft, limit or 0),
+            draft_ids=draft_ids(model, tokenizer, request.settings, completion.options.draft, limit or 0),
             store=store,
         )
 
@@ -236,36 +261,36 @@ class Engine(Preprocessor):
     ) -> tuple[BatchFeature, FeatureCache]:
         """Also gives the caller's part of the cache. A further question on the same images needs no encoder."""
         if isinstance(prompt, BatchFeature):
-            store = self._cache_for(cache_salt)
+            store = self._cache_for(cache_salt, settings)
             return self._encode(prompt, settings, store), store
         dialogue = self.read_media(prompt)
         process = cache(partial(self.inputs, [dialogue], settings))
         if "model" not in vars(self):
             process()  # too long a prompt is refused before the weights are read
-        store, encoder = self._cache_for(cache_salt), self.config.resolve_pruning(settings).encoder
+        store, encoder = self._cache_for(cache_salt, settings), self.config.resolve_pruning(settings).encoder
         inputs = cached_inputs(
             self.processor, dialogue, encoder, lambda: self._encode(process(), settings, store), store
         )
         self.limits.check_tokens(inputs["input_ids"].shape[1], self.context, "The prompt")
         return inputs, store
 
-    def _cache_for(self, cache_salt: str | None) -> FeatureCache:
+    def _cache_for(self, cache_salt: str | None, settings: PruningSettings) -> FeatureCache:
         """What these weights made for this caller."""
         if not self.feature_cache.max_bytes:
             return self.feature_cache
-        return ScopedCache(self.feature_cache, (cache_salt, model_stamp(self.model)))
+        return ScopedCache(self.feature_cache, (cache_salt, self.quantize_for(settings), model_stamp(self.model)))
 
     @in_turn
     def encode(self, inputs: BatchFeature, settings: PruningSettings, store: Store | None = None) -> BatchFeature:
         """The processor's output with encoder outputs in place of its media, through the feature cache."""
-        return self._encode(inputs, settings, self._cache_for(None), store)
+        return self._encode(inputs, settings, self._cache_for(None, settings), store)
 
     def _encode(
         self, inputs: BatchFeature, settings: PruningSettings, cache: FeatureCache, store: Store | None = None
     ) -> BatchFeature:
         if not is_pruned_class(self.model):
             return inputs
-        resolved, backbone = self.config.resolve_pruning(settings), self.model.model
+        resolved, backbone = self.config.resolve_pruning(settings), self._runtime_for(settings).model.model
         rest, media = backbone.separate_media(inputs)
         encoded = {kind: cache.encode(backbone, own, resolved.encoder_for(kind), store) for kind, own in media.items()}
         return BatchFeature(rest | ({"mm_encoder_outputs": encoded} if encoded else {}))

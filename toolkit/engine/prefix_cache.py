@@ -8,12 +8,12 @@ import torch
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.common.short_prompt import ShortPrompt
 from leanvlm.models.decoder.pruning_decoder import linear_layers
-from leanvlm.models.decoder.slot_cache import SlotCache
 from leanvlm.models.kernels.int8 import is_int8
 from leanvlm.models.lru_cache import LRUCache
 from leanvlm.models.pruning.settings import PruningSettings
 
 from ..runtime.hardware import device_of
+from .decoders import RowCache
 
 
 def prefix_length(model: PrunedHead, settings: PruningSettings, prompt: ShortPrompt) -> int:
@@ -28,13 +28,13 @@ def prefix_length(model: PrunedHead, settings: PruningSettings, prompt: ShortPro
 
 
 def cached_prefix(
-    store: LRUCache, prompt: ShortPrompt, length: int, empty: SlotCache, run: Callable[[SlotCache, slice], object]
-) -> SlotCache:
+    store: LRUCache, prompt: ShortPrompt, length: int, empty: RowCache, run: Callable[[RowCache, slice], object]
+) -> RowCache:
     """A cache of the first `length` tokens. They are known by all that enters the language model."""
     digest, deepstack = sha256(), prompt.deepstack_features
     for tensor in (prompt.embeddings, prompt.positions.movedim(-1, 0), *([] if deepstack is None else [deepstack])):
         digest.update(tensor[:length].cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    if (prefix := store.get(key := ("prefix", digest.digest()), SlotCache)) is None:
+    if (prefix := store.get(key := ("prefix", digest.digest()), type(empty))) is None:
         run(empty, slice(length))
         prefix = store.put(key, empty, empty.nbytes)
     return prefix.shared()

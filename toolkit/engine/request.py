@@ -16,6 +16,7 @@ from leanvlm.models.pruning.settings import PruningSettings
 
 from ..storage.files import Json
 from .completions import Completion
+from .decoders import Decoder
 from .drafts import continuation
 from .replies import Reply
 from .sampling import Sampler
@@ -25,6 +26,7 @@ class Prepared(NamedTuple):
     """What a request gains when its turn comes."""
 
     model: PrunedHead
+    decoder: Decoder
     inputs: BatchFeature  # of one row, with its media encoded
     ends: tuple[int, ...]
     pad_token_id: int
@@ -86,6 +88,8 @@ class EngineRequest:
             best: The largest of each.
         """
         for count, token in enumerate(best, 1):
+            if self.completion.on_scores:
+                self.completion.on_scores(scores[count - 1])
             if self._penalty or self._sampler:
                 token = int(self._changed(scores[count - 1]).argmax())
             self.completion.extend([token])

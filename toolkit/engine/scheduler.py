@@ -1,6 +1,7 @@
 """The engine's loop: a request joins the running batch after its own prefill, and leaves it when it is done."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from threading import Condition, get_ident
 from traceback import clear_frames
 
@@ -8,11 +9,11 @@ import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
 
-from leanvlm.models.decoder.slot_cache import SlotCache
 from leanvlm.models.lru_cache import LRUCache
 from leanvlm.utils.checks import InputError
 
 from ..runtime.hardware import is_device_fault, is_out_of_memory, without_cudnn_attention
+from .decoders import Decoder, RowCache
 from .generating import can_share_generate, generate, needs_generate
 from .request import EngineRequest
 from .steps import by_request, decode, prefill
@@ -31,10 +32,10 @@ class Scheduler:
     def __init__(self, feature_cache: LRUCache) -> None:
         self.feature_cache, self.lead_steps = feature_cache, 0
         self.waiting = list[EngineRequest]()
-        self.running: list[EngineRequest] = []  # the rows of `_cache`
+        self.running = list[EngineRequest]()
         self.gathered: list[EngineRequest] = []  # for a call of `generate`
         self._starting: list[EngineRequest] = []  # the one in its prefill
-        self._cache: SlotCache | None = None
+        self._caches: dict[Decoder, RowCache] = {}  # each has the running requests of its decoder as rows
         self._changed = Condition()
         self._stepper: int | None = None
 
@@ -85,8 +86,9 @@ class Scheduler:
         if 0 < len(self.gathered) <= gathered:  # none has come to join them
             self._attempt([one for one in self.gathered if self._goes_with_first(one)], generate)
         self._drop_finished()
-        if self.running:
-            self._attempt(self.running, self._decode)
+        for decoder in [*self._caches]:
+            if rows := _rows_of(decoder, self.running):
+                self._attempt(rows, self._decode)
         self._drop_finished()
 
     def _goes_with_first(self, request: EngineRequest) -> bool:
@@ -111,12 +113,10 @@ class Scheduler:
             cache, scores = prefill(request)
         self._move(request, self.running)
         self._extend([request], scores, [[]])
-        if self._cache is None:
-            self._cache = cache
-        elif request.completion.is_done:
+        if request.completion.is_done:
             self.running.pop().has_left = True
-        else:
-            self._cache.join(cache)
+        elif (joined := self._caches.setdefault(request.prepared.decoder, cache)) is not cache:
+            joined.join(cache)
 
     def _move(self, request: EngineRequest, batch: list[EngineRequest]) -> None:
         with self._changed:
@@ -124,11 +124,10 @@ class Scheduler:
             batch.append(request)
 
     def _decode(self, requests: Sequence[EngineRequest]) -> None:
-        assert self._cache is not None
-        drafts = [request.draft() for request in requests]
+        drafts, cache = [request.draft() for request in requests], self._caches[requests[0].prepared.decoder]
         with without_cudnn_attention():
-            scores = decode(requests, drafts, self._cache)
-        self._cache.advance(self._extend(requests, scores, drafts))
+            scores = decode(requests, drafts, cache)
+        cache.advance(self._extend(requests, scores, drafts))
 
     def _extend(self, requests: Sequence[EngineRequest], scores: Tensor, drafts: Sequence[list[int]]) -> list[int]:
         """How many tokens each has gained. A fault of its schema or its callbacks is its own."""
@@ -147,13 +146,13 @@ class Scheduler:
         with self._changed:
             self.waiting = _staying(self.waiting)
         self.gathered = _staying(self.gathered)
-        if len(staying := _staying(self.running)) < len(self.running):
-            rows, self.running = [*map(self.running.index, staying)], staying
-            if self._cache is not None and rows:
-                cache = self._cache
-                self._attempt(staying, lambda _: cache.keep_rows(rows))
-            else:
-                self._cache = None
+        before, self.running = self.running, _staying(self.running)
+        for decoder, cache in [*self._caches.items()]:
+            rows, staying = _rows_of(decoder, before), _rows_of(decoder, self.running)
+            if not staying:
+                self._caches.pop(decoder, None)
+            elif len(staying) < len(rows):
+                self._attempt(staying, partial(_keep_rows, cache, rows))
 
     def _attempt(self, requests: Sequence[EngineRequest], work: Callable[[Sequence[EngineRequest]], object]) -> None:
         """If several fail together, they wait again, and go on in batches of half the size."""
@@ -182,7 +181,15 @@ class Scheduler:
             self._starting = []
             self.gathered = [one for one in self.gathered if one not in requests]
             if any(one in requests for one in self.running):
-                self.running, self._cache = [], None
+                self.running, self._caches = [], {}
+
+
+def _rows_of(decoder: Decoder, requests: Sequence[EngineRequest]) -> list[EngineRequest]:
+    return [request for request in requests if request.prepared.decoder == decoder]
+
+
+def _keep_rows(cache: RowCache, rows: list[EngineRequest], staying: Sequence[EngineRequest]) -> None:
+    cache.keep_rows([*map(rows.index, staying)])
 
 
 def _staying(requests: Sequence[EngineRequest]) -> list[EngineRequest]:

@@ -16,6 +16,7 @@ from transformers import BatchFeature, ProcessorMixin
 from leanvlm.conversions.hub_source import Source
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.kernels.int8 import is_int8, read_quantize
+from leanvlm.models.kernels.runtime import has_runtime
 from leanvlm.models.pruning.settings import NoPruning, PruningSettings
 from leanvlm.models.vision.image_output import PER_TOKEN, LeanImageOutput
 from leanvlm.processors.chat_message import Dialogue, Medium, Message
@@ -70,7 +71,8 @@ class Evaluator:
         self.processes, self.stock = processes, Candidate("stock", stock_twin(model))
         self.engine = Engine(model, processor=processor, limits=limits)
         self.stock_engine = Engine(self.stock.model, processor=processor, limits=limits, cache_bytes=0)
-        self.is_int8 = cache(is_int8)
+        self.is_int8, self.default_quantize = cache(is_int8), self.engine.quantize_for
+        self._uncached = cache(partial(Engine, processor=processor, limits=limits, cache_bytes=0))
         self.greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new_tokens}
         self.setup: dict[str, object] = {
             "model": str(source),
@@ -101,6 +103,7 @@ class Evaluator:
             return reporter.progress_bar(title, "question", iterable=items, disable=not (items and processes.leads))
 
         own = cls(engine.source, engine.model, engine.processor, work, new_tokens, progress, processes, engine.limits)
+        own.default_quantize = engine.quantize_for
         own.setup |= {name: value for name, value in engine.loader.speed_options.items() if value is not None}
         return own
 
@@ -109,14 +112,16 @@ class Evaluator:
         return Engine(self.model, processor=self.processor, quantize="int8")
 
     def candidate(self, name: str, settings: PruningSettings, quantize: str | None = None) -> Candidate:
-        model = self.int8_engine.model if read_quantize(quantize) else self.model
-        return Candidate(name, model, self.model.config.pruning_settings(settings))
+        """Without `quantize`, as the engine would run these settings."""
+        settings = self.model.config.pruning_settings(settings)
+        model = self.int8_engine.model if read_quantize(quantize or self.default_quantize(settings)) else self.model
+        return Candidate(name, model, settings)
 
-    def _engine(self, candidate: Candidate) -> Engine:
+    def engine_of(self, candidate: Candidate) -> Engine:
         return self.int8_engine if self.is_int8(candidate.model) else self.engine
 
-    def _setup(self, candidate: Candidate) -> Json:
-        return self.setup | ({"quantize": "int8"} if self.is_int8(candidate.model) else {})
+    def setup_of(self, candidate: Candidate) -> Json:
+        return self.setup | ({"quantize": "int8", "openvino": has_runtime()} if self.is_int8(candidate.model) else {})
 
     def summary(self, questions: Sequence[Question]) -> Json:
         """How a report on them starts."""
@@ -180,7 +185,7 @@ class Evaluator:
 
     def _key(self, question: Question, candidate: Candidate) -> object:
         values = candidate.settings and as_hashed(candidate.settings.to_dict())
-        return self._setup(candidate), self.decoding(question), question.image_digest, question.prompt, values
+        return self.setup_of(candidate), self.decoding(question), question.image_digest, question.prompt, values
 
     def _inputs(self, question: Question, settings: PruningSettings | None) -> BatchFeature:
         return self.engine.inputs([_dialogue(question)], settings)
@@ -190,7 +195,7 @@ class Evaluator:
         return engine.complete([prompt], [Completion(options)])[0]
 
     def _time(self, candidate: Candidate, question: Question) -> float:
-        engine = Engine(candidate.model, processor=self.processor, limits=self.engine.limits, cache_bytes=0)
+        engine = self._uncached(candidate.model)
         wait_for(self.model)
         start = perf_counter()
         with _naming(question):
@@ -198,7 +203,7 @@ class Evaluator:
         return perf_counter() - start
 
     def _reply(self, candidate: Candidate, question: Question, make_inputs: Callable[[], BatchFeature]) -> StoredReply:
-        engine = self._engine(candidate) if candidate.settings else self.stock_engine
+        engine = self.engine_of(candidate) if candidate.settings else self.stock_engine
         reply = self._answer(engine, candidate, question, self._encoded(candidate, question, make_inputs()))
         return {
             "text": scored_text(self.processor, reply.token_ids),
@@ -213,8 +218,8 @@ class Evaluator:
         if not candidate.settings and (config.uses_mrope or config.stock_model_type == "internvl"):
             return inputs  # these stock classes cannot take our encoder outputs
         settings = candidate.settings or NoPruning()
-        key = self.features_key(question, settings, self._setup(candidate))
-        return self._engine(candidate).encode(inputs, settings, partial(self._stored_features, key))
+        key = self.features_key(question, settings, self.setup_of(candidate))
+        return self.engine_of(candidate).encode(inputs, settings, partial(self._stored_features, key))
 
     def attention(self, question: Question) -> Tensor:
         """`last_token_attention` in the unpruned model: (layers, heads, visual tokens)."""

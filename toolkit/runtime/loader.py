@@ -10,8 +10,10 @@ from accelerate.utils import check_device_map
 from transformers import PreTrainedConfig
 
 from leanvlm.conversions.hub_source import Source, with_options
-from leanvlm.conversions.loading import fixed_dtype, load
+from leanvlm.conversions.loading import fixed_dtype, load, quant_method
+from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.kernels.int8 import read_quantize, with_int8
+from leanvlm.models.kernels.runtime import has_runtime
 from leanvlm.models.pruning.methods import Pruning
 from leanvlm.utils.checks import InputError, as_input_error, require_known, require_valid_text
 
@@ -20,6 +22,7 @@ from .hardware import DTYPES, dtype_name, main_device, pick_device, pick_dtype
 from .processes import ALONE, ProcessGroup
 
 SPEED_OPTIONS = ("device_map", "max_memory", "attn_implementation")
+PLACING = ("device_map", "quantization_config", "distributed_config", "tp_plan")
 
 
 def at_revision(name: str, revision: str | None) -> Source:
@@ -68,6 +71,11 @@ class Loader:
         if name.startswith("flash_attention") and dtype == torch.float32:
             raise InputError(f"{name} does not take float32. Give --dtype bfloat16, or use sdpa.")
         return dtype
+
+    def may_quantize(self, config: PrunedConfigMixin) -> bool:
+        """Whether int8 is the default. A dtype or a placement that the caller gives is followed to the letter."""
+        is_plain = self.dtype == "auto" and not self.options.keys() & PLACING and not quant_method(config)
+        return is_plain and self.device.type == "cpu" and config.keeps_score_in_int8 and has_runtime()
 
     @property
     def speed_options(self) -> dict[str, object]:

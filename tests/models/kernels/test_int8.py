@@ -1,5 +1,4 @@
 from copy import deepcopy
-from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from torch import nn
 import leanvlm
 from leanvlm.models.kernels import int8_layer, int8_linear
 from leanvlm.models.kernels.int8 import is_int8, with_int8
-from leanvlm.models.kernels.int8_linear import Int8Linear, Int8Weight
+from leanvlm.models.kernels.int8_linear import Int8Linear
 from leanvlm.models.kernels.weight_stamps import WeightStamp
 from tests.toys import Idefics3Toy, LlavaToy, assert_close, generate, step_logits, text
 
@@ -21,7 +20,9 @@ def error(found, expected):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("width", [96, 50])
 @pytest.mark.parametrize("tokens", [1, 5, 70])
-def test_a_product_is_near_the_exact_one_for_tokens_of_any_size(tokens, width, dtype, monkeypatch):
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_product_is_near_the_exact_one_for_tokens_of_any_size(tokens, width, dtype, is_packed, monkeypatch):
+    monkeypatch.setattr(int8_linear, "has_int_mm", lambda: not is_packed)
     monkeypatch.setattr(int8_linear, "has_amx", lambda: False)
     torch.manual_seed(0)
     linear, inputs = nn.Linear(width, 40, dtype=dtype), torch.randn(1, tokens, width)
@@ -131,12 +132,3 @@ def test_decoding_steps_stay_near_the_float_logits_and_follow_changed_weights(dt
         layer.mlp.up_proj.weight.neg_()
     assert error(step(twin), step(model)) < 0.25 < error(before, step(model))
     assert torch.equal(step(deepcopy(twin)), step(twin))
-
-
-@pytest.mark.parametrize("part", ["torch._make_per_channel_quantized_tensor", "torch.ops.quantized.linear_prepack"])
-def test_a_step_runs_without_the_deprecated_kernel(part):
-    random = torch.Generator().manual_seed(0)
-    weight, inputs = torch.randn(8, 32, generator=random), torch.randn(1, 32, generator=random)
-    with mock.patch(part, side_effect=RuntimeError("unknown architecture")):
-        product = Int8Weight(weight).linear(inputs, None)
-    assert (product - inputs @ weight.T).norm() < 0.03 * product.norm()

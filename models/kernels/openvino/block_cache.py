@@ -1,0 +1,82 @@
+"""The KV cache in the layout of OpenVINO's attention: each row has a list of blocks, and there is no padding."""
+
+from collections.abc import Sequence
+from itertools import accumulate, chain
+
+import numpy as np
+
+BLOCK = 32  # tokens
+SPARE_BLOCKS = 8  # for each row, when the pool grows
+
+
+class BlockCache:
+    """It is used as a `SlotCache` is. A pass only writes; `advance` makes its tokens count.
+
+    Args:
+        pools: The keys and the values of each layer, as the bits of (blocks, heads, BLOCK, head size).
+    """
+
+    def __init__(self, pools: list[np.ndarray]) -> None:
+        self.pools, self.tables = pools, [list[int]()]
+        self.lengths, self.positions = np.zeros(1, int), np.zeros(1, int)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the first row's tokens."""
+        return int(self.lengths[0]) * sum(pool[0, :, 0].nbytes for pool in self.pools)
+
+    def shared(self) -> "BlockCache":
+        """A second cache with the same tokens, in blocks of its own."""
+        twin = BlockCache([pool[:0] for pool in self.pools])
+        twin.keep_rows([])
+        twin.join(self)
+        return twin
+
+    def advance(self, counts: Sequence[int]) -> None:
+        self.lengths, self.positions = self.lengths + counts, self.positions + counts
+
+    def join(self, other: "BlockCache") -> None:
+        """Its rows come after these."""
+        self.tables += [[] for _ in other.tables]
+        self.lengths = np.append(self.lengths, other.lengths)
+        self.positions = np.append(self.positions, other.positions)
+        self._reserve(self.lengths)
+        for own, theirs in zip(self.tables[-len(other.tables) :], other.tables, strict=True):
+            for pool, source in zip(self.pools, other.pools, strict=True):
+                pool[own] = source[theirs[: len(own)]]
+
+    def keep_rows(self, rows: Sequence[int]) -> None:
+        """The blocks of the others become free."""
+        self.tables = [self.tables[row] for row in rows]
+        self.lengths, self.positions = self.lengths[[*rows]], self.positions[[*rows]]
+
+    def layout(self, counts: Sequence[int]) -> dict[str, np.ndarray]:
+        """The graph's inputs that place so many new tokens of each row."""
+        ends = self.lengths + counts
+        self._reserve(ends)
+        tables = [table[: -(-end // BLOCK)] for table, end in zip(self.tables, ends, strict=True)]
+        values = {
+            "past_lens": self.lengths,
+            "subsequence_begins": [0, *accumulate(counts)],
+            "block_indices": [*chain(*tables)],
+            "block_indices_begins": [0, *accumulate(map(len, tables))],
+            "max_context_len": ends.max(),
+        }
+        return {name: np.array(own, np.int32) for name, own in values.items()}
+
+    def _reserve(self, lengths: np.ndarray) -> None:
+        lacking = [max(0, -(-length // BLOCK) - len(table)) for table, length in zip(self.tables, lengths, strict=True)]
+        if not any(lacking):
+            return
+        used = {*chain(*self.tables)}
+        if len(used) + sum(lacking) > len(self.pools[0]):
+            self._grow(len(used) + sum(lacking) + SPARE_BLOCKS * len(self.tables))
+        free = (block for block in range(len(self.pools[0])) if block not in used)
+        for table, count in zip(self.tables, lacking, strict=True):
+            table += [next(free) for _ in range(count)]
+
+    def _grow(self, blocks: int) -> None:
+        """Pool by pool, so that only one is held twice."""
+        for index, pool in enumerate(self.pools):
+            self.pools[index] = np.zeros((blocks, *pool.shape[1:]), pool.dtype)
+            self.pools[index][: len(pool)] = pool

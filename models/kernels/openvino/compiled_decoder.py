@@ -1,0 +1,63 @@
+"""Running a Llama language model's graphs. A step leaves torch's threads asleep, which would compete with OpenVINO's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .block_cache import BLOCK, BlockCache
+from .compiling import compiled
+from .decoder_graph import prefill_graph, step_graph
+from .library import ov
+
+
+class CompiledDecoder:
+    """For one thread at a time."""
+
+    def __init__(self, decoder: Any, head: nn.Linear) -> None:
+        self.decoder, dtype = decoder, head.weight.dtype
+        self.prompts = CachingGraph(compiled(prefill_graph(decoder), dtype), decoder.rotary_emb)
+        self.steps = CachingGraph(compiled(step_graph(decoder, head), dtype), decoder.rotary_emb)
+
+    def empty_cache(self) -> BlockCache:
+        shape = 0, self.decoder.config.num_key_value_heads, BLOCK, self.decoder.config.head_dim
+        return BlockCache([np.zeros(shape, np.float16) for _ in self.steps.ports])
+
+    def prefill(
+        self, cache: BlockCache, embeddings: Tensor, positions: Tensor | None, deepstack: Tensor | None
+    ) -> Tensor:
+        """The scores (1, vocabulary) after one row's new tokens. Only Qwen3-VL, which has no graph, has a `deepstack`."""
+        places = cache.positions + np.arange(len(embeddings)) if positions is None else positions.numpy()
+        if count := len(places) - 1:
+            self.prompts.run(cache, embeddings[:-1], places[:-1], [count])
+        cache.advance([count])
+        scores = self.steps.run(cache, embeddings[-1:], places[-1:], [1])
+        cache.advance([-count])
+        return scores
+
+    def decode(self, cache: BlockCache, rows: Sequence[np.ndarray]) -> Tensor:
+        """The scores after each token of each row."""
+        positions = np.concatenate(
+            [first + np.arange(len(row)) for first, row in zip(cache.positions, rows, strict=True)]
+        )
+        embeddings = torch.stack([self.decoder.embed_tokens.weight[token] for row in rows for token in row])
+        return self.steps.run(cache, embeddings, positions, [*map(len, rows)])
+
+
+class CachingGraph:
+    def __init__(self, graph: ov.CompiledModel, rotary: Any) -> None:
+        self.request, self.ports = (
+            graph.create_infer_request(),
+            [one for one in graph.inputs if "_cache." in one.any_name],
+        )
+        self.frequencies, self.scale = rotary.inv_freq.float().repeat(2).numpy(), np.float32(rotary.attention_scaling)
+
+    def run(self, cache: BlockCache, embeddings: Tensor, positions: np.ndarray, counts: Sequence[int]) -> Tensor:
+        angles = positions.astype(np.float32)[:, None, None, None] * self.frequencies
+        inputs = {"states": embeddings.float().numpy()[:, None], "cos": self.scale * np.cos(angles)}
+        inputs |= {"sin": self.scale * np.sin(angles)} | cache.layout(counts)
+        for port, pool in zip(self.ports, cache.pools, strict=True):
+            self.request.set_tensor(port, ov.Tensor(pool, ov.Shape(pool.shape), port.element_type))
+        return torch.from_numpy(self.request.infer(inputs)[0]).flatten(0, -2)

@@ -1,0 +1,83 @@
+"""Handing an int8 model's hot loops to OpenVINO, where the extra `cpu` is installed and has graphs for the model."""
+
+import os
+import platform
+from functools import cache, cached_property
+from importlib.metadata import PackageNotFoundError, version
+from typing import TYPE_CHECKING, Any, Generic
+
+from torch import nn
+from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
+
+from ..decoder.modeling_llama import LeanLlamaModel
+from .int8 import Model, is_int8, shallow_copy
+
+if TYPE_CHECKING:
+    from .openvino.compiled_decoder import CompiledDecoder
+
+OPENVINO = "2026.5."  # as the extra names it
+MOST_PARAMETERS = 3e9  # a graph takes memory and disk space beside the weights
+HEAD_SIZES = (32, 64, 96, 128)  # those that its attention takes
+
+
+@cache
+def _is_installed() -> bool:
+    try:
+        return version("openvino").startswith(OPENVINO) and platform.machine() in ("x86_64", "AMD64")
+    except PackageNotFoundError:
+        return False
+
+
+def has_runtime() -> bool:
+    return _is_installed() and os.environ.get("LEANVLM_OPENVINO") != "0"
+
+
+class Runtime(Generic[Model]):
+    """The graphs of a model's weights as they are now. Each is built when it is first used.
+
+    Attributes:
+        model: On the same tensors, with the vision encoder's graph if there is one.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.is_used = model, False
+        tower = getattr(getattr(model, "model", None), "vision_model", None)
+        is_known = isinstance(tower, Idefics3VisionTransformer) and _is_plain(model)
+        if has_runtime() and is_known and sum(one.numel() for one in model.parameters()) <= MOST_PARAMETERS:
+            self.model, self.is_used = _with_compiled_layers(model), True
+
+    @cached_property
+    def decoder(self) -> "CompiledDecoder | None":
+        model: Any = self.model
+        if not self.is_used or not _has_graph(model.get_decoder()):
+            return None
+        from .openvino.compiled_decoder import CompiledDecoder
+
+        return CompiledDecoder(model.get_decoder(), model.lm_head)
+
+
+def _is_plain(model: nn.Module) -> bool:
+    """All in int8, and without adapters."""
+    return is_int8(model) and not any(hasattr(module, "merged_adapters") for module in model.modules())
+
+
+def _with_compiled_layers(model: Any) -> Any:
+    if model.model.vision_model.config.hidden_act != "gelu_pytorch_tanh":
+        return model
+    from .openvino.compiled_encoder import CompiledLayers
+
+    twin = part = shallow_copy(model)
+    for name in ("model", "vision_model", "encoder"):
+        setattr(part, name, shallow_copy(getattr(part, name)))
+        part = getattr(part, name)
+    part.layers = CompiledLayers(model.model.vision_model)
+    return twin
+
+
+def _has_graph(decoder: nn.Module) -> bool:
+    if not isinstance(decoder, LeanLlamaModel):
+        return False
+    config = decoder.config
+    return (
+        config.hidden_act == "silu" and config.head_dim in HEAD_SIZES and not (config.attention_bias or config.mlp_bias)
+    )

@@ -1,0 +1,201 @@
+"""The graphs, against the torch classes in float32."""
+
+import subprocess
+import sys
+from copy import deepcopy
+from dataclasses import dataclass
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+
+from leanvlm import Engine
+from leanvlm.models.kernels import static_int8
+from leanvlm.models.kernels.int8 import with_int8
+from leanvlm.models.kernels.int8_linear import rotated
+from leanvlm.models.kernels.runtime import Runtime, _is_installed
+from tests.models.kernels.test_int8 import error
+from tests.toolkit.engine.test_loop import TEXT, add, finish
+from tests.toolkit.requesting import asking
+from tests.toolkit.watching import watched_passes
+from tests.toys import VOCABULARY, Idefics3Toy, assert_close, tokenizer
+
+pytestmark = pytest.mark.skipif(not _is_installed(), reason="needs the extra cpu")
+MERGING = {"method": "none", "tower": {"merge_tiles_below": 0.5}}
+NONE = {"method": "none"}
+
+
+@dataclass(frozen=True)
+class WideToy(Idefics3Toy):
+    """Its heads have a size that OpenVINO's attention takes."""
+
+    depth: int = 2
+    tower_spread: float | None = 0.2
+
+    def text_config(self):
+        config = super().text_config(head_dim=32)
+        config.rope_parameters["rope_theta"] = 100.0
+        return config
+
+
+TOY = WideToy()
+
+
+@pytest.fixture(autouse=True)
+def _with_runtime(monkeypatch):
+    monkeypatch.delenv("LEANVLM_OPENVINO")
+
+
+@pytest.fixture(scope="module")
+def model():
+    """Its language model's weights lose nothing in int8, and no norm or bias is neutral."""
+    model, random = TOY.lean(NONE), torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            weight.data += 0.3 * torch.randn(weight.shape, generator=random)
+        elif "text_model.layers" in name or "lm_head" in name:
+            steps = weight.abs().amax(1, keepdim=True) / 127
+            weight.data = (weight / steps).round() * steps
+    return model
+
+
+@pytest.fixture(scope="module")
+def saved(model, tmp_path_factory):
+    folder = TOY.save(tmp_path_factory.mktemp("wide"))
+    model.save_pretrained(folder)
+    return folder
+
+
+def engine_of(model, **options):
+    return Engine(model, processor=TOY.processor(tokenizer()), **options)
+
+
+def features(engine, settings=MERGING):
+    settings = engine.settings_for(settings)
+    encoded = engine.encode(engine.inputs([engine.dialogue(asking(1))]), settings)["mm_encoder_outputs"]["image"]
+    return encoded.per_token()
+
+
+def test_preparing_a_product_does_not_change_it():
+    torch.manual_seed(0)
+    inputs, weight, bias = torch.randn(1, 50, 96) * torch.rand(96) + torch.randn(96), torch.randn(8, 96), torch.randn(8)
+    own, _ = static_int8._calibrated(inputs, weight, bias, 64)
+    prepared = rotated((inputs[0] - own.centre) * own.gain, own.rotation)
+    assert_close(prepared @ own.weight.T + own.bias, inputs[0] @ weight.T + bias)
+    assert own.limit / 2 < prepared.abs().max() < own.limit
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("settings", [MERGING, MERGING | {"method": "visionzip"}], ids=["merging", "stats"])
+def test_the_encoder_stays_near_the_float_one(model, settings, dtype, monkeypatch):
+    own = deepcopy(model)
+    expected, engine = features(engine_of(own.to(dtype)), settings), engine_of(own, quantize="int8")
+    monkeypatch.setattr(type(model.model.vision_model.encoder.layers[0]), "forward", None)
+    found = features(engine, settings)
+    assert torch.equal(found["patch_work"], expected["patch_work"]) and found["patch_work"].mean() < 0.96
+    assert all(0 < error(found[name], expected[name]) < 0.08 for name in found.keys() - {"patch_work", "shown"})
+
+
+@pytest.mark.parametrize(("dtype", "most_error"), [(torch.float32, 0.05), (torch.bfloat16, 0.12)])
+def test_rows_that_join_leave_and_take_back_tokens_get_their_own_scores(model, dtype, most_error):
+    decoder, random, rows, cache = Runtime(with_int8(deepcopy(model).to(dtype))).decoder, Random(0), [], None
+
+    def tokens(most):
+        return np.array(random.choices(range(20, VOCABULARY), k=random.randint(1, most)))
+
+    def expected(before, new):
+        return model(torch.tensor([[*before, *new]])).logits[0, len(before) :]
+
+    for _ in range(30):
+        if not rows or random.random() < 0.3:
+            prompt, own = tokens(300), decoder.empty_cache()
+            scores = decoder.prefill(own, model.get_input_embeddings()(torch.tensor(prompt)), None, None)
+            assert error(scores, expected([], prompt)[-1:]) < 2 * most_error
+            own.advance([len(prompt)])
+            cache.join(own) if rows else (cache := own.shared())
+            rows.append([*prompt])
+        new = [tokens(40) for _ in rows]
+        assert error(decoder.decode(cache, new), torch.cat([*map(expected, rows, new)])) < most_error
+        cache.advance(kept := [random.randint(1, len(one)) for one in new])
+        rows = [[*row, *one[:count]] for row, one, count in zip(rows, new, kept, strict=True)]
+        cache.keep_rows(staying := [row for row in range(len(rows)) if random.random() < 0.85])
+        rows = [rows[row] for row in staying]
+
+
+@pytest.fixture
+def by_default(saved, monkeypatch):
+    monkeypatch.setattr("leanvlm.models.idefics3.configuration_idefics3.has_256m_shape", lambda _: True)
+    return Engine(saved, MERGING, max_new_tokens=6)
+
+
+def test_requests_for_the_graph_for_stages_and_for_the_stock_model_run_together(by_default, model):
+    asked = [
+        (asking(0), MERGING),
+        (asking(1), NONE),
+        (TEXT, MERGING),
+        (asking(2), {"method": "fastv", "pruning_loc": [0]}),
+    ]
+    alone = [Engine(by_default.source).answer(one, pruning=own, max_new_tokens=6).token_ids for one, own in asked]
+    completions = [add(by_default, one, pruning=own) for one, own in asked]
+    with watched_passes() as passes:
+        finish(by_default)
+    assert [one.token_ids for one in completions] == alone
+    assert passes.steps == [1] * 5  # those of the stock model
+    assert alone[1] == engine_of(model).answer(asking(1), max_new_tokens=6).token_ids
+
+
+def test_int8_is_the_default_only_with_evidence_and_if_nothing_else_is_asked_for(by_default, model, monkeypatch):
+    def quantize(source=by_default.source, pruning=MERGING, **options):
+        engine = Engine(source, pruning, processor=by_default.processor, lazy=True, **options)
+        return engine.quantize_for(engine.pruning)
+
+    assert quantize() == quantize(pruning=NONE, quantize="int8") == "int8"
+    others = [{"quantize": "none"}, {"dtype": "float32"}, {"device_map": "cpu"}, {"pruning": NONE}, {"source": model}]
+    assert [quantize(**options) for options in others] == [None] * len(others)
+    monkeypatch.setattr("leanvlm.models.idefics3.configuration_idefics3.has_256m_shape", lambda _: False)
+    assert quantize() is None
+
+
+def test_the_graphs_follow_changed_weights_and_adapters(by_default):
+    from peft import LoraConfig, inject_adapter_in_model
+
+    def near_float():
+        found, expected = (features(one)["pooler_output"] for one in (by_default, engine_of(by_default.model)))
+        assert 0 < error(found, expected) < 0.08
+        return found
+
+    before = near_float()
+    by_default.model.model.vision_model.encoder.layers[0].mlp.fc2.weight.data.neg_()
+    changed = near_float()
+    inject_adapter_in_model(
+        LoraConfig(target_modules=["fc2"], init_lora_weights=False, lora_alpha=64), by_default.model
+    )
+    assert error(changed, before) > 0.3 and error(near_float(), changed) > 0.3
+
+
+def test_graphs_are_kept_and_a_damaged_or_unwritable_store_costs_only_time(model, tmp_path, monkeypatch):
+    from leanvlm.models.kernels.openvino import compiled_encoder
+
+    def answer():
+        return engine_of(model, quantize="int8").answer(asking(1), pruning=MERGING, max_new_tokens=5).token_ids
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path)
+    first, (file,) = answer(), [file for file in tmp_path.rglob("*") if file.is_file()]
+    with monkeypatch.context() as without_building:
+        without_building.setattr(compiled_encoder, "encoder_graph", None)
+        assert answer() == first
+    for damaged in (b"", (whole := file.read_bytes())[:3000] + bytes(len(whole) - 3000)):
+        file.write_bytes(damaged)
+        assert answer() == first and file.read_bytes() != damaged
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", file)
+    assert answer() == first
+
+
+def test_the_converter_which_reports_usage_is_never_imported():
+    code = "import sys, leanvlm.models.kernels.openvino.library; print(*sys.modules)"
+    stand_in = "import sys; sys.modules['openvino_telemetry'] = None; "  # so that a failure sends nothing
+    names = subprocess.run(
+        [sys.executable, "-c", stand_in + code], capture_output=True, text=True, check=True
+    ).stdout.split()
+    assert "openvino.opset13" in names and not [name for name in names if name.startswith("openvino.tools.ovc")]

@@ -1,0 +1,65 @@
+"""The language model as the engine's loop runs it: by its torch classes, or as a graph."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from leanvlm.models.batching import pad_rows, send
+from leanvlm.models.common.modeling_pruned import PrunedHead
+from leanvlm.models.decoder.pruning_decoder import linear_layers
+from leanvlm.models.decoder.slot_cache import SlotCache
+
+from ..runtime.hardware import device_of
+
+
+class RowCache(Protocol):
+    """The keys and values of rows that join and leave."""
+
+    positions: np.ndarray
+
+    @property
+    def nbytes(self) -> int: ...
+    def shared(self) -> Self: ...
+    def advance(self, counts: Sequence[int]) -> None: ...
+    def join(self, other: Self) -> None: ...
+    def keep_rows(self, rows: Sequence[int]) -> None: ...
+
+
+class Decoder(Protocol):
+    """Requests with equal decoders share a batch. Each kind has its own kind of cache."""
+
+    def empty_cache(self) -> RowCache: ...
+
+    def prefill(self, cache: Any, embeddings: Tensor, positions: Tensor | None, deepstack: Tensor | None) -> Tensor:
+        """The scores (1, vocabulary) after one row's new tokens. Without `positions`, they follow the cache's."""
+
+    def decode(self, cache: Any, rows: Sequence[np.ndarray]) -> Tensor:
+        """The scores after each token of each row: (tokens of all, vocabulary)."""
+
+
+class TorchDecoder(NamedTuple):
+    model: PrunedHead
+
+    def empty_cache(self) -> SlotCache:
+        return SlotCache.empty(self.model.config.text_config.num_hidden_layers, linear_layers(self.model.config))
+
+    def prefill(
+        self, cache: SlotCache, embeddings: Tensor, positions: Tensor | None, deepstack: Tensor | None
+    ) -> Tensor:
+        outputs = self.model.get_decoder()(
+            cache=cache,
+            inputs_embeds=embeddings[None],
+            position_ids=None if positions is None else positions[..., None, :],
+            deepstack_features=None if deepstack is None else deepstack[None],
+        )
+        return self.model.lm_head(outputs.last_hidden_state[:, -1]).float()
+
+    def decode(self, cache: SlotCache, rows: Sequence[np.ndarray]) -> Tensor:
+        ids, lengths = send(pad_rows(rows), device_of(self.model)), [*map(len, rows)]
+        states = self.model.get_decoder()(cache=cache, input_ids=ids, row_lengths=lengths).last_hidden_state
+        if min(lengths) < max(lengths):
+            states = torch.cat([row[:length] for row, length in zip(states, lengths, strict=True)])
+        return self.model.lm_head(states.flatten(0, -2)).float()
