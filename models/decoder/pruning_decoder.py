@@ -27,6 +27,7 @@ from .pruning_layer import NextLayer, PruningLayer
 from .slot_cache import SlotCache
 from .static_cache import adopt_static, cache_obstacle, move_to_static, static_layers, to_dynamic
 from .static_pass import StaticPass
+from .step_attention import is_step
 
 # `PruningAttention` computes Llama's attention, and `PruningDecoder` has its embeddings, its one rotation and its mask.
 # These language models have been compared with their stock classes.
@@ -138,12 +139,26 @@ class PruningDecoder(PreTrainedModel):
                 mask = cache.enter_stage(index, states, str(self.config._attn_implementation))
                 positions = cache.next_positions(index, states) if position_ids is None else position_ids
                 rotation = self.rotary_emb(states, positions.to(states.device))
+                kernel = {} if cache.is_stock else self._step_kernel(states, mask)
             states = layer(
-                states, attention_mask=mask, position_embeddings=rotation, cache=cache, packing=packing, stage=None
+                states,
+                attention_mask=mask,
+                position_embeddings=rotation,
+                cache=cache,
+                packing=packing,
+                stage=None,
+                **kernel,
             )
             if index < len(added):
                 states = states + added[index].to(states)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(states))
+
+    def _step_kernel(self, states: Tensor, mask: Tensor | None) -> dict[str, bool]:
+        """The layers' option for `attend_by_key_head`, where it serves."""
+        config = self.config
+        is_plain = states.is_cpu and config._attn_implementation == "sdpa" and not self.training
+        is_shared = config.num_key_value_heads < config.num_attention_heads and not linear_layers(config)
+        return {"by_key_head": True} if is_plain and is_shared and is_step(states, mask) else {}
 
     def _run_static(
         self, inputs: DecoderInputs, media: MediaTokens, pruning: Pruning | None, **kwargs: object
@@ -250,6 +265,7 @@ class PruningDecoder(PreTrainedModel):
                 cache=run.cache,
                 packing=inputs.layout.packing,
                 stage=stage,
+                **(self._step_kernel(hidden_states, inputs.mask) if isinstance(run.cache, DynamicCache) else {}),
                 **kwargs,
             )
             if stage is not None:

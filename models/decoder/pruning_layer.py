@@ -17,6 +17,7 @@ from ..pruning.rows import PROFILER_LABEL, Rows
 from ..pruning.settings import PruningSettings
 from ..pruning.stages import LayerStates, shorten
 from .batch_layout import Packing
+from .step_attention import attend_by_key_head
 
 Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines
 
@@ -60,8 +61,11 @@ class PruningAttention:
         cache: Cache | None = None,
         packing: Packing | None = None,
         seen: Heads | None = None,
+        by_key_head: bool = False,
         **kwargs: object,
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Tensor | None, ...]:
+        if by_key_head and packing is None:
+            packing = Packing(None, *hidden_states.shape[:2])
         if packing is None or position_embeddings is None:
             named = {"position_embeddings": position_embeddings, "attention_mask": attention_mask, "cache": cache}
             return super().forward(hidden_states, **named, **kwargs)  # type: ignore[misc]
@@ -76,6 +80,9 @@ class PruningAttention:
             keys, values = cache.update(keys, values, self.layer_idx)
         if seen is not None:
             seen.queries_and_keys = queries, keys
+        if by_key_head:
+            mixed = attend_by_key_head(queries, keys, values, attention_mask, self.scaling)
+            return self.o_proj(packing.pack(mixed.flatten(2))), None
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
         dropout = self.attention_dropout if self.training else 0.0
         mixed, weights = attend(

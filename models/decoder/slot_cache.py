@@ -26,6 +26,7 @@ class SlotCache(Cache):
     def __init__(self, layers: Sequence[Any], lengths: np.ndarray, positions: np.ndarray) -> None:
         super().__init__(layers=[*layers])
         self.lengths, self.positions = lengths, positions
+        self.is_stock = True  # whether a pass on it has to round as the stock model does
         self._slots: Tensor | None = None  # where this stage's new tokens go, if the rows differ in length
 
     @classmethod

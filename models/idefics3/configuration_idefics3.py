@@ -6,7 +6,6 @@ from ..common.configuration_pruned import PrunedConfigMixin, auto_names, has_fie
 from ..pruning.settings import Fields
 
 MERGING = {"merge_tiles_below": 0.1, "keep_marks": True}
-GRANITE_VOCABULARY = 100352
 
 
 def has_256m_shape(config: PreTrainedConfig) -> bool:
@@ -30,7 +29,4 @@ class LeanIdefics3Config(PrunedConfigMixin, Idefics3Config):
 
     @property
     def auto_recipe(self) -> Fields | None:
-        """granite-docling keeps the stock encoder: it has lost a whole page to the rounding of other kernels."""
-        if not has_256m_shape(self):
-            return None
-        return {"tower": None if has_fields(self.text_config, vocab_size=GRANITE_VOCABULARY) else MERGING}
+        return {"tower": MERGING} if has_256m_shape(self) else None

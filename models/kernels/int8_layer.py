@@ -4,11 +4,12 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm, scaled_dot_product_attention
+from torch.nn.functional import rms_norm
 from transformers import Cache
 
 from ..decoder.modeling_llama import LeanLlamaDecoderLayer
 from ..decoder.pruning_layer import Rotation
+from ..decoder.step_attention import attend_by_key_head, is_step
 from .int8_linear import FEW_TOKENS, Int8Linear, Int8Weight
 
 JOINED = (slice(0, 3), slice(3, 4), slice(4, 6), slice(6, 7))  # projections that have one input
@@ -28,9 +29,9 @@ class Int8LlamaLayer(LeanLlamaDecoderLayer):
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         mask, cache, (rows, width, _) = kwargs.get("attention_mask"), kwargs.get("cache"), hidden_states.shape
-        is_step = cache is not None and 0 < rows * width <= FEW_TOKENS and (width == 1 or mask is not None)
+        is_short = cache is not None and 0 < rows * width <= FEW_TOKENS and is_step(hidden_states, mask)
         is_plain = not args and kwargs.get("packing") is None and kwargs.get("stage") is None
-        if is_step and is_plain and self._runs_plainly(hidden_states) and (weights := self._joined_weights()):
+        if is_short and is_plain and self._runs_plainly(hidden_states) and (weights := self._joined_weights()):
             return self._step(weights, hidden_states, mask, kwargs["cache"], kwargs["position_embeddings"])
         return super().forward(hidden_states, *args, **kwargs)
 
@@ -62,7 +63,6 @@ class Int8LlamaLayer(LeanLlamaDecoderLayer):
         return down.linear(self.mlp.act_fn(gate).mul_(up), None).add_(states).to(inputs.dtype)
 
     def _attend(self, projected: Tensor, mask: Tensor | None, cache: Cache, rotation: Rotation) -> Tensor:
-        """The queries that share a key head go through attention as one sequence, so that its keys are read once."""
         attention, (rows, width, _), (cos, sin) = self.self_attn, projected.shape, rotation
         size, groups = attention.head_dim, attention.num_key_value_groups
         heads = projected.view(rows, width, -1, size).transpose(1, 2)
@@ -71,11 +71,7 @@ class Int8LlamaLayer(LeanLlamaDecoderLayer):
         first, second = turning.chunk(2, -1)
         turned = torch.addcmul(turning * cos[:, None], torch.cat([-second, first], -1), sin[:, None])
         keys, values = cache.update(turned[:, -shared:], values, attention.layer_idx)
-        queries = turned[:, :-shared].reshape(rows, shared, groups * width, size)
-        if mask is not None and width > 1:
-            mask = mask.repeat(1, 1, groups, 1)
-        mixed = scaled_dot_product_attention(queries, keys, values, mask, scale=attention.scaling)
-        return mixed.reshape(rows, -1, width, size).transpose(1, 2).reshape(rows, width, -1)
+        return attend_by_key_head(turned[:, :-shared], keys, values, mask, attention.scaling).flatten(2)
 
     def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"joined": None}  # packed weights cannot be copied

@@ -55,7 +55,7 @@ def rotated(rows: Tensor, rotation: Tensor) -> Tensor:
 
 def quantized(rows: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     """The values and each row's scale. It overwrites `rows`."""
-    scales = rows.abs().amax(-1, keepdim=True).div_(limit).add_(TINY)
+    scales = rows.amax(-1, keepdim=True).maximum(-rows.amin(-1, keepdim=True)).div_(limit).add_(TINY)
     return rows.div_(scales).round_().clamp_(-limit, limit).to(torch.int8), scales
 
 

@@ -70,7 +70,7 @@ def _with_compiled_layers(model: Any) -> Any:
     for name in ("model", "vision_model", "encoder"):
         setattr(part, name, shallow_copy(getattr(part, name)))
         part = getattr(part, name)
-    part.layers = CompiledLayers(model.model.vision_model)
+    part.layers = CompiledLayers(part.layers, model.model.vision_model.config)
     return twin
 
 

@@ -10,14 +10,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding_bag, pad
+from torch.nn.functional import pad
 
-from ..batching import send
+from ..batching import length_mask, send
 from .frame_reuse import FrameBatches, last_computed
 from .tile_batches import TileBatches
 
 NOT_COMPUTED, REUSED = -1, -2
-MOST_MEMBERS = 16  # of a group, whose mean it starts from. Only padding forms larger groups
+MOST_MEMBERS = 4  # of a group, whose mean it starts from. Only padding forms larger groups
 
 
 class PatchStates(NamedTuple):
@@ -104,10 +104,9 @@ def _run(
 
 
 def _group_means(states: Tensor, members: np.ndarray, sizes: np.ndarray) -> Tensor:
-    """`members` lists the patches group by group. Each group is summed by itself, since scattered sums vary on a GPU."""
-    if sizes.max() == 1:
-        return states.index_select(0, send(members, states.device))
-    is_counted = np.arange(len(members)) - np.repeat(sizes.cumsum() - sizes, sizes) < MOST_MEMBERS
-    counts = sizes.clip(max=MOST_MEMBERS)
-    indices, starts = (send(one, states.device) for one in (members[is_counted], counts.cumsum() - counts))
-    return embedding_bag(indices, states.float(), starts, mode="mean").to(states.dtype)
+    """`members` lists the patches group by group. They are added in turn, since scattered sums vary on a GPU."""
+    table = np.full((len(sizes), sizes.max()), len(states))  # the padding is a row of zeros
+    table[length_mask(sizes, sizes.max())] = members
+    padded, counts = pad(states, (0, 0, 0, 1)), send(sizes[:, None].clip(max=MOST_MEMBERS), states.device)
+    first, *others = (padded.index_select(0, turn) for turn in send(table.T[:MOST_MEMBERS], states.device))
+    return (sum(others, first.float()) / counts).to(states.dtype)

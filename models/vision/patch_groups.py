@@ -68,25 +68,6 @@ def find_group_ids(
     return by_block.transpose(2, 3).reshape(tiles, rows + rows % 2, -1)[:, :rows, :columns].flatten(1)
 
 
-def widen_groups(patches: Tensor, group_ids: Tensor, anchors: Tensor, tolerance: Tensor) -> Tensor:
-    """Join the groups of `find_group_ids` once more, within blocks of 4 x 4. `tolerance` is (tiles, rows, columns).
-
-    Only those join that fill their own block, but for its anchors.
-    """
-    tiles, rows, columns = patches.shape[:3]
-    if rows % 2 or columns % 2:
-        return group_ids
-    ids, count = group_ids.view(tiles, rows, columns), rows * columns
-    leaders = torch.stack(_corners(ids.masked_fill(anchors, count))).amin(0)
-    is_whole = (leaders == torch.stack(_corners(ids.masked_fill(anchors, -1))).amax(0)).flatten(1)
-    leaders, each_tile = leaders.flatten(1).clamp(max=count - 1), torch.arange(tiles, device=ids.device)[:, None]
-    blocks = patches[each_tile, leaders // columns, leaders % columns].unflatten(1, (rows // 2, -1))
-    least = torch.stack(_corners(tolerance)).amin(0)
-    wide = leaders.gather(1, find_group_ids(blocks, ~is_whole.view_as(least), least, spare_marks=False))
-    wide = wide.where(is_whole, -1).view_as(least).repeat_interleave(2, 1).repeat_interleave(2, 2)
-    return ids.where(anchors | (wide < 0), wide).flatten(1)
-
-
 def _corners(values: Tensor) -> list[Tensor]:
     """Of (tiles, rows, columns, ...), the four patches of each block of 2 x 2, in reading order."""
     halves = values.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).unbind(2)

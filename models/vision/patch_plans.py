@@ -11,7 +11,7 @@ from ..batching import own_precision, send
 from .frame_reuse import find_changed, find_returns
 from .group_encoding import REUSED
 from .marks import mark_contrast
-from .patch_groups import as_patches, find_anchors, find_group_ids, widen_groups
+from .patch_groups import as_patches, find_anchors, find_group_ids
 from .retiling import resized
 from .tower_settings import TowerSettings
 
@@ -32,11 +32,7 @@ def plan_groups(patches: Tensor, anchors: Tensor | None, coarse: np.ndarray, set
     if settings.keep_marks:
         contrast = mark_contrast(patches)
         tolerance = torch.where(contrast > 0, tolerance.minimum(MARK_TOLERANCE * contrast), tolerance)
-    group_ids = find_group_ids(patches, anchors, tolerance, not is_coarse.all() and send(~is_coarse, patches.device))
-    if not settings.merge_wide_below:
-        return group_ids
-    wide = tolerance.clamp(max=settings.merge_wide_below).expand(patches.shape[:3])
-    return widen_groups(patches, group_ids, anchors, wide)
+    return find_group_ids(patches, anchors, tolerance, not is_coarse.all() and send(~is_coarse, patches.device))
 
 
 def with_reuse(group_ids: Tensor, frames: Tensor, anchors: Tensor | None, settings: TowerSettings) -> Tensor:

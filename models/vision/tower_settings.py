@@ -15,7 +15,7 @@ ALWAYS_STORED = ("tiles", "detail_loss", "merge_below", "merge_scenes_below")
 # The fields that a kind of vision encoder follows.
 PATCH_FIELDS = ("detail_loss", "merge_below", "merge_tiles_below", "keep_marks", "lossless")
 ANYRES_FIELDS = ("tiles", *PATCH_FIELDS)
-TILE_FIELDS = (*ANYRES_FIELDS, "merge_scenes_below", "merge_wide_below", "scene_tiles", "in_processor", "reuse_below")
+TILE_FIELDS = (*ANYRES_FIELDS, "merge_scenes_below", "scene_tiles", "in_processor", "reuse_below")
 PIXELPRUNE_FIELDS = ("pixelprune", "pixelprune_threshold")
 QWEN_FIELDS = (*PIXELPRUNE_FIELDS, "reuse_below", "lossless")
 
@@ -33,7 +33,6 @@ class TowerSettings(GridSettings):
             no main background colour and little detail beyond its overview, as small photos are.
         scene_tiles: As `tiles`, from 2 up, for scenes. With it, an image may be a scene however much detail it has.
         merge_tiles_below: As `merge_scenes_below`, for the tiles of other images. `merge_below` is then for overviews.
-        merge_wide_below: Groups of 2 x 2 patches join into groups of up to 4 x 4 if they also differ by less than this.
         keep_marks: Whatever the thresholds, a patch with a mark, such as faint or small print, is merged only with one
             that shows the same. In a video, a patch is computed again if a mark has come or gone.
         in_processor: Choose the grid from the original pixels, so that the other tiles are never made. The engine and
@@ -47,7 +46,6 @@ class TowerSettings(GridSettings):
 
     merge_below: float = 0.0
     merge_tiles_below: float = 0.0
-    merge_wide_below: float = 0.0
     keep_marks: bool = False
     in_processor: bool = False
     pixelprune: bool = False
@@ -67,8 +65,6 @@ class TowerSettings(GridSettings):
             if field.type is float:
                 require_share(field.name, value)
                 object.__setattr__(self, field.name, float(value))
-        if self.merge_wide_below and not self.merges:
-            raise InputError("merge_wide_below joins groups that are merged already. Also set merge_tiles_below.")
         if self.pixelprune_threshold and not self.pixelprune:
             raise InputError("pixelprune_threshold does nothing by itself. Also set pixelprune to true.")
 

@@ -1,10 +1,11 @@
 """Feeding many requests to the engine, so that no fault costs more than its own request."""
 
 import warnings
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from leanvlm.processors.chat_message import Dialogue, Medium, media_in, sources_in
 from leanvlm.processors.media.blank_pages import is_blank
@@ -29,6 +30,11 @@ def by_media(requests: Sequence[Request]) -> list[Request]:
     return sorted(requests, key=lambda one: first[one.media, *one.pages])
 
 
+class Read(NamedTuple):
+    dialogue: Dialogue
+    options: RequestOptions
+
+
 class BatchRunner:
     """At most `size` requests run together. That stays halved once memory has run out."""
 
@@ -37,23 +43,33 @@ class BatchRunner:
         self._read_pages = lru_cache(1)(read_pages)  # for further questions about a page
 
     def answer(self, requests: Sequence[Request]) -> Iterator[Outcomes]:
-        """Yields the outcomes as they come. A request is read only when it can start."""
-        waiting, active = deque(requests), dict[EngineRequest, Request]()
-        while waiting or active:
-            if waiting and len(active) < self.size and not self.engine.scheduler.waiting:
-                request = waiting.popleft()
-                if not isinstance(added := self._added(request), EngineRequest):
-                    yield {request.number: added}
-                    continue
-                active[added] = request
-            self.engine.step()
-            if (size := min((one.batch_size for one in active if one.lacked_memory), default=self.size)) < self.size:
-                warnings.warn(f"Memory ran out for the running requests. Going on with {size}.", stacklevel=2)
-                self.size = size
-            if done := {active.pop(one).number: _outcome(own, one) for one, own in [*active.items()] if one.has_left}:
-                yield done
+        """Yields the outcomes as they come. Beside the running requests, only the next one's pixels are held."""
+        active = dict[EngineRequest, Request]()
+        with ThreadPoolExecutor(1) as reader:
+            readings = ((one, reader.submit(self._read, one)) for one in requests)
+            ahead = next(readings, None)
+            while ahead or active:
+                if ahead and len(active) < self.size and not self.engine.scheduler.waiting:
+                    request, read = ahead[0], ahead[1].result()
+                    ahead = next(readings, None)
+                    if not isinstance(read, Read):
+                        yield {request.number: read}
+                        continue
+                    self.engine.load()  # its faults end the run
+                    active[self.engine.add_request(read.dialogue, Completion(read.options), self.size)] = request
+                self.engine.step()
+                self._follow_memory(active)
+                if done := {
+                    active.pop(one).number: _outcome(own, one) for one, own in [*active.items()] if one.has_left
+                }:
+                    yield done
 
-    def _added(self, request: Request) -> EngineRequest | Mapping[str, object]:
+    def _follow_memory(self, active: Iterable[EngineRequest]) -> None:
+        if (size := min((one.batch_size for one in active if one.lacked_memory), default=self.size)) < self.size:
+            warnings.warn(f"Memory ran out for the running requests. Going on with {size}.", stacklevel=3)
+            self.size = size
+
+    def _read(self, request: Request) -> Read | Mapping[str, object]:
         """Or the outcome of one that needs no model."""
         if request.error:
             return _error(request, request.error)
@@ -67,8 +83,7 @@ class BatchRunner:
                 return BLANK
         except Exception as error:  # decoders raise all kinds of errors for odd media
             return _error(request, cause_of(error))
-        self.engine.load()  # its faults end the run
-        return self.engine.add_request(dialogue, Completion(options), self.size)
+        return Read(dialogue, options)
 
     def _with_pages(self, request: Request) -> tuple[Dialogue, RequestOptions]:
         """The pages take their file's place, and their text layer is the draft."""

@@ -11,6 +11,8 @@ from leanvlm.models.batching import pad_rows, send
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.decoder.pruning_decoder import linear_layers
 from leanvlm.models.decoder.slot_cache import SlotCache
+from leanvlm.models.kernels.int8 import is_int8
+from leanvlm.models.pruning.settings import PruningSettings
 
 from ..runtime.hardware import device_of
 
@@ -40,8 +42,14 @@ class Decoder(Protocol):
         """The scores after each token of each row: (tokens of all, vocabulary)."""
 
 
+def has_own_kernels(model: PrunedHead, settings: PruningSettings) -> bool:
+    """Only a CPU gains from them. In half precision they round unlike the stock model, which method `none` must not."""
+    return device_of(model).type == "cpu" and (model.dtype == torch.float32 or settings.prunes or is_int8(model))
+
+
 class TorchDecoder(NamedTuple):
     model: PrunedHead
+    is_stock: bool  # whether it has to round as the stock model does
 
     def empty_cache(self) -> SlotCache:
         return SlotCache.empty(self.model.config.text_config.num_hidden_layers, linear_layers(self.model.config))
@@ -58,6 +66,7 @@ class TorchDecoder(NamedTuple):
         return self.model.lm_head(outputs.last_hidden_state[:, -1]).float()
 
     def decode(self, cache: SlotCache, rows: Sequence[np.ndarray]) -> Tensor:
+        cache.is_stock = self.is_stock
         ids, lengths = send(pad_rows(rows), device_of(self.model)), [*map(len, rows)]
         states = self.model.get_decoder()(cache=cache, input_ids=ids, row_lengths=lengths).last_hidden_state
         if min(lengths) < max(lengths):

@@ -30,7 +30,7 @@ from ..defaults import BATCH_SIZE, NEW_TOKENS
 from ..runtime.loader import Loader
 from .answer_text import TextStream
 from .completions import Completion
-from .decoders import TorchDecoder
+from .decoders import TorchDecoder, has_own_kernels
 from .drafts import draft_ids
 from .generating import is_pruned_class
 from .input_cache import cached_inputs
@@ -243,7 +243,7 @@ class Engine(Preprocessor):
         completion.start(stream, ends, limit, length, max(1, self.context - length) if is_bounded else None)
         return Prepared(
             model=model,
-            decoder=decoder or TorchDecoder(model),
+            decoder=decoder or TorchDecoder(model, not has_own_kernels(model, request.settings)),
             inputs=inputs,
             ends=ends,
             pad_token_id=tokenizer.pad_token_id or 0,

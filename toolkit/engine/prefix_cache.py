@@ -8,12 +8,10 @@ import torch
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.common.short_prompt import ShortPrompt
 from leanvlm.models.decoder.pruning_decoder import linear_layers
-from leanvlm.models.kernels.int8 import is_int8
 from leanvlm.models.lru_cache import LRUCache
 from leanvlm.models.pruning.settings import PruningSettings
 
-from ..runtime.hardware import device_of
-from .decoders import RowCache
+from .decoders import RowCache, has_own_kernels
 
 
 def prefix_length(model: PrunedHead, settings: PruningSettings, prompt: ShortPrompt) -> int:
@@ -21,8 +19,7 @@ def prefix_length(model: PrunedHead, settings: PruningSettings, prompt: ShortPro
     if linear_layers(model.config):  # their state changes in place
         return 0
     # In half precision, two passes round unlike the stock model's one. And an accelerator waits for each pass.
-    is_own = device_of(model).type == "cpu" and (settings.prunes or is_int8(model))
-    if model.dtype != torch.float32 and not is_own:
+    if model.dtype != torch.float32 and not has_own_kernels(model, settings):
         return 0
     return prompt.media_end if prompt.media_end < len(prompt.embeddings) else 0
 

@@ -18,6 +18,7 @@ class CompiledDecoder:
 
     def __init__(self, decoder: Any, head: nn.Linear) -> None:
         self.decoder, dtype = decoder, head.weight.dtype
+        self._weights = [one.detach() for one in decoder.parameters()]  # `stored_weight` shares their memory
         self.prompts = CachingGraph(compiled(prefill_graph(decoder), dtype), decoder.rotary_emb)
         self.steps = CachingGraph(compiled(step_graph(decoder, head), dtype), decoder.rotary_emb)
 

@@ -1,16 +1,14 @@
 """A vision encoder's layers that run each tile through one graph."""
 
-from collections.abc import Collection
-from functools import cached_property
-from typing import Any
+from collections.abc import Collection, Iterable
+from functools import cached_property, partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from ...vision.group_encoding import FusedLayers
-from ..calibration_images import calibration_tiles
-from ..static_int8 import calibrated_layers
 from .compiling import compiled_once
 from .encoder_graph import encoder_graph
 from .library import ov
@@ -20,24 +18,17 @@ HIDDEN = -1e9  # the bias on padding
 
 
 class CompiledLayers(FusedLayers):
-    """Those of an Idefics3 `tower`. For one thread at a time."""
+    """For one thread at a time."""
 
-    def __init__(self, tower: Any) -> None:
-        super().__init__(tower.encoder.layers)
-        self.config, self._embeddings = tower.config, [tower.embeddings]  # in a list, so that it is no child
+    def __init__(self, layers: Iterable[nn.Module], config: PreTrainedConfig) -> None:
+        super().__init__(layers)
+        self.config = config
+        self._weights = [one.detach() for one in self.parameters()]  # `stored_weight` shares their memory
 
     @cached_property
     def request(self) -> ov.InferRequest:
-        (embeddings,), config = self._embeddings, self.config
-        weights, side = [*embeddings.parameters(), *self.parameters()], embeddings.num_patches_per_side
-
-        @torch.no_grad()
-        def build() -> ov.Model:
-            tiles = calibration_tiles(config.image_size).to(weights[0])
-            states = embeddings(tiles, torch.ones(len(tiles), side, side, dtype=torch.bool))
-            return encoder_graph(calibrated_layers(self, states), config)
-
-        return compiled_once(build, weights[0].dtype, weights, config.to_json_string()).create_infer_request()
+        build, weights = partial(encoder_graph, self, self.config), self._weights
+        return compiled_once(build, weights[0].dtype, weights, self.config.to_json_string()).create_infer_request()
 
     def run_tile(self, states: Tensor, bias: Tensor, depths: Collection[int]) -> dict[int, Tensor]:
         count, spare = len(states), -len(states) % GROUPS

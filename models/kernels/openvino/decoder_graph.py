@@ -1,12 +1,11 @@
 """The graphs of a Llama language model, for the new tokens of several rows. Both write keys and values to the caches."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import LlamaModel
 
 from .library import PagedAttention, ops, ov
@@ -23,12 +22,11 @@ def prefill_graph(decoder: LlamaModel) -> ov.Model:
 
 def step_graph(decoder: LlamaModel, head: nn.Linear) -> ov.Model:
     """It gives the scores after each token. A step waits for its weights, so they are in int8."""
-    weight_of = partial(int8_weight, limit=127)
-    inputs, _, states = _layers(decoder, weight_of)
-    return ov.Model([product(_normalized(states, decoder.norm), weight_of(head.weight))], inputs)
+    inputs, _, states = _layers(decoder, int8_weight)
+    return ov.Model([product(_normalized(states, decoder.norm), int8_weight(head.weight))], inputs)
 
 
-def _layers(decoder: LlamaModel, weight_of: Callable[[Tensor], ov.Node]) -> tuple[list[ov.Node], ov.Node, ov.Node]:
+def _layers(decoder: LlamaModel, weight_of: Callable[..., ov.Node]) -> tuple[list[ov.Node], ov.Node, ov.Node]:
     """The inputs, the last attention's output, and the last layer's."""
     config = decoder.config
     inputs = {"states": ops.parameter([-1, 1, config.hidden_size], np.float32)}
@@ -40,8 +38,8 @@ def _layers(decoder: LlamaModel, weight_of: Callable[[Tensor], ov.Node]) -> tupl
         caches = {f"{kind}_cache.{index}": ops.parameter([-1] * 4, ov.Type.dynamic) for kind in ("key", "value")}
         inputs |= caches
         attention, mlp = layer.self_attn, layer.mlp
-        joined = torch.cat([attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight])
-        projected = product(_normalized(states, layer.input_layernorm), weight_of(joined))
+        joined = weight_of(attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight)
+        projected = product(_normalized(states, layer.input_layernorm), joined)
         mixed = _attention(projected, attention, inputs, [*caches.values()])
         states = ops.add(states, product(mixed, weight_of(attention.o_proj.weight)))
         normalized = _normalized(states, layer.post_attention_layernorm)

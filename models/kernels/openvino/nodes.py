@@ -8,6 +8,8 @@ from ..int8_linear import quantized
 from .library import ops, ov
 
 Value = ov.Node | ov.Output
+TYPES = {torch.float32: ov.Type.f32, torch.float16: ov.Type.f16, torch.bfloat16: ov.Type.bf16}
+ROWS_AT_ONCE = 512  # in float32 they stay in the CPU's cache
 
 
 def floats(values: Tensor | float) -> ov.Node:
@@ -26,17 +28,26 @@ def transposed(states: Value, *order: int) -> ov.Node:
     return ops.transpose(states, integers(*order))
 
 
-def stored_weight(weight: Tensor) -> ov.Node:
-    if weight.dtype != torch.bfloat16:
-        return floats(weight)
-    bits = ov.Tensor(weight.detach().contiguous().view(torch.float16).numpy(), ov.Shape([*weight.shape]), ov.Type.bf16)
-    return ops.convert(ops.constant(bits, shared_memory=False), np.float32)
+def stored_weight(*parts: Tensor) -> ov.Node:
+    """The weights of products that have one input. A single one is not copied, so it must outlive the graph."""
+    is_shared = len(parts) == 1 and parts[0].is_contiguous()
+    weight = (parts[0] if is_shared else torch.cat(parts).contiguous()).detach()
+    bits = weight.view(torch.float16) if weight.dtype == torch.bfloat16 else weight  # numpy has no bfloat16
+    stored = ov.Tensor(bits.numpy(), ov.Shape([*weight.shape]), TYPES[weight.dtype])
+    widened = ops.convert(ops.constant(stored, shared_memory=is_shared), np.float32)
+    widened.rt_info["decompression_0"] = ""  # or OpenVINO would keep a copy in float32
+    return widened
 
 
-def int8_weight(weight: Tensor, limit: int) -> ov.Node:
+def int8_weight(*parts: Tensor, limit: int = 127) -> ov.Node:
     """With a scale for each output channel. OpenVINO keeps it in int8."""
-    values, scales = quantized(weight.detach().to(torch.float32, copy=True), limit)
-    return ops.multiply(ops.convert(ops.constant(values.numpy()), np.float32), floats(scales))
+    constant = ov.Tensor(ov.Type.i8, [sum(map(len, parts)), parts[0].shape[1]])
+    values, scales, start = torch.from_numpy(constant.data), [], 0
+    for rows in (rows for part in parts for rows in part.detach().split(ROWS_AT_ONCE)):
+        values[start : start + len(rows)], own = quantized(rows.to(torch.float32, copy=True), limit)
+        scales.append(own)
+        start += len(rows)
+    return ops.multiply(ops.convert(ops.constant(constant, shared_memory=True), np.float32), floats(torch.cat(scales)))
 
 
 def product(states: Value, weight: ov.Node, bias: Tensor | None = None) -> ov.Node:

@@ -11,15 +11,13 @@ import pytest
 import torch
 
 from leanvlm import Engine
-from leanvlm.models.kernels import static_int8
 from leanvlm.models.kernels.int8 import with_int8
-from leanvlm.models.kernels.int8_linear import rotated
 from leanvlm.models.kernels.runtime import Runtime, _is_installed
 from tests.models.kernels.test_int8 import error
 from tests.toolkit.engine.test_loop import TEXT, add, finish
 from tests.toolkit.requesting import asking
 from tests.toolkit.watching import watched_passes
-from tests.toys import VOCABULARY, Idefics3Toy, assert_close, tokenizer
+from tests.toys import VOCABULARY, Idefics3Toy, tokenizer
 
 pytestmark = pytest.mark.skipif(not _is_installed(), reason="needs the extra cpu")
 MERGING = {"method": "none", "tower": {"merge_tiles_below": 0.5}}
@@ -75,15 +73,6 @@ def features(engine, settings=MERGING):
     settings = engine.settings_for(settings)
     encoded = engine.encode(engine.inputs([engine.dialogue(asking(1))]), settings)["mm_encoder_outputs"]["image"]
     return encoded.per_token()
-
-
-def test_preparing_a_product_does_not_change_it():
-    torch.manual_seed(0)
-    inputs, weight, bias = torch.randn(1, 50, 96) * torch.rand(96) + torch.randn(96), torch.randn(8, 96), torch.randn(8)
-    own, _ = static_int8._calibrated(inputs, weight, bias, 64)
-    prepared = rotated((inputs[0] - own.centre) * own.gain, own.rotation)
-    assert_close(prepared @ own.weight.T + own.bias, inputs[0] @ weight.T + bias)
-    assert own.limit / 2 < prepared.abs().max() < own.limit
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -183,7 +172,7 @@ def test_graphs_are_kept_and_a_damaged_or_unwritable_store_costs_only_time(model
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path)
     first, (file,) = answer(), [file for file in tmp_path.rglob("*") if file.is_file()]
     with monkeypatch.context() as without_building:
-        without_building.setattr(compiled_encoder, "encoder_graph", None)
+        without_building.setattr(compiled_encoder, "encoder_graph", lambda *_: pytest.fail("built again"))
         assert answer() == first
     for damaged in (b"", (whole := file.read_bytes())[:3000] + bytes(len(whole) - 3000)):
         file.write_bytes(damaged)
