@@ -22,7 +22,7 @@ demo: $(DEMO)/.installed
 $(DEMO)/.installed: pyproject.toml leanvlm_command.py $(wildcard $(addsuffix /*.py,$(SOURCE_FOLDERS)))
 	$(PYTHON) -m venv $(DEMO)
 	$(DEMO)/bin/pip install --quiet "$(TORCH)"
-	$(DEMO)/bin/pip install --quiet .
+	$(DEMO)/bin/pip install --quiet ".[cpu]"
 	touch $@
 
 # We override private methods of the cache and of `generate`, so their tests also run on the oldest transformers.

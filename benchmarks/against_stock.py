@@ -14,6 +14,7 @@ from divergence import confidence, divergence
 from question_sets import add_set_arguments, read_sets
 from second_question import messages
 from stock_replies import PIXELS, Reply, digest_of, likely_tokens, replies_on_image, stored_replies
+from torch import Tensor
 from tqdm import tqdm
 from transformers import BatchFeature
 
@@ -36,16 +37,19 @@ Replies = Mapping[Question, Reply]
 def engine_replies(evaluator: Evaluator, candidate: Candidate, questions: Sequence[Question]) -> list[Reply]:
     engine, replies = evaluator.engine_of(candidate), list[Reply]()
     for one in questions:
-        likely, options = [], leanvlm.RequestOptions(METRICS[one.metric].new_tokens, pruning=candidate.settings)
-        completion = leanvlm.Completion(options, on_scores=lambda own, to=likely: to.append(likely_tokens(own)))
+        scores, options = (
+            list[Tensor](),
+            leanvlm.RequestOptions(METRICS[one.metric].new_tokens, pruning=candidate.settings),
+        )
+        completion = leanvlm.Completion(options, on_scores=scores.append)
         ids = [*engine.complete([engine.dialogue(messages(one.image, one.prompt))], [completion])[0].token_ids]
-        text = scored_text(engine.processor, ids)
+        text, likely = scored_text(engine.processor, ids), [*map(likely_tokens, scores)]
         replies.append({"id": one.id, "digest": digest_of(one), "text": text, "token_ids": ids, "likely": likely})
     return replies
 
 
 def plain_replies(evaluator: Evaluator, candidate: Candidate, questions: Sequence[Question]) -> list[Reply]:
-    model, settings = candidate.model, candidate.settings
+    model, settings = evaluator.engine_of(candidate).model, candidate.options["pruning"]
 
     def encode(inputs: BatchFeature) -> object:
         ids, pixels = inputs["input_ids"], {name: inputs[name] for name in PIXELS}

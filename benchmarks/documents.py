@@ -7,10 +7,11 @@ import json
 import os
 import shutil
 import sys
-from argparse import ArgumentParser
+from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from subprocess import PIPE, Popen
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -23,6 +24,8 @@ from leanvlm.cli import terminal
 from leanvlm.evaluation.questions import Question, read_questions
 from leanvlm.runtime.hardware import describe, pick_device
 from leanvlm.storage.work_folder import WorkFolder
+
+SHORT_TOKENS = 32
 
 
 class Converted(TypedDict):
@@ -39,7 +42,7 @@ def by_peer(command: Sequence[str], pages: Sequence[Question]) -> Converted:
     return {"texts": texts, "seconds": end - start, "loading": ready - start, "peak_bytes": peak_at_end(worker)}
 
 
-def by_command(model: str, pages: Sequence[Question], flags: Sequence[str]) -> Converted:
+def by_command(model: str, pages: Sequence[Question], flags: Sequence[str] = ()) -> Converted:
     with TemporaryDirectory() as folder:
         for number, page in enumerate(pages):
             shutil.copy(page.image, Path(folder, f"{number:05}{page.image.suffix}"))
@@ -58,33 +61,58 @@ def peak_at_end(process: Popen[str]) -> int:
     return usage.ru_maxrss << 10
 
 
+def speed_table(arguments: Namespace, pages: Sequence[Question]) -> str:
+    work, hardware, processor = (
+        WorkFolder(arguments.work),
+        describe(pick_device()),
+        leanvlm.load_processor(arguments.model),
+    )
+    sides = {name: (command, partial(by_peer, command)) for name, command in peer_commands(arguments).items()}
+    sides["leanvlm"] = [arguments.model], partial(by_command, arguments.model)
+    rows, results = [], []
+    for name, (command, convert) in sides.items():
+        done = work.value(
+            "documents", (hardware, command, [one.image_digest for one in pages]), partial(convert, pages)
+        )
+        scores = [page.score(as_scored(processor, text), "") for page, text in zip(pages, done["texts"], strict=True)]
+        results.append((fmean(scores), done["seconds"]))
+        (stock_score, stock_seconds), (score, seconds) = results[0], results[-1]
+        loading = "-" if done["loading"] is None else f"{done['loading']:.0f}"
+        cells = (
+            f"{score:.3f}",
+            f"{score / stock_score:.1%}",
+            f"{seconds:.0f}",
+            loading,
+            f"{stock_seconds / seconds:.2f}x",
+        )
+        rows.append([name, *cells, f"{done['peak_bytes'] / 1e6:.0f}"])
+    header = ["", "Score", "Share of stock", "Seconds", "Of them, loading", "Speed-up", "Peak memory, MB"]
+    return terminal.markdown_table(header, rows)
+
+
+def memory_table(arguments: Namespace, pages: list[Question]) -> str:
+    """Each answer is cut short, to be quick."""
+    convert, folders = partial(by_command, arguments.model), [pages[:1], pages, pages * arguments.memory]
+    limit = "--max-new-tokens", str(SHORT_TOKENS)
+    peaks = {f"leanvlm, {len(own)}": convert(own, limit) for own in folders}
+    peaks["stock, 1"] = convert(pages[:1], (*limit, "--method", "none"))
+    rows = [[name, f"{done['peak_bytes'] / 1e6:.0f}"] for name, done in peaks.items()]
+    return terminal.markdown_table(["Pages", "Peak memory, MB"], rows)
+
+
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("questions", type=Path, help="one for each page, all with the same prompt")
     parser.add_argument("--model", default="ibm-granite/granite-docling-258M")
-    parser.add_argument("--copies", type=int, default=0, help="also convert a folder with so many of each page")
+    parser.add_argument(
+        "--memory", type=int, metavar="N", help="only compare the memory for one page, all, and N of each"
+    )
     add_peer_arguments(parser)
     arguments = parser.parse_args()
-    pages, work, hardware = read_questions([arguments.questions]), WorkFolder(arguments.work), describe(pick_device())
-    ours = partial(by_command, arguments.model, flags=())
-    by_command(arguments.model, pages[:1], ["--max-new-tokens", "1"])  # it builds its graphs once
-    sides = {name: (partial(by_peer, command), command, pages) for name, command in peer_commands(arguments).items()}
-    sides["leanvlm"] = ours, [arguments.model], pages
-    if arguments.copies:
-        sides[f"leanvlm, {arguments.copies * len(pages)} pages"] = ours, [arguments.model], pages * arguments.copies
-    processor, rows = leanvlm.load_processor(arguments.model), []
-    stock = None
-    for name, (convert, command, own) in sides.items():
-        key = hardware, command, [one.image_digest for one in own]
-        done = work.value("documents", key, partial(convert, own))
-        score = sum(page.score(as_scored(processor, text), "") for page, text in zip(own, done["texts"], strict=True))
-        stock = stock or (score / len(own), done["seconds"] / len(own))
-        cells = f"{score / len(own):.3f}", f"{score / len(own) / stock[0]:.1%}", f"{done['seconds']:.0f}"
-        loading = "-" if done["loading"] is None else f"{done['loading']:.0f}"
-        speedup = stock[1] * len(own) / done["seconds"]
-        rows.append([name, *cells, loading, f"{speedup:.2f}x", f"{done['peak_bytes'] / 1e6:.0f}"])
-    header = ["", "Score", "Share of stock", "Seconds", "Of them, loading", "Speed-up", "Peak memory, MB"]
-    print(f"{hardware}; {len(pages)} pages", terminal.markdown_table(header, rows), sep="\n\n")
+    pages = read_questions([arguments.questions])
+    by_command(arguments.model, pages[:1], ["--max-new-tokens", "1"])  # the encoder's graph is built once
+    table = (memory_table if arguments.memory else speed_table)(arguments, pages)
+    print(f"{describe(pick_device())}; {len(pages)} pages", table, sep="\n\n")
 
 
 if __name__ == "__main__":

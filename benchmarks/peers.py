@@ -1,4 +1,4 @@
-"""Time leanvlm beside the stock model and other runtimes, from the file to the finished answer, question by question."""
+"""Time leanvlm beside the stock model and other runtimes, from the file to the finished answer."""
 
 import os
 from argparse import ArgumentParser
@@ -17,6 +17,7 @@ from leanvlm.cli import terminal
 from leanvlm.evaluation.metrics import METRICS
 from leanvlm.evaluation.questions import Question, spread_sample
 from leanvlm.runtime.hardware import describe, pick_device
+from leanvlm.storage.files import Json
 from leanvlm.storage.work_folder import WorkFolder
 
 Answer = Callable[[Sequence[Question]], list[str]]
@@ -29,7 +30,7 @@ OURS = {  # the settings, and whether OpenVINO may be used
 }
 
 
-def own_side(model: str, pruning: dict[str, object] | None, with_runtime: bool) -> Answer:
+def own_side(model: str, pruning: Json | None, with_runtime: bool) -> Answer:
     setting = partial(mock.patch.dict, os.environ, LEANVLM_OPENVINO=str(int(with_runtime)))
     with setting():
         engine = leanvlm.Engine(model, pruning, cache_bytes=0)

@@ -17,7 +17,6 @@ COMMANDS = {  # with the exit status that each must have
     "leanvlm --help": ([SCRIPT, "--help"], 0),
     "leanvlm ask --help": ([SCRIPT, "ask", "--help"], 0),
     "leanvlm ask --mistyped": ([SCRIPT, "ask", "--mistyped"], 2),
-    "python -m leanvlm --help": ([sys.executable, "-m", "leanvlm", "--help"], 0),
     STOCK: ([sys.executable, "-c", STOCK], 0),
     OURS: ([sys.executable, "-c", OURS], 0),
 }

@@ -153,7 +153,7 @@ class PruningDecoder(PreTrainedModel):
                 states = states + added[index].to(states)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(states))
 
-    def _step_kernel(self, states: Tensor, mask: Tensor | None) -> dict[str, bool]:
+    def _step_kernel(self, states: Tensor, mask: object) -> dict[str, bool]:
         """The layers' option for `attend_by_key_head`, where it serves."""
         config = self.config
         is_plain = states.is_cpu and config._attn_implementation == "sdpa" and not self.training

@@ -6,7 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention
 STEP_WIDTH = 32  # the most tokens of a row, with its draft
 
 
-def is_step(states: Tensor, mask: Tensor | None) -> bool:
+def is_step(states: Tensor, mask: object) -> bool:
     """For (rows, width, hidden). Several tokens without a mask are a prompt."""
     return states.shape[1] == 1 or (mask is not None and states.shape[1] <= STEP_WIDTH)
 

@@ -90,14 +90,21 @@ def has_amx() -> bool:
     return torch.cpu._is_amx_tile_supported()
 
 
+@cache
+def has_vnni() -> bool:
+    """Older torch knows only of AVX-512's."""
+    has_short = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("avx_vnni")
+    return bool(has_short or torch.cpu._is_vnni_supported())
+
+
 def weight_limit() -> int:
     """Without VNNI, x86 adds two products in 16 bits, which weights above 64 would overflow."""
-    return 127 if torch.cpu._is_vnni_supported() else 64
+    return 127 if has_vnni() else 64
 
 
 @cache
 def has_int_mm() -> bool:
-    """Elsewhere `torch._int_mm` is a plain loop. It needs no packed weights, and a call costs less than oneDNN's own."""
+    """Elsewhere `torch._int_mm` is a plain loop. It needs no packing, and a call costs less than oneDNN's."""
     return torch.cpu._is_vnni_supported() and torch.backends.mkldnn.is_available()
 
 

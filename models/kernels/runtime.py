@@ -10,6 +10,7 @@ from torch import nn
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionTransformer
 
 from ..decoder.modeling_llama import LeanLlamaModel
+from ..vision.group_encoding import FusedLayers
 from .int8 import Model, is_int8, shallow_copy
 
 if TYPE_CHECKING:
@@ -45,6 +46,13 @@ class Runtime(Generic[Model]):
         is_known = isinstance(tower, Idefics3VisionTransformer) and _is_plain(model)
         if has_runtime() and is_known and sum(one.numel() for one in model.parameters()) <= MOST_PARAMETERS:
             self.model, self.is_used = _with_compiled_layers(model), True
+
+    def build(self, encoder: bool, decoder: bool) -> None:
+        """Now, and not for the first request."""
+        for module in self.model.modules() if self.is_used and encoder else ():
+            if isinstance(module, FusedLayers):
+                _ = module.request
+        _ = decoder and self.decoder
 
     @cached_property
     def decoder(self) -> "CompiledDecoder | None":

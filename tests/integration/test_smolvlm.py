@@ -13,6 +13,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import leanvlm
 from leanvlm.cli.options import DEFAULT_MODEL
+from leanvlm.models.kernels.int8_linear import has_vnni
+from leanvlm.models.kernels.runtime import has_runtime
 from leanvlm.processors.chat_inputs import chat_inputs
 from tests.plain_sparsevlm import plain_logits, turn_of
 from tests.remote import run_without_leanvlm
@@ -90,12 +92,14 @@ def test_auto_reads_small_print(model):
     assert "7391" in processor.decode(tokens)
 
 
-def test_the_demo():
+def test_the_demo(monkeypatch):
+    monkeypatch.delenv("LEANVLM_OPENVINO")
     command = [sys.executable, "-m", "leanvlm", "ask", SAMPLE_IMAGE, QUESTION, "--json"]
     finished = subprocess.run(command, capture_output=True, text=True, check=True)
     result = json.loads(finished.stdout)
     assert re.search(r"\bred\b", result["answer"].lower())
     assert result["pruning"]["method"] == "auto"
+    assert result["quantize"] == ("int8" if has_runtime() and has_vnni() and result["device"] == "cpu" else None)
     assert result["tower_keep"] < 0.6 and result["tokens_kept"] == result["visual_tokens"]
 
 

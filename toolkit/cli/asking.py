@@ -72,11 +72,7 @@ def result_of(engine: Engine, arguments: Namespace, reply: Reply, time_to_first_
         "model": arguments.model,
         "device": str(device_of(engine.model)),
         "dtype": dtype_name(engine.model.dtype),
-        "quantize": "int8"
-        if is_int8(engine.model)
-        else None
-        if engine.loader.quantize
-        else engine.quantize_for(engine.pruning),
+        "quantize": "int8" if is_int8(engine.runtime_for(engine.pruning).model) else None,
         "pruning": engine.pruning.to_dict(),
         "time_to_first_token": time_to_first_token,
     }
@@ -113,7 +109,9 @@ def report(result: Json, arguments: Namespace) -> None:
     say(
         "{tokens_kept} of {visual_tokens} visual tokens kept to the last layer, {keep:.0%} on average; "
         "the tower ran on {tower_keep:.0%} of the patches; "
-        "first token after {time_to_first_token:.2f} s ({device}, {dtype})".format(**result)
+        "first token after {time_to_first_token:.2f} s ({device}, {precision})".format(
+            **result, precision=result["quantize"] or result["dtype"]
+        )
     )
     advise_tuning(read_settings(result["pruning"]))
     if "audio_tokens" in result:

@@ -97,7 +97,7 @@ def _evaluate(arguments: Namespace, processes: ProcessGroup) -> None:
         **evaluator.summary(questions),
         "max_new_tokens": max(evaluator.decoding(question)["max_new_tokens"] for question in questions),
         "pruning": {one.name: one.settings.to_dict() for one in candidates if one.settings},
-        "quantized": [one.name for one in candidates if evaluator.is_int8(one.model)],
+        "quantized": [one.name for one in candidates if one.quantize != "none"],
         "results": results,
         "replies": [
             _replies_on(one, {name: own[index]["text"] for name, own in replies.items()})

@@ -93,7 +93,7 @@ def _folder(text: str) -> Path:
 
 
 def add_quantize_flag(parser: ArgumentParser, several: bool = False) -> None:
-    meaning = "int8 is faster on some CPUs, and changes some answers" + (
+    meaning = "int8 is faster on a CPU, and changes some answers; default: int8 where it is known to keep the score" + (
         "; stock is never quantized" if several else ""
     )
     parser.add_argument("--quantize", nargs="+" if several else None, choices=QUANTIZATIONS, help=meaning)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
 from functools import cache, cached_property, partial
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -102,7 +103,7 @@ class Engine(Preprocessor):
         else:
             self.model = with_int8(model) if self.loader.quantize else model
             self.config, self.dtype = cast(PrunedConfigMixin, model.config), model.dtype
-            self._may_quantize = False
+            self._may_quantize = loader is not None and loader.may_quantize(self.config)
         self.pruning = self.config.pruning_settings(pruning)
         self.processor = processor or load_processor(self.source)
         self.scheduler = Scheduler(self.feature_cache)
@@ -116,23 +117,27 @@ class Engine(Preprocessor):
 
     @in_turn
     def load(self) -> PrunedHead:
-        """Read the weights, if that is still to do."""
+        """Read the weights and build the graphs that the engine's own settings need, if that is still to do."""
+        runtime, start = self.runtime_for(self.pruning), perf_counter()
+        runtime.build(encoder=self.pruning.tower is not None, decoder=not self.pruning.drops_tokens)
+        self.loader.seconds += perf_counter() - start
         return self.model
 
     def quantize_for(self, settings: PruningSettings) -> str | None:
-        """Unless told, int8 where that is known to keep the score and to be faster. Method `none` stays the stock model."""
-        if self.loader.is_quantize_given or self.loader.quantize:
+        """Unless told, int8 only where it is known to keep the score, and the encoder is not the stock one."""
+        if self.loader.is_quantize_given:
             return self.loader.quantize
-        return "int8" if self._may_quantize and settings.prunes else None
+        return "int8" if self._may_quantize and settings.tower is not None else None
 
-    def _runtime_for(self, settings: PruningSettings) -> Runtime[PrunedHead]:
-        """It follows changes to `model`."""
-        is_default = not self.loader.quantize and self.quantize_for(settings)
+    @in_turn
+    def runtime_for(self, settings: PruningSettings) -> Runtime[PrunedHead]:
+        """What encodes and decodes such a request. It follows changes to `model`."""
+        is_default = not self.loader.is_quantize_given and self.quantize_for(settings)
         if not is_default and not is_int8(self.model):
             return Runtime(self.model)
         if (stamp := model_stamp(self.model)) not in self._runtimes:
-            self._runtimes = {stamp: Runtime(with_int8(self.model))}
-        self._runtimes[stamp].model.generation_config = self.model.generation_config
+            runtime = Runtime(with_int8(self.model))
+            self._runtimes = {stamp: runtime if runtime.is_used else Runtime(self.model)}
         return self._runtimes[stamp]
 
     def answer(self, messages: Request, **options: Any) -> Reply:
@@ -226,9 +231,8 @@ class Engine(Preprocessor):
     def _prepare(self, prompt: Prompt, request: EngineRequest) -> Prepared:
         completion, tokenizer = request.completion, self.processor.tokenizer
         inputs, store = self._encoded_inputs(prompt, request.settings, completion.options.cache_salt)
-        model, decoder = (runtime := self._runtime_for(request.settings)).model, None
-        if runtime.is_used and not has_stages(model, request.settings, inputs):
-            decoder = runtime.decoder
+        model, runtime = self.model, self.runtime_for(request.settings)
+        decoder = None if has_stages(model, request.settings, inputs) else runtime.decoder
         stored = request.options.get("generation_config") or self.model.generation_config
         ends = end_ids(stored.eos_token_id, tokenizer)
         ends = as_ids(request.options["eos_token_id"]) if "eos_token_id" in request.options else ends
@@ -267,6 +271,7 @@ class Engine(Preprocessor):
         process = cache(partial(self.inputs, [dialogue], settings))
         if "model" not in vars(self):
             process()  # too long a prompt is refused before the weights are read
+            self.load()
         store, encoder = self._cache_for(cache_salt, settings), self.config.resolve_pruning(settings).encoder
         inputs = cached_inputs(
             self.processor, dialogue, encoder, lambda: self._encode(process(), settings, store), store
@@ -290,7 +295,7 @@ class Engine(Preprocessor):
     ) -> BatchFeature:
         if not is_pruned_class(self.model):
             return inputs
-        resolved, backbone = self.config.resolve_pruning(settings), self._runtime_for(settings).model.model
+        resolved, backbone = self.config.resolve_pruning(settings), self.runtime_for(settings).model.model
         rest, media = backbone.separate_media(inputs)
         encoded = {kind: cache.encode(backbone, own, resolved.encoder_for(kind), store) for kind, own in media.items()}
         return BatchFeature(rest | ({"mm_encoder_outputs": encoded} if encoded else {}))

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from importlib.metadata import version
 from itertools import chain, groupby
 from pathlib import Path
@@ -15,7 +15,6 @@ from transformers import BatchFeature, ProcessorMixin
 
 from leanvlm.conversions.hub_source import Source
 from leanvlm.models.common.modeling_pruned import PrunedHead
-from leanvlm.models.kernels.int8 import is_int8, read_quantize
 from leanvlm.models.kernels.runtime import has_runtime
 from leanvlm.models.pruning.settings import NoPruning, PruningSettings
 from leanvlm.models.vision.image_output import PER_TOKEN, LeanImageOutput
@@ -24,12 +23,14 @@ from leanvlm.processors.media.input_limits import DEFAULT_LIMITS, Limits
 from leanvlm.utils.checks import InputError
 from leanvlm.utils.migrations import as_hashed
 
+from ..defaults import CACHE_BYTES
 from ..engine.completions import Completion
 from ..engine.engine import Engine, Prompt
 from ..engine.options import RequestOptions
 from ..engine.replies import Reply
 from ..runtime.checkpoints import identity, revision
 from ..runtime.hardware import cause_of, describe, device_of, dtype_name, is_out_of_memory
+from ..runtime.loader import Loader
 from ..runtime.processes import ALONE, ProcessGroup
 from ..runtime.reporting import Reporter
 from ..storage.files import Json
@@ -66,13 +67,13 @@ class Evaluator:
         progress: Progress,
         processes: ProcessGroup = ALONE,
         limits: Limits = DEFAULT_LIMITS,
+        loader: Loader | None = None,
     ) -> None:
         self.model, self.processor, self.work, self.progress = model, processor, work, progress
         self.processes, self.stock = processes, Candidate("stock", stock_twin(model))
-        self.engine = Engine(model, processor=processor, limits=limits)
-        self.stock_engine = Engine(self.stock.model, processor=processor, limits=limits, cache_bytes=0)
-        self.is_int8, self.default_quantize = cache(is_int8), self.engine.quantize_for
-        self._uncached = cache(partial(Engine, processor=processor, limits=limits, cache_bytes=0))
+        self._new_engine = partial(Engine, processor=processor, limits=limits)
+        self._engines: dict[tuple[PrunedHead, str | None, int], Engine] = {}
+        self.loader, self.engine = loader, self.engine_of(Candidate("", model, NoPruning()))
         self.greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new_tokens}
         self.setup: dict[str, object] = {
             "model": str(source),
@@ -102,26 +103,40 @@ class Evaluator:
         def progress(items: Sequence[Question], title: str) -> Iterable[Question]:
             return reporter.progress_bar(title, "question", iterable=items, disable=not (items and processes.leads))
 
-        own = cls(engine.source, engine.model, engine.processor, work, new_tokens, progress, processes, engine.limits)
-        own.default_quantize = engine.quantize_for
+        own = cls(
+            engine.source,
+            engine.model,
+            engine.processor,
+            work,
+            new_tokens,
+            progress,
+            processes,
+            engine.limits,
+            engine.loader,
+        )
         own.setup |= {name: value for name, value in engine.loader.speed_options.items() if value is not None}
         return own
 
-    @cached_property
-    def int8_engine(self) -> Engine:
-        return Engine(self.model, processor=self.processor, quantize="int8")
-
     def candidate(self, name: str, settings: PruningSettings, quantize: str | None = None) -> Candidate:
-        """Without `quantize`, as the engine would run these settings."""
-        settings = self.model.config.pruning_settings(settings)
-        model = self.int8_engine.model if read_quantize(quantize or self.default_quantize(settings)) else self.model
-        return Candidate(name, model, settings)
+        """Without `quantize`, as the commands would run these settings."""
+        candidate = Candidate(name, self.model, self.model.config.pruning_settings(settings), quantize=quantize)
+        is_int8 = self.engine_of(candidate).quantize_for(self.model.config.pruning_settings(settings))
+        return candidate if is_int8 else candidate._replace(quantize="none")
 
-    def engine_of(self, candidate: Candidate) -> Engine:
-        return self.int8_engine if self.is_int8(candidate.model) else self.engine
+    def engine_of(self, candidate: Candidate, cache_bytes: int = CACHE_BYTES) -> Engine:
+        if (key := (candidate.model, candidate.quantize, cache_bytes)) not in self._engines:
+            loader = None if candidate.quantize else self.loader
+            self._engines[key] = self._new_engine(
+                candidate.model, quantize=candidate.quantize, loader=loader, cache_bytes=cache_bytes, lazy=True
+            )
+        return self._engines[key]
 
     def setup_of(self, candidate: Candidate) -> Json:
-        return self.setup | ({"quantize": "int8", "openvino": has_runtime()} if self.is_int8(candidate.model) else {})
+        """By default, a method's stages stay in the model's dtype."""
+        if candidate.quantize == "none":
+            return self.setup
+        has_plain_stages = candidate.quantize is None and candidate.settings and candidate.settings.drops_tokens
+        return self.setup | {"quantize": "encoder" if has_plain_stages else "int8", "openvino": has_runtime()}
 
     def summary(self, questions: Sequence[Question]) -> Json:
         """How a report on them starts."""
@@ -195,7 +210,7 @@ class Evaluator:
         return engine.complete([prompt], [Completion(options)])[0]
 
     def _time(self, candidate: Candidate, question: Question) -> float:
-        engine = self._uncached(candidate.model)
+        engine = self.engine_of(candidate, cache_bytes=0)
         wait_for(self.model)
         start = perf_counter()
         with _naming(question):
@@ -203,7 +218,7 @@ class Evaluator:
         return perf_counter() - start
 
     def _reply(self, candidate: Candidate, question: Question, make_inputs: Callable[[], BatchFeature]) -> StoredReply:
-        engine = self.engine_of(candidate) if candidate.settings else self.stock_engine
+        engine = self.engine_of(candidate, CACHE_BYTES if candidate.settings else 0)
         reply = self._answer(engine, candidate, question, self._encoded(candidate, question, make_inputs()))
         return {
             "text": scored_text(self.processor, reply.token_ids),
@@ -219,7 +234,9 @@ class Evaluator:
             return inputs  # these stock classes cannot take our encoder outputs
         settings = candidate.settings or NoPruning()
         key = self.features_key(question, settings, self.setup_of(candidate))
-        return self.engine_of(candidate).encode(inputs, settings, partial(self._stored_features, key))
+        return (self.engine_of(candidate) if candidate.settings else self.engine).encode(
+            inputs, settings, partial(self._stored_features, key)
+        )
 
     def attention(self, question: Question) -> Tensor:
         """`last_token_attention` in the unpruned model: (layers, heads, visual tokens)."""
@@ -290,5 +307,5 @@ def _warn_of_cuts(cut: Sequence[Question]) -> None:
 
 def _unlike(candidates: Sequence[Candidate]) -> list[Candidate]:
     """One candidate for each way of encoding, which is enough to warm up."""
-    ways = {(is_int8(one.model), bool(one.settings and one.settings.changes_tower)): one for one in candidates}
+    ways = {(one.quantize, bool(one.settings and one.settings.changes_tower)): one for one in candidates}
     return [*ways.values()]

@@ -41,6 +41,7 @@ class Candidate(NamedTuple):
     model: PrunedHead
     settings: PruningSettings | None = None
     decoding: Mapping[str, object] = MappingProxyType({})
+    quantize: str | None = "none"  # for an engine that runs it. None if that takes int8 by default
 
     @property
     def options(self) -> dict[str, PruningSettings]:

@@ -13,6 +13,7 @@ from leanvlm.conversions.hub_source import Source, with_options
 from leanvlm.conversions.loading import fixed_dtype, load, quant_method
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.kernels.int8 import read_quantize, with_int8
+from leanvlm.models.kernels.int8_linear import has_vnni
 from leanvlm.models.kernels.runtime import has_runtime
 from leanvlm.models.pruning.methods import Pruning
 from leanvlm.utils.checks import InputError, as_input_error, require_known, require_valid_text
@@ -73,9 +74,12 @@ class Loader:
         return dtype
 
     def may_quantize(self, config: PrunedConfigMixin) -> bool:
-        """Whether int8 is the default. A dtype or a placement that the caller gives is followed to the letter."""
+        """Whether int8 is the default. A dtype or a placement that the caller gives is followed to the letter.
+
+        The score has been measured only with OpenVINO's graphs, and with the weights of 8 bits that VNNI allows.
+        """
         is_plain = self.dtype == "auto" and not self.options.keys() & PLACING and not quant_method(config)
-        return is_plain and self.device.type == "cpu" and config.keeps_score_in_int8 and has_runtime()
+        return is_plain and self.device.type == "cpu" and config.keeps_score_in_int8 and has_runtime() and has_vnni()
 
     @property
     def speed_options(self) -> dict[str, object]:

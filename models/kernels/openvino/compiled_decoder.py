@@ -1,4 +1,4 @@
-"""Running a Llama language model's graphs. A step leaves torch's threads asleep, which would compete with OpenVINO's."""
+"""Running a Llama language model's graphs. A step wakes none of torch's threads, which would compete."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +29,7 @@ class CompiledDecoder:
     def prefill(
         self, cache: BlockCache, embeddings: Tensor, positions: Tensor | None, deepstack: Tensor | None
     ) -> Tensor:
-        """The scores (1, vocabulary) after one row's new tokens. Only Qwen3-VL, which has no graph, has a `deepstack`."""
+        """The scores (1, vocabulary) after one row's new tokens. No model with a graph has a `deepstack`."""
         places = cache.positions + np.arange(len(embeddings)) if positions is None else positions.numpy()
         if count := len(places) - 1:
             self.prompts.run(cache, embeddings[:-1], places[:-1], [count])

@@ -1,4 +1,4 @@
-"""The graphs of a Llama language model, for the new tokens of several rows. Both write keys and values to the caches."""
+"""The graphs of a Llama language model, for the new tokens of several rows. Both write to the KV cache."""
 
 from collections.abc import Callable
 from typing import Any

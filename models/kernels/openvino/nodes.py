@@ -1,5 +1,7 @@
 """The parts that the graphs are written with."""
 
+from typing import TypeAlias
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 from ..int8_linear import quantized
 from .library import ops, ov
 
-Value = ov.Node | ov.Output
+Value: TypeAlias = ov.Node | ov.Output
 TYPES = {torch.float32: ov.Type.f32, torch.float16: ov.Type.f16, torch.bfloat16: ov.Type.bf16}
 ROWS_AT_ONCE = 512  # in float32 they stay in the CPU's cache
 

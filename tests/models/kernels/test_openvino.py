@@ -1,5 +1,6 @@
 """The graphs, against the torch classes in float32."""
 
+import json
 import subprocess
 import sys
 from copy import deepcopy
@@ -11,11 +12,14 @@ import pytest
 import torch
 
 from leanvlm import Engine
+from leanvlm.cli import terminal
+from leanvlm.cli.main import main
+from leanvlm.evaluation.evaluator import Evaluator
 from leanvlm.models.kernels.int8 import with_int8
 from leanvlm.models.kernels.runtime import Runtime, _is_installed
 from tests.models.kernels.test_int8 import error
 from tests.toolkit.engine.test_loop import TEXT, add, finish
-from tests.toolkit.requesting import asking
+from tests.toolkit.requesting import asking, read_lines, requests, write_lines
 from tests.toolkit.watching import watched_passes
 from tests.toys import VOCABULARY, Idefics3Toy, tokenizer
 
@@ -115,6 +119,7 @@ def test_rows_that_join_leave_and_take_back_tokens_get_their_own_scores(model, d
 @pytest.fixture
 def by_default(saved, monkeypatch):
     monkeypatch.setattr("leanvlm.models.idefics3.configuration_idefics3.has_256m_shape", lambda _: True)
+    monkeypatch.setattr("leanvlm.runtime.loader.has_vnni", lambda: True)
     return Engine(saved, MERGING, max_new_tokens=6)
 
 
@@ -130,7 +135,7 @@ def test_requests_for_the_graph_for_stages_and_for_the_stock_model_run_together(
     with watched_passes() as passes:
         finish(by_default)
     assert [one.token_ids for one in completions] == alone
-    assert passes.steps == [1] * 5  # those of the stock model
+    assert max(passes.steps) == 2 and sum(passes.steps) == 10  # torch runs the stock model and the stages
     assert alone[1] == engine_of(model).answer(asking(1), max_new_tokens=6).token_ids
 
 
@@ -144,6 +149,35 @@ def test_int8_is_the_default_only_with_evidence_and_if_nothing_else_is_asked_for
     assert [quantize(**options) for options in others] == [None] * len(others)
     monkeypatch.setattr("leanvlm.models.idefics3.configuration_idefics3.has_256m_shape", lambda _: False)
     assert quantize() is None
+
+
+def test_a_file_is_finished_in_the_precision_that_it_was_begun_in(by_default, tmp_path, monkeypatch):
+    def precisions(out, count, *flags):
+        write_lines(requests(count))
+        main(
+            [*f"ask --batch requests.jsonl --max-new-tokens 2 --out {out} --model {by_default.source}".split(), *flags]
+        )
+        return [line["made_from"].get("quantize") for line in read_lines(out)]
+
+    monkeypatch.chdir(tmp_path)
+    merging = "--pruning", json.dumps(MERGING)
+    assert precisions("a.jsonl", 1, *merging, "--quantize", "none") == [None]
+    assert precisions("a.jsonl", 2, *merging) == [None] * 2
+    assert precisions("b.jsonl", 1, *merging) == ["int8"]
+    assert precisions("b.jsonl", 2, *merging) == ["int8"] * 2
+
+
+def test_eval_runs_each_candidate_as_the_commands_would(by_default, tmp_path):
+    evaluator = Evaluator.for_questions(by_default, [], tmp_path, 2, terminal)
+    asked = [(MERGING, None), (MERGING, "none"), (NONE, None), (NONE, "int8")]
+    candidates = [evaluator.candidate("", *one) for one in asked]
+    assert [evaluator.engine_of(one).runtime_for(one.settings).is_used for one in candidates] == [
+        True,
+        False,
+        False,
+        True,
+    ]
+    assert [evaluator.setup_of(one).get("quantize") for one in candidates] == ["int8", None, None, "int8"]
 
 
 def test_the_graphs_follow_changed_weights_and_adapters(by_default):
@@ -160,7 +194,8 @@ def test_the_graphs_follow_changed_weights_and_adapters(by_default):
     inject_adapter_in_model(
         LoraConfig(target_modules=["fc2"], init_lora_weights=False, lora_alpha=64), by_default.model
     )
-    assert error(changed, before) > 0.3 and error(near_float(), changed) > 0.3
+    assert error(changed, before) > 0.3 and error(adapted := features(by_default)["pooler_output"], changed) > 0.3
+    assert torch.equal(adapted, features(engine_of(by_default.model))["pooler_output"])
 
 
 def test_graphs_are_kept_and_a_damaged_or_unwritable_store_costs_only_time(model, tmp_path, monkeypatch):

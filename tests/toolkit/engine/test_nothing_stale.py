@@ -11,7 +11,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from leanvlm import Engine
+from leanvlm import Completion, Engine
 from leanvlm.evaluation.folder_questions import folder_questions
 from leanvlm.runtime.checkpoints import weights_digest
 from leanvlm.storage.files import short_digest
@@ -68,8 +68,7 @@ def test_cold_and_warm_logits_are_equal_in_bfloat16(pruning, quantize):
 
     def logits(question):
         steps = []
-        with engine.model.lm_head.register_forward_hook(lambda *given: steps.append(given[2])):
-            engine.answer(asking(0, question))
+        engine.complete([engine.dialogue(asking(0, question))], [Completion(on_scores=steps.append)])
         return torch.cat(steps)
 
     cold = logits("w20 w21")
@@ -117,20 +116,19 @@ def test_threads_share_an_engine(speller):
 
 
 def test_a_file_that_changes_during_a_run_fails_alone_and_is_answered_by_the_next(cli, llava, here, monkeypatch):
-    write_lines(requests(2))
-    complete, saved = Engine.add_request, [Path(f"{seed}.png").read_bytes() for seed in range(2)]
+    write_lines(requests(3))
+    complete, saved = Engine.add_request, Path("2.png").read_bytes()
 
     def changing(*arguments, **options):
-        for seed in range(2):
-            picture(7).save(f"{seed}.png")
+        if Path("2.png").read_bytes() == saved:
+            picture(7).save("2.png")
         return complete(*arguments, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(Engine, "add_request", changing)
         status, _, err = cli(*batch_command(llava, "--batch-size", 1))
     assert (status, err.count("has changed since this run began")) == (1, 1)
-    for seed, content in enumerate(saved):
-        Path(f"{seed}.png").write_bytes(content)
+    Path("2.png").write_bytes(saved)
     cli(*batch_command(llava))
     cli(*batch_command(llava, out="fresh.jsonl"))
     assert read_lines() == read_lines("fresh.jsonl")

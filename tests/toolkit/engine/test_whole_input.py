@@ -106,7 +106,7 @@ def test_an_image_that_the_processor_would_make_huge_is_refused(llava):
             engine.read(Sources([Image.new("RGB", size)]))
 
 
-def test_a_batch_holds_the_pixels_of_one_request_at_a_time(llava, cli, here, monkeypatch):
+def test_a_batch_holds_the_pixels_of_one_request_and_the_next(llava, cli, here, monkeypatch):
     images, counts, read = [], [], preprocessing.read_image
 
     def counting(*given, **options):
@@ -120,7 +120,7 @@ def test_a_batch_holds_the_pixels_of_one_request_at_a_time(llava, cli, here, mon
     Engine(llava, max_new_tokens=6).answer_batch([[{"role": "user", "content": content}]] * 4)
     write_lines([{"image": "a.png", "question": f"w2{index}"} for index in range(4)])
     cli(*batch_command(llava))
-    assert counts == [1] * 8
+    assert counts[:4] == [1] * 4 and len(counts) == 8 and max(counts) <= 2
 
 
 @pytest.mark.parametrize(
