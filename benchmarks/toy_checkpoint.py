@@ -15,7 +15,7 @@ TEMPLATE = (
 )
 
 
-def save_toy(folder: Path) -> Path:
+def toy_processor(side: int = SIDE, patch: int = PATCH) -> transformers.LlavaProcessor:
     """Its tokens are the printable ASCII characters."""
     words = [*SPECIAL, "Ġ", *map(chr, range(ord("!"), ord("~") + 1))]  # "Ġ" is a space
     backend = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
@@ -23,13 +23,15 @@ def save_toy(folder: Path) -> Path:
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token=SPECIAL[0], eos_token=SPECIAL[1], extra_special_tokens=SPECIAL[2:]
     )
-    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": SIDE}, crop_size=SIDE)
-    processor = transformers.LlavaProcessor(
-        images, tokenizer, PATCH, "default", TEMPLATE, num_additional_image_tokens=1
-    )
+    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": side}, crop_size=side)
+    return transformers.LlavaProcessor(images, tokenizer, patch, "default", TEMPLATE, num_additional_image_tokens=1)
+
+
+def save_toy(folder: Path) -> Path:
+    processor = toy_processor()
     processor.save_pretrained(folder)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-    tokens = {"vocab_size": len(words), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
+    tokens = {"vocab_size": len(processor.tokenizer), "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
     config = transformers.LlavaConfig(
         text_config=sizes | tokens | {"num_hidden_layers": 4, "initializer_range": 0.2},
         vision_config=sizes | {"num_hidden_layers": 2, "image_size": SIDE, "patch_size": PATCH},

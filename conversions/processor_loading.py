@@ -18,6 +18,7 @@ FOR_IMAGES = {  # a family's stock `model_type` -> the processor that writes its
     "qwen3_vl": "Qwen3VLProcessor",
     "qwen3_vl_moe": "Qwen3VLProcessor",
     "qwen3_5": "Qwen3VLProcessor",
+    "qwen3_5_moe": "Qwen3VLProcessor",
     "smolvlm": "Idefics3Processor",  # SmolVLM2's own requires video support, and writes the same prompts
 }
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from inspect import signature
-from typing import TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -24,6 +24,20 @@ def chunk_size(device: torch.device, values_each: int) -> int:
 def send(values: np.ndarray, device: torch.device) -> Tensor:
     """Only CUDA reads the source before it returns from a non-blocking copy. Apple's GPUs might read freed memory."""
     return torch.from_numpy(np.ascontiguousarray(values)).to(device, non_blocking=device.type == "cuda")
+
+
+def on_host(*tensors: Tensor | None) -> list[Tensor | None]:
+    """Masks and integers, for which the host waits once."""
+    away = [one for one in tensors if one is not None and not one.is_cpu]
+    if not away:
+        return [*tensors]
+    joined = torch.cat([one.flatten().to(away[0].device, torch.long) for one in away]).cpu()
+    parts = iter(joined.split([one.numel() for one in away]))
+    return [one if one is None or one.is_cpu else next(parts).view(one.shape).to(one.dtype) for one in tensors]
+
+
+def rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
 
 
 def length_mask(lengths: np.ndarray, width: int) -> np.ndarray:
@@ -72,6 +86,24 @@ class Ragged:
             self._sent["divisor"] = send(self.lengths.clip(min=1)[:, None], self.values.device)
         return self._sent["divisor"]
 
+    @property
+    def empty(self) -> "Ragged":
+        return self.span(0, np.zeros_like(self.lengths))
+
+    def with_values(self, values: Tensor) -> "Ragged":
+        return replace(self, values=values)
+
+    def column(self, counts: np.ndarray) -> Tensor:
+        """A count for each row, on the device: (batch, 1)."""
+        return send(counts[:, None], self.values.device)
+
+    def first(self, counts: np.ndarray) -> Tensor:
+        """A mask of each row's first `counts` indices."""
+        return send(length_mask(counts, self.values.shape[1]), self.values.device)
+
+    def chunks(self, size: int) -> list["Ragged"]:
+        return [self.span(start, (self.lengths - start).clip(0, size)) for start in range(0, self.lengths.max(), size)]
+
     def row(self, index: int) -> Tensor:
         return self.values[index, : self.lengths[index]]
 
@@ -96,7 +128,7 @@ class Ragged:
 
     def select(self, table: Tensor) -> "Ragged":
         """The entries of `table` (batch, length) at these indices."""
-        return replace(self, values=table.gather(1, self.values))
+        return self.with_values(table.gather(1, self.values))
 
     def followed_by(self, other: "Ragged") -> "Ragged":
         own = self.values.shape[1]
@@ -105,7 +137,74 @@ class Ragged:
 
     def ranking(self, scores: Tensor) -> "Ragged":
         """From a score for each index, their indices in the row from the best to the worst. Ties go to the earlier."""
-        return replace(self, values=self.masked(scores, -torch.inf).argsort(dim=1, descending=True, stable=True))
+        return self.with_values(self.masked(scores, -torch.inf).argsort(dim=1, descending=True, stable=True))
+
+
+class Count(NamedTuple):
+    """Stands for an array of one count. torch.compile would take a real one for data, and not for a size."""
+
+    value: int
+
+    def max(self) -> int:
+        return self.value
+
+    def any(self) -> bool:
+        return self.value > 0
+
+
+def one_count(value: int) -> np.ndarray:
+    return cast(np.ndarray, Count(value))
+
+
+class SingleRow(Ragged):
+    """One row that torch.compile can trace: its length is its tensor's, and only the indices in `real` count."""
+
+    real: Tensor | None
+
+    def __init__(self, values: Tensor, real: Tensor | None = None) -> None:
+        for name, value in (("values", values), ("lengths", Count(values.shape[1])), ("real", real)):
+            object.__setattr__(self, name, value)
+
+    @property
+    def padding(self) -> Tensor:
+        return torch.zeros_like(self.values, dtype=torch.bool) if self.real is None else ~self.real
+
+    @property
+    def divisor(self) -> Tensor:
+        if self.real is None:
+            return self.values.new_full((1, 1), max(1, self.values.shape[1]))
+        return self.real.sum(1, keepdim=True).clamp(min=1)
+
+    @property
+    def empty(self) -> Ragged:
+        return SingleRow(self.values[:, :0])
+
+    def with_values(self, values: Tensor) -> Ragged:
+        return SingleRow(values, self.real)
+
+    def column(self, counts: np.ndarray) -> Tensor:
+        return self.values.new_full((1, 1), counts.max())
+
+    def first(self, counts: np.ndarray) -> Tensor:
+        return torch.arange(self.values.shape[1], device=self.values.device)[None] < counts.max()
+
+    def chunks(self, size: int) -> list[Ragged]:
+        if torch.compiler.is_compiling():  # a loop would need a graph for each number of turns
+            return [self]
+        return [self.span(start, one_count(size)) for start in range(0, self.values.shape[1], size)]
+
+    def masked(self, values: Tensor, filler: float, dim: int = 1) -> Tensor:
+        if self.real is None:
+            return values
+        return values.where(self.real.view([-1 if axis == dim else 1 for axis in range(values.ndim)]), filler)
+
+    def span(self, starts: np.ndarray | int, lengths: np.ndarray) -> Ragged:
+        start = cast(int, starts.value if isinstance(starts, Count) else starts)
+        part = slice(start, start + lengths.max())
+        return SingleRow(self.values[:, part], None if self.real is None else self.real[:, part])
+
+    def followed_by(self, other: Ragged) -> Ragged:
+        return SingleRow(torch.cat([self.values, other.values], dim=1))
 
 
 def split_rows(values: Tensor, *lengths: np.ndarray) -> list[tuple[Tensor, ...]]:

@@ -20,6 +20,7 @@ from .megrezo.modeling_megrezo import MegrezO
 from .qwen2_5_vl.modeling_qwen2_5_vl import LeanQwen2_5_VLForConditionalGeneration, LeanQwen2_5_VLModel
 from .qwen2_vl.modeling_qwen2_vl import LeanQwen2VLForConditionalGeneration, LeanQwen2VLModel
 from .qwen3_5.modeling_qwen3_5 import LeanQwen3_5ForConditionalGeneration, LeanQwen3_5Model
+from .qwen3_5_moe.modeling_qwen3_5_moe import LeanQwen3_5MoeForConditionalGeneration, LeanQwen3_5MoeModel
 from .qwen3_vl.modeling_qwen3_vl import LeanQwen3VLForConditionalGeneration, LeanQwen3VLModel
 from .qwen3_vl_moe.modeling_qwen3_vl_moe import LeanQwen3VLMoeForConditionalGeneration, LeanQwen3VLMoeModel
 from .smallvlm.modeling_smallvlm import SmallVLMForConditionalGeneration, SmallVLMModel
@@ -58,6 +59,7 @@ FAMILIES = (
     Family("Qwen2-VL", LeanQwen2VLForConditionalGeneration, LeanQwen2VLModel),
     Family("Qwen3-VL-MoE", LeanQwen3VLMoeForConditionalGeneration, LeanQwen3VLMoeModel),
     Family("Qwen3.5", LeanQwen3_5ForConditionalGeneration, LeanQwen3_5Model),
+    Family("Qwen3.5-MoE", LeanQwen3_5MoeForConditionalGeneration, LeanQwen3_5MoeModel),
     Family("InternVL", LeanInternVLForConditionalGeneration, LeanInternVLModel),
 )
 

@@ -1,3 +1,5 @@
+import gc
+import logging
 from importlib.util import find_spec
 from unittest import mock
 
@@ -15,6 +17,7 @@ from tests.toy_families import TOYS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+logging.getLogger("torch.__trace").disabled = True  # with pytest's handler, the compiler would describe each tensor
 
 
 def pytest_addoption(parser):
@@ -28,6 +31,13 @@ def pytest_collection_modifyitems(config, items):
         chosen = covering(items, config.getoption("--grid"), config.args)
         config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
         items[:] = [item for item in items if item in chosen]
+
+
+def pytest_collection_finish():
+    """The collector would walk the imported libraries' millions of objects again and again."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -5,7 +5,7 @@ from hashlib import sha256
 from itertools import combinations
 from zlib import crc32
 
-from tests.toy_families import RELATIVES
+from tests.toy_families import HYBRIDS, RELATIVES
 
 GRIDS = {"values": 1, "pairs": 2, "full": None}  # how many parameters must meet in every combination of their values
 FAMILIES = 2  # that a test meets under `values`, unless it is marked `every_family` or names its own
@@ -47,7 +47,7 @@ def _in_few_families(test, cases):
 def _of_relative(cases, family, grid):
     """Short of the full grid, one case, which is not a skipped one."""
     marked = cases[0].get_closest_marker
-    if not marked("every_family") or (marked("full_attention") and family == "qwen3_5"):
+    if not marked("every_family") or (marked("full_attention") and family in HYBRIDS):
         return []
     if grid == "full":
         return cases

@@ -10,7 +10,7 @@ from transformers.distributed import DistributedConfig
 import leanvlm
 from leanvlm.models.families import FAMILIES
 from leanvlm.models.pruning.methods import METHODS
-from tests.toy_families import RELATIVES, TOYS
+from tests.toy_families import HYBRIDS, RELATIVES, TOYS
 from tests.toys import generate, step_logits
 
 SETTINGS = [{"method": name, "keep": 0.7} for name in METHODS if name not in ("none", "downscale", "pixelprune")]
@@ -18,7 +18,7 @@ SETTINGS += [{"method": "none"}, {"keep": 0.7, "debias": True}]
 
 
 def toy_of(family):
-    return TOYS[family.name](depth=4 if family.name == "qwen3_5" else 3)  # its fourth layer has full attention
+    return TOYS[family.name](depth=4 if family.name in HYBRIDS else 3)  # its fourth layer has full attention
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ tests/models/test_two_devices.py has more, which also run on simulated devices.
 """
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ import leanvlm
 from leanvlm.models.pruning.methods import METHODS
 from tests.device_maps import device_map
 from tests.qwen_toys import BACKBONES, model_and_stock, page
+from tests.toolkit.engine.test_loop import engine_of
+from tests.toolkit.requesting import asking
 from tests.toy_families import TOYS
 from tests.toys import generate, step_logits, text
 
@@ -154,6 +157,21 @@ def test_pruned_steps_on_a_static_cache_are_one_cuda_graph(family):
         expected = step_logits(generate(plain, inputs, 6))
         torch.testing.assert_close(step_logits(outputs).cpu(), expected, atol=2e-3, rtol=1e-3)
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
+@pytest.mark.parametrize("family", ["llava", "idefics3", "qwen3_vl"])
+@pytest.mark.compiles
+def test_the_engine_replays_graphs_on_another_thread(family):
+    engine = engine_of(TOYS[family](depth=4))
+    engine = leanvlm.Engine(engine.model.cuda(), processor=engine.processor, compile=True, cache_bytes=0)
+    plain = leanvlm.Engine(engine.model, processor=engine.processor)
+    methods = ("sparsevlm", "visionzip", "none", "fastv") * 3
+    requests = [{"messages": asking(seed), "pruning": {"method": name}} for seed, name in enumerate(methods)]
+    with warnings.catch_warnings(), ThreadPoolExecutor(1) as thread:
+        warnings.filterwarnings("error", "Compiling failed|The model runs")
+        replies = thread.submit(engine.answer_batch, requests, max_new_tokens=8).result()
+    expected = plain.answer_batch(requests, max_new_tokens=8)
+    assert [one.token_ids for one in replies] == [one.token_ids for one in expected]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def test_a_dry_run_on_the_cpu_without_a_network(tmp_path):
     assert "tests/test_gpu.py: " in report and "tests/models/test_two_devices.py: " in report
     for row in ("Time to first token", "Decoding, tokens/s", "Peak memory"):
         assert report.count(row) == 2
-    assert "| stock, static " in report and "| auto, static " in report
+    assert "| stock, prefill compiled " in report and report.count("| pruned, compiled ") == 3
     profiles = json.loads((tmp_path / "smolvlm-tiny-batch-1.json").read_text())["results"]
     auto, stock = (profiles[f"profile of {name}"]["cache_bytes"] for name in ("auto", "stock"))
     assert auto == stock > 0  # merging in the encoder leaves the language model all its tokens

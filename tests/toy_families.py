@@ -257,6 +257,15 @@ class Qwen35Toy(Qwen3Toy):
                 weight.copy_(torch.linspace(0.005, 0.2, len(weight)).log())
 
 
+class Qwen35MoeToy(Qwen35Toy):
+    family, language_model = "qwen3_5_moe", "qwen3_5_moe_text"
+
+    def text_config(self, **options):
+        config, sizes = super().text_config(**options), ("moe_intermediate_size", "shared_expert_intermediate_size")
+        config.update({"num_experts": 4, "num_experts_per_tok": 2, **dict.fromkeys(sizes, 12)})
+        return config
+
+
 class InternVLToy(Watching, Toy):
     """With Qwen3. An image is four tiles, of as many tokens in all as LLaVA's."""
 
@@ -296,11 +305,12 @@ class InternVLToy(Watching, Toy):
 
 
 _TOYS = LlavaToy, Idefics3Toy, SmallVLMToy, MegrezOToy, LlavaNextToy, LlavaOnevisionToy, SmolVLMToy, Qwen25Toy, Qwen3Toy
-_TOYS += Qwen2Toy, Qwen3MoeToy, Qwen35Toy, InternVLToy
+_TOYS += Qwen2Toy, Qwen3MoeToy, Qwen35Toy, Qwen35MoeToy, InternVLToy
 TOYS = {toy.family: toy for toy in _TOYS}
 
 
-RELATIVES = ("qwen2_vl", "qwen3_vl_moe", "qwen3_5", "internvl")  # they run only the tests marked `every_family`
+HYBRIDS = ("qwen3_5", "qwen3_5_moe")  # with linear attention
+RELATIVES = ("qwen2_vl", "qwen3_vl_moe", *HYBRIDS, "internvl")  # they run only the tests marked `every_family`
 
 
 def only_on(*families):

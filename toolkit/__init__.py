@@ -51,6 +51,8 @@ from leanvlm.models.qwen2_vl.configuration_qwen2_vl import LeanQwen2VLConfig
 from leanvlm.models.qwen2_vl.modeling_qwen2_vl import LeanQwen2VLForConditionalGeneration, LeanQwen2VLModel
 from leanvlm.models.qwen3_5.configuration_qwen3_5 import LeanQwen3_5Config
 from leanvlm.models.qwen3_5.modeling_qwen3_5 import LeanQwen3_5ForConditionalGeneration, LeanQwen3_5Model
+from leanvlm.models.qwen3_5_moe.configuration_qwen3_5_moe import LeanQwen3_5MoeConfig
+from leanvlm.models.qwen3_5_moe.modeling_qwen3_5_moe import LeanQwen3_5MoeForConditionalGeneration, LeanQwen3_5MoeModel
 from leanvlm.models.qwen3_vl.configuration_qwen3_vl import LeanQwen3VLConfig
 from leanvlm.models.qwen3_vl.modeling_qwen3_vl import LeanQwen3VLForConditionalGeneration, LeanQwen3VLModel
 from leanvlm.models.qwen3_vl_moe.configuration_qwen3_vl_moe import LeanQwen3VLMoeConfig
@@ -139,6 +141,9 @@ __all__ = [
     "LeanQwen3_5Config",
     "LeanQwen3_5ForConditionalGeneration",
     "LeanQwen3_5Model",
+    "LeanQwen3_5MoeConfig",
+    "LeanQwen3_5MoeForConditionalGeneration",
+    "LeanQwen3_5MoeModel",
     "LeanSmolVLMConfig",
     "LeanSmolVLMForConditionalGeneration",
     "LeanSmolVLMModel",

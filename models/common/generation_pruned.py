@@ -1,26 +1,33 @@
 """What `generate` must know for a pruned model: this call's settings, where the prompt ends, and the report."""
 
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedConfig, StaticCache
+from transformers import Cache, CompileConfig, GenerationConfig, GenerationMixin, PreTrainedConfig, StaticCache
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput, GenerationMode
 from transformers.masking_utils import create_masks_for_generate
 
 from ...utils.checks import InputError
-from ..decoder.pruned_cache import is_pruned
+from ..batching import rounded_up
+from ..decoder.pruned_cache import cached_tokens, is_pruned
 from ..decoder.pruning_decoder import ids_or_embeds
-from ..decoder.static_cache import adopt_static, rounded_up, static_layers
+from ..decoder.static_cache import adopt_static, static_layers
+from ..graphs import UNCOMPILED, Graphs
 from ..pruning.methods import Pruning
 from ..pruning.report import RowReport
 from ..pruning.settings import ResolvedPruning
 from ..vision.image_output import repeat_rows
+from .compiling import compile_obstacle, graphs_of
 from .modeling_pruned import PIXELS, LeanCausalLMOutput, ModelInputs, PrunedBackbone, has_pixels, within_prompt
 
+DYNAMIC_OPTIONS = (  # the caller has chosen a cache, or the steps differ in their number of tokens
+    *("cache_implementation", "assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens"),
+    *("custom_generate", "prefill_chunk_size"),
+)
 MASK_MULTIPLE = 4096  # a static cache's 2-D mask is small, so most requests can share one width
 
 
@@ -44,6 +51,7 @@ class GenerateCall:
     is_stock: bool  # nothing is or was pruned
     has_images: bool
     wants_report: bool
+    starts_cache: bool  # if so, the cache's record tells the padding, and a step needs no mask
     report: tuple[RowReport, ...] | None = None
 
 
@@ -73,7 +81,10 @@ class PrunedGenerationMixin(GenerationMixin):
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         is_stock = not (pruning.settings.prunes or is_pruned(cache) or static_layers(cache))
         has_images = bool(kwargs.get("mm_encoder_outputs")) or any(map(has_pixels, map(kwargs.get, PIXELS.values())))
-        call = GenerateCall(pruning, rows, length, is_stock, has_images, output_pruning)
+        if pruning.settings.prunes:
+            generation_config, graphs = self._compiling(generation_config, kwargs, has_cache=cache is not None)
+            pruning = replace(pruning, graphs=graphs)
+        call = GenerateCall(pruning, rows, length, is_stock, has_images, output_pruning, cache is None)
         if kwargs.get("cache_implementation") == "paged":
             raise InputError("Continuous batching drops the images, so it cannot be pruned. Use the default cache.")
         if output_pruning and generation_config is not None:  # transformers wants options in one place or the other
@@ -87,6 +98,29 @@ class PrunedGenerationMixin(GenerationMixin):
             return outputs
         kind = LeanGenerateBeamOutput if isinstance(outputs, GenerateBeamDecoderOnlyOutput) else LeanGenerateOutput
         return kind(**outputs, pruning=call.report)
+
+    def _compiling(
+        self, given: GenerationConfig | None, options: ModelInputs, has_cache: bool
+    ) -> tuple[GenerationConfig | None, Graphs]:
+        """A `compile_config` asks for a compiled prefill, and for compiled steps on a static cache, on any device."""
+
+        def option(name: str) -> Any:
+            chosen = options.get(name), getattr(given, name, None), getattr(self.generation_config, name, None)
+            return next((one for one in chosen if one is not None), None)
+
+        config: CompileConfig | None = option("compile_config")
+        if config is None or option("disable_compile") or compile_obstacle(self):
+            return given, UNCOMPILED
+        changes = {"compile_config": copy(config)}
+        changes["compile_config"]._compile_all_devices = True
+        if not (has_cache or option("use_cache") is False or any(map(option, DYNAMIC_OPTIONS))):
+            changes["cache_implementation"] = "static"
+        if given is None:
+            options.update(changes)
+        else:  # transformers wants options in one place or the other
+            vars(given := copy(given)).update(changes)
+            options.pop("compile_config", None)
+        return given, graphs_of(self, config)
 
     def prepare_inputs_for_generation(
         self,
@@ -104,6 +138,8 @@ class PrunedGenerationMixin(GenerationMixin):
             _mark_prompt(inputs, generate_call, is_prefill)
             if not is_prefill:
                 _fix_mask_width(inputs)
+                if generate_call.starts_cache and not generate_call.is_stock and is_pruned(inputs.get("cache")):
+                    inputs.pop("attention_mask", None)
         return inputs
 
     def create_masks_for_generate(
@@ -211,10 +247,6 @@ class PrunedGenerationMixin(GenerationMixin):
         """An assistant runs by its own settings."""
         theirs = {name: value for name, value in model_kwargs.items() if name != "generate_call"}
         return super()._get_candidate_generator(generation_config, input_ids, model_kwargs=theirs, **kwargs)
-
-
-def cached_tokens(cache: Cache | None) -> int:
-    return 0 if cache is None else int(cache.get_seq_length())
 
 
 def _fix_mask_width(inputs: ModelInputs) -> None:

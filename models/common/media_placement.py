@@ -70,7 +70,7 @@ class PlacedMedia:
         skipped, seen = None, media.keys() - {"audio"}
         if "image" in media and (shown := _shown(media["image"], pruning)) is not None:
             prompt = embeddings if input_ids is None else input_ids
-            skipped = encoder.find_skipped(prompt, masks["image"], in_columns(masks["image"], shown))
+            skipped = encoder.find_skipped(prompt, masks["image"], in_columns(masks["image"], shown).to(masks["image"]))
         embeddings, deepstack_features = with_features(embeddings, masks, media)
         audio = within_clips(masks["audio"]) if "audio" in media else None
         scored = {kind: media[kind] for kind in media if pruning.encoder.attention_stats and pruning.tokens_for(kind)}
@@ -95,10 +95,11 @@ class PlacedMedia:
         work, skipped, audio = field_in_columns("patch_work", self.masks, seen), self.tokens.skipped, self.tokens.audio
         reports = []
         for row, mask in enumerate(visual):
-            report = RowReport(mask.nonzero()[:, 0] + past, stages[row] if stages else (), depth)
+            columns, device = mask.nonzero()[:, 0], self.embeddings.device
+            report = RowReport((columns + past).to(device), stages[row] if stages else (), depth)
             if work is not None:
-                left_out = report.visual[:0] if skipped is None else report.visual[skipped[row, mask]]
-                report = replace(report, skipped=left_out, patch_work=work[row, mask])
+                left_out = columns[:0] if skipped is None else columns[skipped[row, columns]]
+                report = replace(report, skipped=(left_out + past).to(device), patch_work=work[row, columns].to(device))
             if audio is not None:
                 own = RowReport(audio[row].nonzero()[:, 0] + past, audio_stages[row] if audio_stages else (), depth)
                 report = replace(report, audio=own)

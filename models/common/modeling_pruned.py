@@ -12,10 +12,12 @@ from transformers.modeling_outputs import MultimodalBaseModelOutputWithPast, Mul
 from transformers.modeling_utils import slice_logits_to_keep
 
 from ...utils.checks import InputError
+from ..batching import on_host
+from ..decoder.pruned_cache import cached_tokens
 from ..decoder.pruning_decoder import embed
 from ..pruning.methods import Pruning
 from ..pruning.report import RowReport
-from ..pruning.settings import PruningSettings, ResolvedPruning
+from ..pruning.settings import ResolvedPruning
 from ..vision.image_output import (
     EncoderOutputs,
     LeanImageOutput,
@@ -33,6 +35,7 @@ BARE_EMBEDDINGS = (
     "inputs_embeds came without images, so nothing is pruned. To prune, leave the image tokens' "
     "embeddings in place and pass the images or mm_encoder_outputs."
 )
+PLANNED_BY = ("attention_mask", "position_ids")  # beside the ids, what a single row is planned by on the host
 ModelInputs = dict[str, Any]  # keywords of `forward` or `generate`
 
 
@@ -88,7 +91,7 @@ class PrunedBackbone(VisionEncoder):
         return self.find_placeholders(inputs.get("input_ids"), inputs.get("inputs_embeds"))
 
     def encode_images(
-        self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: object
+        self, tokens: Tensor, visual: Tensor, settings: Pruning, pixel_values: Tensor, **options: object
     ) -> LeanImageOutput:
         """`encode_batch` for a processor's output. Pass the result on as `mm_encoder_outputs={"image": result}`.
 
@@ -96,11 +99,12 @@ class PrunedBackbone(VisionEncoder):
             tokens: The prompts' ids, or their embeddings.
             visual: A mask of their image tokens, (batch, length).
         """
-        media = MediaInput("image", pixel_values, options, prompts=Prompts(tokens, visual))
-        return self.encode_batch(media, self.config.resolve_pruning(settings).encoder)
+        pruning = self.config.resolve_pruning(settings)
+        media = MediaInput("image", pixel_values, options, prompts=Prompts(tokens, visual), graphs=pruning.graphs)
+        return self.encode_batch(media, pruning.encoder)
 
     def encode_videos(
-        self, tokens: Tensor, visual: Tensor, settings: PruningSettings, pixel_values: Tensor, **options: object
+        self, tokens: Tensor, visual: Tensor, settings: Pruning, pixel_values: Tensor, **options: object
     ) -> LeanImageOutput:
         """As `encode_images`, for `mm_encoder_outputs={"video": result}`."""
         media = MediaInput("video", pixel_values, options)
@@ -123,7 +127,7 @@ class PrunedBackbone(VisionEncoder):
                 if kind in encoded:
                     raise InputError(f"Pass either {PIXELS[kind]} or mm_encoder_outputs, not both.")
                 encode = self.encode_images if kind == "image" else self.encode_videos
-                encoded[kind] = encode(tokens, masks[kind], pruning.settings, pixels, **options, **wanted)
+                encoded[kind] = encode(tokens, masks[kind], pruning, pixels, **options, **wanted)
             if kind in encoded:
                 encoded[kind] = self.complete(kind, encoded[kind], options)
         return encoded
@@ -162,8 +166,13 @@ class PrunedBackbone(VisionEncoder):
         kwargs = {name: value for name, value in kwargs.items() if name not in self.unread_inputs}
         wanted = {name: kwargs[name] for name in ("output_attentions", "output_hidden_states") if name in kwargs}
         embeddings = embed(self.get_input_embeddings(), input_ids, inputs_embeds)
+        device = embeddings.device
+        if input_ids is not None and len(input_ids) == 1 and has_media(kwargs) and resolved.settings.prunes:
+            planned = {name: kwargs[name] for name in PLANNED_BY if isinstance(kwargs.get(name), Tensor)}
+            input_ids, prompt_mask, *copies = on_host(input_ids, prompt_mask, *planned.values())
+            kwargs, device = kwargs | dict(zip(planned, copies, strict=True)), torch.device("cpu")
         masks = self.find_placeholders(input_ids, inputs_embeds, prompt_mask)
-        masks = {kind: own.to(embeddings.device) for kind, own in masks.items()}
+        masks = {kind: own.to(device) for kind, own in masks.items()}
         media = self.take_media(kwargs, embeddings if input_ids is None else input_ids, masks, resolved, **wanted)
         return self.run_decoder(input_ids, embeddings, masks, media, resolved, cache, prompt_mask=prompt_mask, **kwargs)
 
@@ -184,8 +193,10 @@ class PrunedBackbone(VisionEncoder):
                 require_matching_images(masks[kind], [], kind)
             if input_ids is None and not media:
                 warnings.warn(BARE_EMBEDDINGS, stacklevel=2)
+        if media and not output_pruning:
+            pruning = replace(pruning, has_reports=False)
         placed = PlacedMedia.of(self, input_ids, embeddings, masks, media, pruning)
-        past = int(cache.get_seq_length()) if cache is not None and output_pruning else 0
+        past = cached_tokens(cache) if output_pruning else 0
         outputs = self.get_decoder()(
             inputs_embeds=placed.embeddings,
             cache=cache,
@@ -271,6 +282,9 @@ class PrunedHead(PreTrainedModel):
     def _logits(self, states: Tensor, kept: Tensor | None) -> Tensor:
         if kept is None:
             return self.lm_head(states)
+        if states.shape[1] == 1:  # finding the kept ones would wait for the device
+            logits = self.lm_head(states)
+            return logits.where(kept[..., None].to(logits.device), 0)
         indices = kept.nonzero(as_tuple=True)
         logits = self.lm_head(states[indices])
         index = tuple(part.to(logits.device) for part in indices)
@@ -280,6 +294,12 @@ class PrunedHead(PreTrainedModel):
 def has_pixels(pixel_values: Tensor | None) -> bool:
     """For a batch without images, a processor may give an empty tensor."""
     return pixel_values is not None and len(pixel_values) > 0
+
+
+def has_media(inputs: Mapping[str, Any]) -> bool:
+    """Whether images or videos are among the keywords of `forward` or `generate`."""
+    encoded = inputs.get("mm_encoder_outputs") or {}
+    return any(encoded.get(kind) is not None or has_pixels(inputs.get(name)) for kind, name in PIXELS.items())
 
 
 def within_prompt(mask: Tensor, prompt_mask: Tensor | None) -> Tensor:

@@ -38,8 +38,8 @@ def shorten_prompt(encoder: PromptEncoder, inputs: Mapping[str, Any], pruning: P
     rest, media = encoder.separate_media(inputs)
     resolved, depth = _resolved(encoder, rest, pruning, *media, *rest.get("mm_encoder_outputs", ()))
     encoded = {kind: encoder.encode_batch(own, resolved.encoder_for(kind)) for kind, own in media.items()}
-    ids, embeddings = rest["input_ids"], encoder.get_input_embeddings()(rest["input_ids"])
-    masks = {kind: own.to(embeddings.device) for kind, own in encoder.find_media_tokens(rest).items()}
+    ids, embeddings = rest["input_ids"].cpu(), encoder.get_input_embeddings()(rest["input_ids"])
+    masks = {kind: own.cpu() for kind, own in encoder.find_media_tokens(rest | {"input_ids": ids}).items()}
     placed = PlacedMedia.of(encoder, ids, embeddings, masks, rest.get("mm_encoder_outputs") or encoded, resolved)
     tokens, real = placed.tokens, torch.ones_like(masks["image"])
     counted = torch.arange(ids.shape[1], device=real.device)[None]
@@ -60,9 +60,9 @@ def shorten_prompt(encoder: PromptEncoder, inputs: Mapping[str, Any], pruning: P
         states, rows = shorten(resolved.settings, BEFORE_LAYERS, rows, LayerStates(states, attention_stats=stats))
     columns, positions = rows.columns.values[0], rows.positions[0]
     if tokens.mrope_offsets is not None:
-        positions = mrope_position_ids(counted, tokens.mrope_offsets)[:, 0, columns]
+        positions = mrope_position_ids(counted.to(columns.device), tokens.mrope_offsets)[:, 0, columns]
     deepstack = None if tokens.deepstack_features is None else rows.of_live_tokens(tokens.deepstack_features)[0]
-    media_end = int((any_of(masks.values())[0, columns] * (counted[0, : len(columns)] + 1)).max())
+    media_end = len(columns) - ids.shape[1] + int((any_of(masks.values()) * (counted + 1)).max())
     stages, *audio_stages = (group.reports for group in rows.groups)
     (report,) = placed.reports(depth, 0, stages, next(iter(audio_stages), None))
     return ShortPrompt(states[0], positions, deepstack, media_end, report)

@@ -17,7 +17,7 @@ class LeanLlamaAttention(PruningAttention, LlamaAttention):
 class LeanLlamaDecoderLayer(PruningLayer, LlamaDecoderLayer):
     """A `LlamaDecoderLayer` that can shorten its own output. It has the stock weights, and keeps no state."""
 
-    attention_class = LeanLlamaAttention
+    attention_class, has_llama_block = LeanLlamaAttention, True
 
 
 class LeanLlamaModel(PruningDecoder, LlamaModel):
@@ -32,7 +32,7 @@ class LeanMistralAttention(PruningAttention, MistralAttention):
 
 
 class LeanMistralDecoderLayer(PruningLayer, MistralDecoderLayer):
-    attention_class = LeanMistralAttention
+    attention_class, has_llama_block = LeanMistralAttention, True
 
 
 class LeanMistralModel(PruningDecoder, MistralModel):
@@ -45,7 +45,7 @@ class LeanQwen2Attention(PruningAttention, Qwen2Attention):
 
 
 class LeanQwen2DecoderLayer(PruningLayer, Qwen2DecoderLayer):
-    attention_class = LeanQwen2Attention
+    attention_class, has_llama_block = LeanQwen2Attention, True
 
 
 class LeanQwen2Model(PruningDecoder, Qwen2Model):
@@ -58,7 +58,7 @@ class LeanQwen3Attention(PruningAttention, Qwen3Attention):
 
 
 class LeanQwen3DecoderLayer(PruningLayer, Qwen3DecoderLayer):
-    attention_class = LeanQwen3Attention
+    attention_class, has_llama_block = LeanQwen3Attention, True
 
 
 class LeanQwen3Model(PruningDecoder, Qwen3Model):

@@ -25,6 +25,7 @@ from ...utils.checks import InputError
 
 EMPTY = -1
 SPARE_SLOTS = 128
+FEW_VALUES = 1 << 14  # so many keys are copied sooner than spare slots are written
 CANNOT_GO_BACK = "The recurrent state of linear attention keeps no earlier values, so this cache cannot be cropped."
 
 
@@ -39,6 +40,7 @@ class CacheMetadata:
     length: int  # of the whole sequence
     has_empty: bool  # false only if it is known on the host that no slot is empty
     renumbered: bool = False
+    ends: tuple[int, int] | None = None  # of a single row, `used_width` and `next_position` if the host knows them
 
     @classmethod
     def unpruned(
@@ -57,7 +59,7 @@ class CacheMetadata:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "CacheMetadata":
         columns, positions, starts, deltas = map(change, self.tensors)
-        return replace(self, columns=columns, positions=positions, image_start=starts, position_delta=deltas)
+        return CacheMetadata(columns, positions, starts, deltas, self.length, self.has_empty, self.renumbered)
 
     def followed_by(self, new: "CacheMetadata") -> "CacheMetadata":
         columns, positions, starts, deltas = map(torch.hstack, zip(self.tensors, new.tensors, strict=True))
@@ -80,6 +82,8 @@ class CacheMetadata:
 
     def used_width(self) -> int:
         """The number of slots up to the last that any row fills."""
+        if self.ends is not None:
+            return self.ends[0]
         return int(((self.columns != EMPTY).any(0).flip(0).cumsum(0) > 0).sum())
 
     def cut_at(self, length: int) -> "CacheMetadata":
@@ -89,7 +93,7 @@ class CacheMetadata:
                 f"The cache cannot be cropped to {length} tokens: that cuts through images that were pruned together. "
                 "Crop to before the first of them or to after the last."
             )
-        cut = replace(self, columns=self.columns.masked_fill(self.columns >= length, EMPTY), length=length)
+        cut = replace(self, columns=self.columns.masked_fill(self.columns >= length, EMPTY), length=length, ends=None)
         # A full-length layer tells `generate` how many tokens were processed.
         width = length if self.columns.shape[1] == self.length else cut.used_width()
         cut = cut.map(lambda tensor: tensor[:, :width])
@@ -109,11 +113,14 @@ class LeanCacheLayer(DynamicLayer):
         self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object
     ) -> tuple[Tensor, Tensor]:
         """On a CPU, a step writes into spare slots. Copying the whole cache would take a tenth of its time, or more."""
-        past, new = self.get_seq_length(), (key_states, value_states)
-        is_step = past and key_states.shape[2] < SPARE_SLOTS and key_states.dtype == getattr(self.keys, "dtype", None)
-        if not (is_step and key_states.is_cpu) or torch.is_grad_enabled() or torch.compiler.is_compiling():
+        is_large = self.keys is not None and key_states.is_cpu and self.keys.numel() > FEW_VALUES
+        is_step = (
+            is_large and key_states.shape[2] < SPARE_SLOTS and key_states.dtype == getattr(self.keys, "dtype", None)
+        )
+        if not is_step or torch.is_grad_enabled() or torch.compiler.is_compiling():
             self._buffers = ()
             return super().update(key_states, value_states, *args, **kwargs)
+        past, new = self.get_seq_length(), (key_states, value_states)
         held, length = attrgetter("keys", "values")(self), past + key_states.shape[2]
         if not self._buffers or not all(map(partial(_has_room, length), self._buffers, held)):
             self._buffers = tuple(pad(part, (0, 0, 0, SPARE_SLOTS)).contiguous() for part in held)
@@ -124,9 +131,11 @@ class LeanCacheLayer(DynamicLayer):
 
     def take_over(self, old: object, metadata: CacheMetadata) -> None:
         """Hold what a stock layer holds."""
-        keys, values = attrgetter("keys", "values")(old)
-        self.lazy_initialization(keys, values)
+        self.hold(*attrgetter("keys", "values")(old), metadata=metadata)
+
+    def hold(self, keys: Tensor, values: Tensor, *, metadata: CacheMetadata) -> None:
         self.keys, self.values, self.metadata = keys, values, metadata
+        self.dtype, self.device, self.is_initialized = keys.dtype, keys.device, True
 
     def __getstate__(self) -> dict[str, object]:
         """A copy may share `keys` and `values`, so from now on neither layer writes to their memory."""
@@ -249,6 +258,10 @@ def _is_replaceable(layer: object) -> bool:
     if type(layer) is LinearAttentionLayer:
         return not layer.record_past
     return type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, LeanCacheLayer, LeanLinearCacheLayer)
+
+
+def cached_tokens(cache: Cache | None) -> int:
+    return 0 if cache is None else int(cache.get_seq_length())
 
 
 def cached_rows(cache: Cache) -> int:

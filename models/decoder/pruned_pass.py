@@ -15,7 +15,7 @@ from ..pruning.rows import TEXT, Rows, find_rows
 from ..pruning.settings import PruningSettings, ResolvedPruning
 from ..pruning.stages import LayerStates, shorten
 from .batch_layout import Layout, is_mrope, mrope_position_ids, position_delta_of, spread, widened
-from .pruned_cache import CacheMetadata, adopt, cached_rows, is_pruned, lean_layer
+from .pruned_cache import CacheMetadata, adopt, cached_rows, cached_tokens, is_pruned, lean_layer
 from .pruning_layer import Stage
 
 
@@ -52,6 +52,15 @@ class StageInputs(NamedTuple):
     past_visible: Tensor | None  # (batch, past)
 
 
+def position_deltas(rows: Rows, counted: Tensor, is_renumbered: bool, width: int) -> Tensor:
+    """Layer 0's `position_delta`, from the count of tokens that each live one stood for."""
+    delta = counted - rows.positions
+    if is_renumbered:  # a cache that is cropped to the images' end goes on from any of their slots
+        among_images = (rows.group_ids != TEXT) | (rows.image_start != rows.columns.values + rows.past)
+        delta = delta.where(~among_images, delta.gather(1, rows.columns.divisor - 1))
+    return widened(rows.columns.masked(delta, 0), width)
+
+
 class PrunedPass:
     """Lives for one `forward`. It starts with the input's own layout, which is all that a decoding step needs."""
 
@@ -67,10 +76,11 @@ class PrunedPass:
         self.axes: Tensor | None = None  # (3, batch, width), if the tokens have positions on three axes
         self.layout = Layout(self._own_metadata(position_ids, media.mrope_offsets))
         self.settings: PruningSettings | None = None
+        self.is_stock = False  # whether it has to round as the stock model does
         self.by_layer: list[StageInputs] = []
 
     def _count_past(self) -> int:
-        return int(self.cache.get_seq_length()) if self.cache is not None else 0
+        return cached_tokens(self.cache)
 
     def _new_columns_of(self, mask: Tensor) -> Tensor:
         return mask[:, self.past :]
@@ -154,11 +164,7 @@ class PrunedPass:
             states, rows = shorten(settings, BEFORE_LAYERS, rows, LayerStates(states, attention_stats=stats))
         layout, given = Layout.of_rows(rows, self.width, self.past + self.width, renumbered=False), self.layout.metadata
         counted = (given.positions + given.position_delta).gather(1, rows.columns.values)
-        delta = counted - rows.positions
-        if settings.renumber_positions:  # a cache that is cropped to the images' end goes on from any of their slots
-            among_images = (rows.group_ids != TEXT) | (rows.image_start != rows.columns.values + self.past)
-            delta = delta.where(~among_images, delta.gather(1, rows.columns.divisor - 1))
-        delta = widened(rows.columns.masked(delta, 0), self.width)
+        delta = position_deltas(rows, counted, settings.renumber_positions, self.width)
         self.layout = replace(layout, metadata=replace(layout.metadata, position_delta=delta))
         return widened(states, self.width)
 

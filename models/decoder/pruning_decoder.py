@@ -15,15 +15,18 @@ from transformers.utils.generic import can_return_tuple, merge_with_config_defau
 from transformers.utils.output_capturing import capture_outputs
 
 from ...utils.checks import InputError
-from ..batching import eager_only
+from ..batching import eager_only, on_host
 from ..pruning.methods import Pruning, read_settings
 from ..pruning.report import StageReport
 from ..pruning.rows import PROFILER_LABEL
 from ..pruning.settings import NoPruning, ResolvedPruning
-from .batch_layout import Packing
-from .pruned_cache import is_pruned, require_dynamic
+from ..pruning.single_row import suits
+from .batch_layout import Layout, Packing
+from .lean_block import Turn
+from .pruned_cache import cached_tokens, is_pruned, require_dynamic
 from .pruned_pass import DecoderInputs, MediaTokens, PrunedPass
-from .pruning_layer import NextLayer, PruningLayer
+from .pruning_layer import NextLayer, PruningLayer, Rotation
+from .row_pass import RowPass
 from .slot_cache import SlotCache
 from .static_cache import adopt_static, cache_obstacle, move_to_static, static_layers, to_dynamic
 from .static_pass import StaticPass
@@ -32,7 +35,8 @@ from .step_attention import is_step
 # `PruningAttention` computes Llama's attention, and `PruningDecoder` has its embeddings, its one rotation and its mask.
 # These language models have been compared with their stock classes.
 LLAMA_LIKE = {"llama", "mistral", "qwen2", "qwen3", "megrezo"}
-LLAMA_LIKE |= {f"{name}_text" for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5")}
+LLAMA_LIKE |= {f"{name}_text" for name in ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")}
+LLAMA_LIKE |= {"qwen3_5_text", "qwen3_5_moe_text"}  # their layers have attention of their own
 
 
 @dataclass
@@ -108,6 +112,7 @@ class PruningDecoder(PreTrainedModel):
         masks = visual_mask, prompt_mask, skipped_mask, audio_mask
         media = MediaTokens(*masks, attention_stats, mrope_offsets, deepstack_features)
         prunes = self.prunes(inputs, visual_mask, pruning)
+        is_stock = isinstance(pruning, ResolvedPruning) and not pruning.settings.prunes
         if static_layers(cache) or (prunes and isinstance(cache, StaticCache)):
             return self._run_static(inputs, media, (pruning or {}) if prunes else None, **kwargs)
         if not prunes and not is_pruned(cache):
@@ -117,7 +122,7 @@ class PruningDecoder(PreTrainedModel):
         if inputs.cache is not None:
             require_dynamic(inputs.cache)
         self._refuse_what_cannot_work(inputs.cache, kwargs)
-        return self._run_pruned(inputs, media, (pruning or {}) if prunes else None, **kwargs)
+        return self._run_pruned(inputs, media, (pruning or {}) if prunes else None, is_stock=is_stock, **kwargs)
 
     def prunes(self, inputs: DecoderInputs, visual_mask: Tensor | None, pruning: Pruning | None) -> bool:
         """Whether this call lays its rows out anew."""
@@ -139,7 +144,7 @@ class PruningDecoder(PreTrainedModel):
                 mask = cache.enter_stage(index, states, str(self.config._attn_implementation))
                 positions = cache.next_positions(index, states) if position_ids is None else position_ids
                 rotation = self.rotary_emb(states, positions.to(states.device))
-                kernel = {} if cache.is_stock else self._step_kernel(states, mask)
+                kernel = {} if cache.is_stock else self._kernels(states, mask, rotation)
             states = layer(
                 states,
                 attention_mask=mask,
@@ -153,12 +158,17 @@ class PruningDecoder(PreTrainedModel):
                 states = states + added[index].to(states)
         return BaseModelOutputWithPast(last_hidden_state=self.norm(states))
 
-    def _step_kernel(self, states: Tensor, mask: object) -> dict[str, bool]:
-        """The layers' option for `attend_by_key_head`, where it serves."""
-        config = self.config
-        is_plain = states.is_cpu and config._attn_implementation == "sdpa" and not self.training
-        is_shared = config.num_key_value_heads < config.num_attention_heads and not linear_layers(config)
-        return {"by_key_head": True} if is_plain and is_shared and is_step(states, mask) else {}
+    @property
+    def has_lean_blocks(self) -> bool:
+        is_plain = self.config._attn_implementation == "sdpa" and not self.training
+        return is_plain and getattr(self.layer_class, "has_llama_block", False)
+
+    def _kernels(self, states: Tensor, mask: object, rotation: Rotation) -> dict[str, object]:
+        """The layers' options for the lean block and for `attend_by_key_head`, where they serve."""
+        if not self.has_lean_blocks:
+            return {}
+        is_shared = self.config.num_key_value_heads < self.config.num_attention_heads
+        return {"turn": Turn.of(*rotation), "by_key_head": states.is_cpu and is_shared and is_step(states, mask)}
 
     def _run_static(
         self, inputs: DecoderInputs, media: MediaTokens, pruning: Pruning | None, **kwargs: object
@@ -187,7 +197,9 @@ class PruningDecoder(PreTrainedModel):
         if pruning is None and not layers[0].is_initialized:  # the first call lays the rows out, also of text alone
             pruning = NoPruning()
         dynamic = to_dynamic(layers)
-        outputs = self._run_pruned(inputs._replace(cache=dynamic), media, pruning, **kwargs)
+        outputs = self._run_pruned(
+            inputs._replace(cache=dynamic), media, pruning, cache.get_max_length(), False, **kwargs
+        )
         move_to_static(dynamic, layers)
         outputs.cache = cache
         return outputs
@@ -210,18 +222,50 @@ class PruningDecoder(PreTrainedModel):
 
     @eager_only("Pruning reads the prompt to size each stage. Compile without fullgraph.")
     def _run_pruned(
-        self, inputs: DecoderInputs, media: MediaTokens, pruning: Pruning | None, **kwargs: object
+        self,
+        inputs: DecoderInputs,
+        media: MediaTokens,
+        pruning: Pruning | None,
+        max_cache_len: int | None = None,  # of the static cache that will take the result
+        is_stock: bool = False,
+        **kwargs: object,
     ) -> LeanLlamaOutput:
         states = embed(self.embed_tokens, inputs.input_ids, inputs.inputs_embeds)
-        run = PrunedPass(self.config, states, inputs, media)
-        if reason := self.window_obstacle(run.past + run.width):
+        if reason := self.window_obstacle(cached_tokens(inputs.cache) + states.shape[1]):
             raise InputError(reason)
+        if pruning is not None and not isinstance(pruning, ResolvedPruning):
+            pruning = ResolvedPruning.of(read_settings(pruning), self.config.num_hidden_layers)
+        if pruning is not None and suits(pruning) and self._is_single_prompt(states, inputs, kwargs):
+            mask, positions, *masks, offsets = on_host(*inputs[1:3], *media[:3], media.mrope_offsets)
+            if mask is None or mask.numpy().all():
+                media = MediaTokens(masks[0], masks[1], masks[2], None, media.attention_stats, offsets, media[-1])
+                return self._run_row(states, inputs._replace(position_ids=positions), media, pruning, max_cache_len)
+        run = PrunedPass(self.config, states, inputs, media)
+        run.is_stock = is_stock
         if pruning is not None:
-            if not isinstance(pruning, ResolvedPruning):
-                pruning = ResolvedPruning.of(read_settings(pruning), self.config.num_hidden_layers)
             with record_function(PROFILER_LABEL):
                 states = run.start_pruning(pruning, states)
         return self._scatter_outputs(run, self._run_layers(run, states, return_dict=True, **kwargs))
+
+    def _is_single_prompt(self, states: Tensor, inputs: DecoderInputs, kwargs: Mapping[str, object]) -> bool:
+        """On one device and an empty cache, and with no output but the last states."""
+        mask, is_spread = inputs.attention_mask, hasattr(self.layers[0], "_hf_hook")
+        if len(states) > 1 or cached_tokens(inputs.cache) or torch.is_grad_enabled() or is_spread:
+            return False
+        is_plain = mask is None or getattr(mask, "shape", None) == states.shape[:2]
+        return is_plain and self.has_lean_blocks and not self._records_layers(kwargs)
+
+    def _records_layers(self, kwargs: Mapping[str, object]) -> bool:
+        names = "output_attentions", "output_hidden_states"
+        return any(getattr(self.config, name) if kwargs.get(name) is None else kwargs[name] for name in names)
+
+    def _run_row(
+        self, states: Tensor, inputs: DecoderInputs, media: MediaTokens, pruning: ResolvedPruning, limit: int | None
+    ) -> LeanLlamaOutput:
+        run, room = RowPass(self.config, states.shape[1], inputs, media, pruning), limit and limit - states.shape[1]
+        last, layout, reports = run.run(self, states, inputs.cache, room)
+        states, kept = layout.scatter_to_input(last), _kept_mask(layout, last)
+        return LeanLlamaOutput(last_hidden_state=states, cache=inputs.cache, kept_mask=kept, stages=(reports,))
 
     def run_stock(self, inputs: DecoderInputs, media: MediaTokens, **kwargs: object) -> BaseModelOutputWithPast:
         return super().forward(**inputs._asdict(), **kwargs, return_dict=True)
@@ -248,11 +292,14 @@ class PruningDecoder(PreTrainedModel):
     @capture_outputs
     def _run_layers(self, run: PrunedPass, hidden_states: Tensor, **kwargs: object) -> BaseModelOutputWithPast:
         positions = rotation = None
+        is_lean = not (run.is_stock or self._records_layers(kwargs))
         for index, layer in enumerate(self.layers[: self.config.num_hidden_layers]):
             inputs, stage = run.enter(index, hidden_states), run.stage_at(index)
             if inputs.positions is not positions:
                 positions = inputs.positions
                 rotation = self.rotary_emb(hidden_states, positions.to(hidden_states.device))
+            if index == 0 or inputs is not run.by_layer[index - 1]:
+                kernels = self._kernels(hidden_states, inputs.mask, cast(Rotation, rotation)) if is_lean else {}
             if stage and stage.settings.scores_with_next_layer and index + 1 < self.config.num_hidden_layers:
                 ahead, past_keys = run.ahead(index + 1, hidden_states)
                 turned = self.rotary_emb(hidden_states, ahead.positions.to(hidden_states.device))
@@ -265,7 +312,7 @@ class PruningDecoder(PreTrainedModel):
                 cache=run.cache,
                 packing=inputs.layout.packing,
                 stage=stage,
-                **(self._step_kernel(hidden_states, inputs.mask) if isinstance(run.cache, DynamicCache) else {}),
+                **kernels,
                 **kwargs,
             )
             if stage is not None:
@@ -290,10 +337,14 @@ class PruningDecoder(PreTrainedModel):
             layers = (layer for layer in range(self.config.num_hidden_layers) if layer not in linear)
             outputs.attentions = tuple(map(run.scatter_attention, packed.attentions, layers))
         if run.layout.rows is not None:
-            outputs.kept_mask = run.scatter_to_input(last.new_ones(last.shape[:2], dtype=torch.bool))
+            outputs.kept_mask = _kept_mask(run.layout, last)
             outputs.stages, *audio = (tuple(group.reports) for group in run.layout.rows.groups)
             outputs.audio_stages = audio[0] if audio else None
         return outputs
+
+
+def _kept_mask(layout: Layout, last: Tensor) -> Tensor:
+    return layout.scatter_to_input(last.new_ones(last.shape[:2], dtype=torch.bool))
 
 
 def linear_layers(config: PreTrainedConfig) -> list[int]:

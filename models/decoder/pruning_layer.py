@@ -1,6 +1,7 @@
 """What a Llama-like decoder layer gains: it scores, drops and recycles visual tokens."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from ..pruning.rows import PROFILER_LABEL, Rows
 from ..pruning.settings import PruningSettings
 from ..pruning.stages import LayerStates, shorten
 from .batch_layout import Packing
+from .lean_block import Attend, Turn, attend_causally, run_block
 from .step_attention import attend_by_key_head
 
 Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines
@@ -95,6 +97,7 @@ class PruningLayer(GradientCheckpointingLayer):
     """Goes before a stock decoder layer, which can then shorten its own output. It adds no weights and no state."""
 
     attention_class: ClassVar[type]
+    has_llama_block: ClassVar[bool] = False  # whether `run_block` computes what the stock layer does
 
     def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
         super().__init__(config, layer_idx)
@@ -111,9 +114,17 @@ class PruningLayer(GradientCheckpointingLayer):
         position_embeddings: Rotation | None = None,
         packing: Packing | None = None,
         stage: Stage | None = None,
+        turn: Turn | None = None,
+        attend: Attend | None = None,
         **kwargs: object,
     ) -> Tensor | tuple[Tensor, Rows]:
-        """Run on, and cache, all input tokens. With a `stage`, return the shortened output and its rows."""
+        """Run on, and cache, all input tokens. With a `stage`, return the shortened output and its rows.
+
+        A `turn` allows the lean block, and `attend` then takes the place of the cache and the mask.
+        """
+        if turn is not None and packing is None and stage is None:
+            attend = attend or partial(self._attend_cached, cache, attention_mask, bool(kwargs.get("by_key_head")))
+            return run_block(self, hidden_states, turn, attend)
         kwargs |= {"attention_mask": attention_mask, "cache": cache, "position_embeddings": position_embeddings}
         kwargs |= {"position_ids": position_ids, "use_cache": use_cache}
         if packing is None and stage is None:
@@ -125,6 +136,11 @@ class PruningLayer(GradientCheckpointingLayer):
         with record_function(PROFILER_LABEL):
             queries, keys = seen.queries_and_keys
             return self._prune(stage, outputs, queries, keys, position_embeddings)
+
+    def _attend_cached(self, cache: Cache | None, mask: Tensor | None, by_key_head: bool, *heads: Tensor) -> Tensor:
+        if cache is not None:
+            heads = heads[0], *cache.update(heads[1], heads[2], self.self_attn.layer_idx)
+        return attend_causally(self.self_attn, heads, mask, by_key_head)
 
     @torch.no_grad()
     def queries_and_keys(

@@ -41,7 +41,7 @@ class SlotCache(Cache):
         layers, known = [], dict[CacheMetadata, tuple[int, int]]()
         for own in cast(list[LeanCacheLayer], cache.layers):
             if (metadata := cast(CacheMetadata, own.metadata)) not in known:
-                known[metadata] = metadata.used_width(), int(metadata.next_position(None))
+                known[metadata] = metadata.ends or (metadata.used_width(), int(metadata.next_position(None)))
             layers.append((_holding(own, _tensors(own)), *known[metadata]))
         held, lengths, positions = zip(*layers, strict=True)
         return cls(held, np.array(lengths)[:, None], np.array(positions)[:, None])
@@ -79,7 +79,7 @@ class SlotCache(Cache):
             by_tensor: list[Sequence[Tensor]] = [*zip(*batches_of(index), strict=True)]
             if not isinstance(layer, LinearAttentionLayer):
                 slots = int(self.lengths[index].max()) + SPARE_SLOTS
-                by_tensor = [[_with_slots(part, slots) for part in parts] for parts in by_tensor]
+                by_tensor = [[with_slots(part, slots) for part in parts] for parts in by_tensor]
             self.layers[index] = _holding(layer, [torch.cat([*parts]) for parts in by_tensor])
 
     def starts_stage(self, layer: int) -> bool:
@@ -112,7 +112,7 @@ class SlotCache(Cache):
             return layer.keys, layer.values
         end, (keys, values) = start + key_states.shape[2], _tensors(layer)
         if end > keys.shape[2]:
-            layer.keys, layer.values = keys, values = [_with_slots(part, end + SPARE_SLOTS) for part in (keys, values)]
+            layer.keys, layer.values = keys, values = [with_slots(part, end + SPARE_SLOTS) for part in (keys, values)]
         for held, new in ((keys, key_states), (values, value_states)):
             if self._slots is None:
                 held[:, :, start:end] = new
@@ -121,7 +121,8 @@ class SlotCache(Cache):
         return keys[:, :, :end], values[:, :, :end]
 
 
-def _with_slots(part: Tensor, slots: int) -> Tensor:
+def with_slots(part: Tensor, slots: int) -> Tensor:
+    """Keys or values, cut or padded."""
     return part[:, :, :slots] if slots <= part.shape[2] else pad(part, (0, 0, 0, slots - part.shape[2]))
 
 

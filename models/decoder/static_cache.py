@@ -1,7 +1,7 @@
 """The static cache whose layers differ in length.
 
-It is transformers' own `StaticCache`, holding `LeanStaticLayer`s. How many tokens a layer keeps is known only after
-prefill, so a prefill runs on a dynamic cache, which is then copied here. A decoding step only writes in place.
+It is transformers' own `StaticCache`, holding `LeanStaticLayer`s. A single row's prefill makes its keys and values
+with all their slots, and any other prefill is copied here from a dynamic cache. A decoding step only writes in place.
 """
 
 from collections.abc import Sequence
@@ -13,23 +13,26 @@ from torch.nn.functional import pad
 from transformers.cache_utils import Cache, DynamicCache, StaticLayer, StaticSlidingWindowLayer
 
 from ...utils.checks import InputError
+from ..batching import rounded_up
 from .pruned_cache import EMPTY, CacheMetadata, LeanCacheLayer, cannot_follow
 
 SLOT_MULTIPLE = 128  # so that requests of similar length have the same shapes
 FILLERS = EMPTY, 0, 0, 0  # of the free slots in `CacheMetadata.tensors`
 
 
-def rounded_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
+def slots_for(filled: int, room: int) -> int:
+    """For a layer that holds `filled` tokens, when `room` more may come."""
+    return rounded_up(filled + max(1, room), SLOT_MULTIPLE)
 
 
 def written_to(buffer: Tensor | None, values: Tensor, slots: int, filler: int = 0) -> Tensor:
-    """`values` (batch, count) or (batch, heads, count, head_dim), padded to `slots`.
+    """`values` (batch, count) or (batch, heads, count, head_dim), padded or cut to `slots`.
 
     They go into `buffer` if it fits, because a CUDA graph is recorded anew for each new address.
     """
     dim = values.ndim // 2
-    padded = pad(values, [0, 0] * (dim - 1) + [0, slots - values.shape[dim]], value=filler).contiguous()
+    missing = slots - values.shape[dim]
+    padded = (pad(values, [0, 0] * (dim - 1) + [0, missing], value=filler) if missing else values).contiguous()
     if buffer is not None and _kind(buffer) == _kind(padded):
         return buffer.copy_(padded)
     torch._dynamo.mark_static_address(padded)
@@ -55,7 +58,7 @@ class StaticStage:
     def store(self, metadata: CacheMetadata) -> None:
         """Hold these tokens, with room for the rest of `max_cache_len`. Trailing empty slots become part of it."""
         filled = metadata.used_width()
-        slots = rounded_up(filled + max(1, self.max_cache_len - metadata.length), SLOT_MULTIPLE)
+        slots = slots_for(filled, self.max_cache_len - metadata.length)
         buffers = self.metadata.tensors if hasattr(self, "metadata") else (None,) * 4
         columns, positions, starts, deltas = (
             written_to(buffer, tensor[:, :filled], slots, filler)
@@ -102,10 +105,9 @@ class LeanStaticLayer(StaticLayer):
         self.stage: StaticStage  # once it `is_initialized`
         self.starts_stage = False  # the first layer of a stage keeps `stage` up to date for all
 
-    def store(self, layer: LeanCacheLayer, stage: StaticStage, starts_stage: bool, filled: int) -> None:
-        """Take a dynamic layer's first `filled` slots."""
+    def store(self, layer: LeanCacheLayer, stage: StaticStage, starts_stage: bool) -> None:
         self.stage, self.starts_stage, self.is_initialized = stage, starts_stage, True
-        self._write(*(states[:, :, :filled] for states in keys_and_values(layer)))
+        self._write(*keys_and_values(layer))
 
     def _write(self, keys: Tensor, values: Tensor) -> None:
         slots, self.batch_size, self.device = self.stage.metadata.columns.shape[1], len(keys), keys.device
@@ -202,6 +204,5 @@ def move_to_static(cache: Cache, layers: Sequence[LeanStaticLayer]) -> None:
                 stage.store(layer.metadata)
             else:
                 stage = StaticStage(layer.metadata, static.max_cache_len)
-            filled = int(stage.filled)
-        static.store(layer, stage, starts_stage, filled)
-        layer.reset()
+        static.store(layer, stage, starts_stage)
+        layer.keys = layer.values = None

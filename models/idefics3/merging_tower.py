@@ -11,6 +11,7 @@ from transformers.models.idefics3.modeling_idefics3 import (
     Idefics3VisionTransformer,
 )
 
+from ..graphs import UNCOMPILED, Graphs
 from ..vision.group_encoding import NOT_COMPUTED, encode_groups
 from ..vision.group_layers import GroupAttentionMixin, GroupLayerMixin
 from ..vision.patch_groups import find_anchors
@@ -48,13 +49,17 @@ class MergingTower(Idefics3VisionTransformer):
         positions = self.embeddings.position_embedding(torch.arange(side * side, device=device))
         return find_anchors(positions.view(side, side, -1)).to(device)
 
-    def run_groups(self, tiles: Tensor, group_ids: Tensor) -> GroupedStates:
+    def run_groups(self, tiles: Tensor, group_ids: Tensor, graphs: Graphs = UNCOMPILED) -> GroupedStates:
         """`group_ids` are those of `encode_groups`."""
         side, depth, group_ids = self.embeddings.num_patches_per_side, len(self.encoder.layers), group_ids.cpu()
         parts = tiles.split(1) if tiles.is_cpu else [tiles]  # one tile's values stay in the cache
         embedded = [self.embeddings(own, own.new_ones((len(own), side, side), dtype=torch.bool)) for own in parts]
         states, work = encode_groups(
-            self.encoder.layers, torch.cat(embedded) if tiles.is_cpu else embedded[0], group_ids, (depth - 1, depth)
+            self.encoder.layers,
+            torch.cat(embedded) if tiles.is_cpu else embedded[0],
+            group_ids,
+            (depth - 1, depth),
+            graphs,
         )
         last = self.post_layernorm(states[depth])
         return GroupedStates(last * (group_ids != NOT_COMPUTED)[..., None].to(last), states[depth - 1], work)

@@ -16,6 +16,7 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
 from ...processors.grid_choice import OVERVIEW_ALONE, Grid
 from ...utils.checks import InputError
 from ..batching import send
+from ..graphs import UNCOMPILED, Graphs
 from ..vision.attention_stats import compute_attention_stats
 from ..vision.image_output import LeanImageOutput
 from ..vision.patch_groups import as_patches
@@ -45,6 +46,7 @@ class TileEncoder:
     settings: EncoderSettings
     per_tile: int  # tokens
     depth: int  # of the language model
+    graphs: Graphs = UNCOMPILED
 
     @property
     def tower(self) -> TowerSettings:
@@ -151,7 +153,7 @@ class TileEncoder:
         group_ids = self._group_ids(images, tiles, continues, anchors).cpu() if saves else own.expand(len(tiles), -1)
         patches = self.by_token(own[None, :, None]).flatten()  # token by token
         wanted = torch.from_numpy(needed).repeat_interleave(len(patches) // needed.shape[1], dim=1)
-        return tower.run_groups(tiles, group_ids.masked_fill(~wanted[:, patches.argsort()], NOT_COMPUTED))
+        return tower.run_groups(tiles, group_ids.masked_fill(~wanted[:, patches.argsort()], NOT_COMPUTED), self.graphs)
 
     def _group_ids(self, images: list[Retiled], tiles: Tensor, continues: list[bool], anchors: Tensor | None) -> Tensor:
         """An overview is always merged finely, since large objects and large print are recognised from it."""

@@ -16,6 +16,7 @@ from ...processors.grid_choice import NOT_CHOSEN, OVERVIEW_ALONE, checksum
 from ..batching import send
 from ..common.modeling_pruned import LeanModelOutput, PrunedBackbone
 from ..decoder.modeling_llama import LeanLlamaModel
+from ..graphs import UNCOMPILED, Graphs
 from ..vision.image_output import LeanImageOutput, MediaMismatchError, require_matching_images
 from ..vision.retiling import cut_into, joined
 from ..vision.tower_settings import EncoderSettings, TowerSettings
@@ -47,15 +48,15 @@ class TiledBackbone(PrunedBackbone):
         self.text_model = LeanLlamaModel._from_config(config.text_config)
         self.post_init()
 
-    def _tile_encoder(self, settings: EncoderSettings) -> TileEncoder:
+    def _tile_encoder(self, settings: EncoderSettings, graphs: Graphs | None = None) -> TileEncoder:
         depth = self.config.text_config.num_hidden_layers
-        return TileEncoder(self.vision_model, self.connector, settings, self.image_seq_len, depth)
+        return TileEncoder(self.vision_model, self.connector, settings, self.image_seq_len, depth, graphs or UNCOMPILED)
 
     def encode_batch(self, media: MediaInput, settings: EncoderSettings) -> LeanImageOutput:
         media = _without_other_choices(media, settings.tower)
         if settings.tower is None:
             return super().encode_batch(media, settings)
-        encoder = self._tile_encoder(settings)
+        encoder = self._tile_encoder(settings, media.graphs)
         if (rows := encoder.real_tiles(media.pixels, media.options.get("pixel_attention_mask"))) is None:
             return encoder.without_savings(super().encode_batch(media, settings))
         return encoder.encode(torch.cat(rows), _layouts(media, [*map(len, rows)], self.image_seq_len))

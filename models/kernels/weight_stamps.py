@@ -6,8 +6,9 @@ from hashlib import sha256
 import torch
 from torch import Tensor, nn
 
+from ..graphs import adapter_state
+
 SAMPLED = 64  # values of each weight
-ADAPTER_STATE = ("active_adapter", "disable_adapters", "merged_adapters", "scaling")  # of a layer of PEFT's
 
 
 def version_of(weight: Tensor) -> tuple[int, int]:
@@ -33,9 +34,7 @@ class WeightStamp:
 def model_stamp(model: nn.Module) -> Hashable:
     """It changes with the weights, and with the adapters that are in use. Offloaded and packed weights are not read."""
     weights = [one for one in model.parameters() if type(one.data) is Tensor and not one.is_meta]
-    adapted = [module for module in model.modules() if hasattr(module, "merged_adapters")]
-    adapters = [getattr(module, name, None) for module in adapted for name in ADAPTER_STATE]
-    digest = sha256(repr((adapters, [version_of(one) for one in weights if one.is_cpu])).encode())
+    digest = sha256(repr((adapter_state(model), [version_of(one) for one in weights if one.is_cpu])).encode())
     for device in dict.fromkeys(one.device for one in weights):
         samples = torch.cat([sample_of(one) for one in weights if one.device == device])
         digest.update(samples.cpu().view(torch.uint8).numpy().data)

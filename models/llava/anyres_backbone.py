@@ -60,7 +60,7 @@ class AnyResBackbone(NewlineStaysInMemory, LlavaBackbone):
         depths = [index % count for index in ([source] if isinstance(source, int) else source)]
         padding = find_padding(media, self.config) if is_image else None
         wanted = {*depths, max(max(depths) - 1, 0)}
-        states, work = encode_tiles(self.vision_tower, media.pixels[0], padding, wanted, tower)
+        states, work = encode_tiles(self.vision_tower, media.pixels[0], padding, wanted, tower, given.graphs)
         first = int(self.option("vision_feature_select_strategy", media) == "default")
         selected = torch.cat([states[depth].to(work.device) for depth in depths], dim=2)
         fields = {"pooler_output": self._packed(self.project(selected[:, first:]), self.image_newline, media)}

@@ -14,6 +14,7 @@ from transformers.models.llava_next.modeling_llava_next import get_anyres_image_
 
 from ...processors.grid_choice import OVERVIEW_ALONE, Grid, lost_detail
 from ..batching import own_precision, send
+from ..graphs import UNCOMPILED, Graphs
 from ..vision.group_encoding import NOT_COMPUTED, PatchStates, encode_groups
 from ..vision.patch_groups import as_patches, find_anchors
 from ..vision.patch_plans import plan_groups, spectra_on_host, with_reuse
@@ -106,6 +107,7 @@ def encode_tiles(
     padding: np.ndarray | None,
     depths: Collection[int],
     settings: TowerSettings,
+    graphs: Graphs | None = None,
 ) -> PatchStates:
     """An image's tiles with their `padding`, or else a video's frames. A class token comes first, as in the tower."""
     tiles, side = tiles.to(tower.dtype), isqrt(tower.embeddings.num_patches)
@@ -126,7 +128,7 @@ def encode_tiles(
         group_ids = torch.cat([first, group_ids + (group_ids >= 0)], dim=1)
     embedded = tower.embeddings(tiles)
     embedded = tower.pre_layrnorm(embedded) if isinstance(tower, CLIPVisionModel) else embedded
-    return encode_groups(tower.encoder.layers, embedded, group_ids, depths)
+    return encode_groups(tower.encoder.layers, embedded, group_ids, depths, graphs or UNCOMPILED)
 
 
 def _without_padding(group_ids: Tensor, padding: np.ndarray, anchors: Tensor | None) -> Tensor:

@@ -16,9 +16,10 @@ from ...processors.media.image_limits import require_fitting_images
 from ...processors.media.input_limits import DEFAULT_LIMITS
 from ...processors.processing_megrezo import MegrezOProcessor
 from ...utils.checks import InputError
-from ..common.generation_pruned import GenerateCall, PrunedGenerationMixin, cached_tokens
+from ..common.generation_pruned import GenerateCall, PrunedGenerationMixin
 from ..common.modeling_pruned import LeanCausalLMOutput, ModelInputs, PrunedHead
 from ..common.own_processor import OwnProcessorMixin
+from ..decoder.pruned_cache import cached_tokens
 from ..pruning.methods import Pruning
 from ..pruning.settings import NoPruning
 from ..vision.image_output import EncoderOutputs, LeanImageOutput, repeat_rows, with_features

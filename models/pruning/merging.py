@@ -1,7 +1,5 @@
 """Merging tokens into a few, by density peaks (Du et al. 2016, as SparseVLM uses them)."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -52,9 +50,9 @@ def batch_density_peaks(points: Tensor, members: Ragged, counts: np.ndarray) -> 
     log_density = -nearest.masked(closest, 0, dim=2).square().sum(2) / nearest.divisor
     rank = members.ranking(log_density).values.argsort()
     to_denser = torch.where(rank[:, None] < rank[:, :, None], distance, distance.amax((1, 2), keepdim=True)).amin(2)
-    centres = replace(nearest, values=members.ranking(log_density + to_denser.log()).values[:, : counts.max()])
+    centres = nearest.with_values(members.ranking(log_density + to_denser.log()).values[:, : counts.max()])
     to_centres = distance.gather(2, centres.values[:, None].expand(-1, distance.shape[1], -1))
-    return centres, replace(members, values=nearest_centre(to_centres, centres))
+    return centres, members.with_values(nearest_centre(to_centres, centres))
 
 
 def nearest_centre(to_centres: Tensor, centres: Ragged) -> Tensor:
@@ -65,8 +63,10 @@ def nearest_centre(to_centres: Tensor, centres: Ragged) -> Tensor:
 def batch_cluster_means(points: Tensor, clusters: Ragged, count: int) -> Tensor:
     """(batch, count, hidden), with zeros for empty clusters. By a matrix product: scattered sums vary on a GPU."""
     means, exact, own = [], points.float(), clusters.masked(clusters.values, -1)[:, None]
-    at_once = max(CLUSTERS_AT_ONCE, chunk_size(points.device, 32 * own.numel()))
-    for numbers in torch.arange(count, device=points.device)[:, None].split(at_once):
+    parts = [torch.arange(count, device=points.device)[:, None]]
+    if not torch.compiler.is_compiling():  # a loop would need a graph for each number of turns
+        parts = [*parts[0].split(max(CLUSTERS_AT_ONCE, chunk_size(points.device, 32 * own.numel())))]
+    for numbers in parts:
         members = (own == numbers).float()
         means.append((members / members.sum(2, keepdim=True).clamp(min=1)).bmm(exact).to(points.dtype))
-    return torch.cat(means, dim=1)
+    return means[0] if len(means) == 1 else torch.cat(means, dim=1)

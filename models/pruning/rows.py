@@ -70,6 +70,7 @@ class Rows:
     first_columns: Ragged  # `columns` before any stage
     history: tuple[Shortening, ...] = ()
     projector_inputs: ProjectorInputs | None = None  # for each of the call's columns
+    has_reports: bool = True
 
     @property
     def lengths(self) -> np.ndarray:
@@ -117,11 +118,14 @@ def find_rows(
     skipped: Tensor | None = None,  # tokens to leave out as if they had never been there
     audio: Tensor | None = None,
 ) -> tuple[Rows, Tensor]:
-    """Plan each row and find its raters. Also gives the rows' embeddings. Two host-device syncs."""
+    """Plan each row and find its raters. Also gives the rows' embeddings. At most two host-device syncs."""
     skipped, audio = (torch.zeros_like(real) if mask is None else mask for mask in (skipped, audio))
     table = torch.stack([part.long() for part in (real, skipped, prompt, positions, visual, audio)], dim=1)
-    rows = _joined([_plan_row(pruning, depth, masks, past) for masks in table.cpu().numpy()], past, embeddings.device)
+    rows = _joined([plan_row(pruning, depth, masks, past) for masks in table.cpu().numpy()], past, embeddings.device)
+    rows = replace(rows, projector_inputs=pruning.projector_inputs, has_reports=pruning.has_reports)
     states = rows.of_live_tokens(embeddings)
+    if not any(len(question) for group in rows.groups for question in group.raters):
+        return rows, states
     questions = [rows.raters_of(index, rows.device) for index in range(len(rows.groups))]
     with torch.no_grad(), own_precision(states.device):
         masks = [_find_raters(pruning.settings, states, rows.tokens_of(i), text) for i, text in enumerate(questions)]
@@ -130,7 +134,7 @@ def find_rows(
     for group, chosen in zip(rows.groups, on_host, strict=True):
         raters = [text[is_rater[: len(text)]] for text, is_rater in zip(group.raters, chosen, strict=True)]
         groups.append(replace(group, raters=raters))
-    return replace(rows, groups=tuple(groups), projector_inputs=pruning.projector_inputs), states
+    return replace(rows, groups=tuple(groups)), states
 
 
 def first_layer_length(
@@ -138,7 +142,7 @@ def first_layer_length(
 ) -> int:
     """How many of an unpadded prompt's tokens enter the first layer. The masks are (length,)."""
     everywhere = np.ones_like(visual)
-    row = _plan_row(
+    row = plan_row(
         pruning, depth, np.stack([everywhere, skipped, everywhere, np.arange(len(visual)), visual, audio]), 0
     )
     early = [(index, plan[0]) for index, plan in enumerate(row.plans) if plan and plan[0].layer == BEFORE_LAYERS]
@@ -157,7 +161,7 @@ def _find_raters(settings: PruningSettings, embeddings: Tensor, visual: Ragged, 
     return pad_sequence([mask.bool() for mask in masks], batch_first=True)
 
 
-class _RowPlan(NamedTuple):
+class RowPlan(NamedTuple):
     columns: np.ndarray
     positions: np.ndarray
     image_start: np.ndarray
@@ -166,7 +170,8 @@ class _RowPlan(NamedTuple):
     question: np.ndarray  # the prompt from the last grouped token to the first answer, counted back from the row's end
 
 
-def _plan_row(pruning: ResolvedPruning, depth: int, masks: np.ndarray, past: int) -> _RowPlan:
+def plan_row(pruning: ResolvedPruning, depth: int, masks: np.ndarray, past: int) -> RowPlan:
+    """`masks` (6, length) has the real, skipped and prompt tokens, the positions, and the visual and audio tokens."""
     real, skipped = masks[0] > 0, masks[0] * masks[1]
     if (np.diff(masks[3, real]) < 0).any():
         raise InputError("position_ids start again within a row. Pruning needs one sample per row: pad, do not pack.")
@@ -192,14 +197,14 @@ def _plan_row(pruning: ResolvedPruning, depth: int, masks: np.ndarray, past: int
     if len(together):
         image_start[(together.min() < columns) & (columns <= together.max())] = together.min()
     positions = positions - skipped.cumsum()[columns]
-    return _RowPlan(columns, positions, image_start + past, group_ids, plans, question - len(columns))
+    return RowPlan(columns, positions, image_start + past, group_ids, plans, question - len(columns))
 
 
 def _end(tokens: np.ndarray) -> int:
     return int(tokens[-1]) + 1 if len(tokens) else 0
 
 
-def _joined(rows: Sequence[_RowPlan], past: int, device: torch.device) -> Rows:
+def _joined(rows: Sequence[RowPlan], past: int, device: torch.device) -> Rows:
     """Rows whose raters are still the whole question."""
     lengths = np.array([len(row.columns) for row in rows])
     ranks = np.where(length_mask(lengths, lengths.max()), 2 * np.arange(lengths.max()) + 1, REMOVED)

@@ -123,8 +123,7 @@ def rater_attention(view: RowView | BatchView) -> Tensor:
     keys = view.keys.float().flatten(0, 1).mT  # (batch * kv_heads, head_dim, total)
     slots = torch.arange(-past, length, device=keys.device)
     received = keys.new_zeros(batch, total)
-    for start in range(0, view.raters.lengths.max(), RATERS_AT_ONCE):
-        raters = view.raters.span(start, (view.raters.lengths - start).clip(0, RATERS_AT_ONCE))
+    for raters in view.raters.chunks(RATERS_AT_ONCE):
         indices = raters.values.view(batch, 1, -1, 1)
         queries = view.queries.gather(2, indices.expand(-1, heads, -1, head_dim)).float()
         logits = queries.reshape(batch * kv_heads, -1, head_dim).bmm(keys).view(batch, heads, -1, total) * view.scaling
@@ -190,8 +189,7 @@ class BatchChoice(NamedTuple):
 
     @classmethod
     def without_merging(cls, order: Ragged) -> "BatchChoice":
-        nothing = order.span(0, np.zeros_like(order.lengths))
-        return cls(order, nothing, nothing)
+        return cls(order, order.empty, order.empty)
 
     @classmethod
     def of_rows(cls, choices: Sequence[Choice]) -> "BatchChoice":

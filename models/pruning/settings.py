@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...utils.checks import InputError
 from ..batching import Ragged
+from ..graphs import Graphs
 from ..vision.attention_stats import ProjectorInputs
 from ..vision.tower_settings import EncoderSettings, FamilyTraits, TowerSettings, read_tower
 from .budget import BEFORE_LAYERS, Plan, Step
@@ -165,6 +166,8 @@ class ResolvedPruning:
     tokens: PruningSettings | None  # None if the language model keeps all visual tokens
     audio: PruningSettings | None
     projector_inputs: ProjectorInputs | None = None  # of one call's images, if the family and the method have them
+    has_reports: bool = True  # whether the stages tell what became of each token
+    graphs: Graphs | None = None  # given by a call that only generates, and so needs no encoder's output but features
 
     @classmethod
     def of(cls, settings: PruningSettings, depth: int) -> Self:

@@ -1,6 +1,7 @@
 """How a stage shortens all rows of a batch at once."""
 
 from dataclasses import replace
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +51,7 @@ def shorten(settings: PruningSettings, layer: int, rows: Rows, seen: LayerStates
                     view = seen.view(tokens.to(device), rows.raters_of(index, device), rows.lengths)
                     choice = _choose(settings, step, view._replace(projector_inputs=inputs))
                 if inputs is not None and choice.arrangement is not None:
-                    states, choice = _merged_before_projector(states, view.visual, step, choice, inputs)
+                    states, choice = merged_before_projector(states, view.visual, step, choice, inputs)
                 chosen[index] = tokens, step, choice.to(rows.device)
         states = states[:, : rows.width]
         for turn, (index, (tokens, step, choice)) in enumerate(chosen.items()):
@@ -73,7 +74,7 @@ def _choose(settings: PruningSettings, step: BatchStep, view: BatchView) -> Batc
     return BatchChoice.of_rows(choices)
 
 
-def _merged_before_projector(
+def merged_before_projector(
     states: Tensor, visual: Ragged, step: BatchStep, choice: BatchChoice, inputs: ProjectorInputs
 ) -> tuple[Tensor, BatchChoice]:
     """The states with the class tokens and the merged ones in their places, and a choice that has no more to add."""
@@ -89,7 +90,7 @@ def _merged_before_projector(
     spare = states.shape[1]  # takes what is not needed
     places = visual.values.gather(1, torch.cat([kept.values, centres.values], dim=1)).masked_fill(~is_new, spare)
     states = pad(states, (0, 0, 0, 1)).scatter(1, places[..., None].expand_as(new), new)[:, :spare]
-    nothing = replace(added_to, values=torch.full_like(added_to.values, NO_CLUSTER))
+    nothing = added_to.with_values(torch.full_like(added_to.values, NO_CLUSTER))
     return states, choice._replace(arrangement=choice.arrangement._replace(added_to=nothing))
 
 
@@ -107,12 +108,13 @@ def _apply(rows: Rows, index: int, tokens: Ragged, step: BatchStep, choice: Batc
         ranks = torch.cat([rows.ranks.scatter_add(1, ordered.values, removal), send(new_ranks, device)], dim=1)
         in_order: tuple[Tensor, Tensor] = ranks.sort(stable=True)
     else:
-        in_order = _arranged(rows.ranks, tokens, ordered, centres, removal, choice.arrangement)
+        in_order = arranged(rows.ranks, tokens, ordered, centres, removal, choice.arrangement)
     ranks, order = (part[:, : lengths.max()] for part in in_order)
     own_indices = torch.arange(rows.width, device=device).expand(len(lengths), -1)
     sources = Ragged(torch.cat([own_indices, centres.values], dim=1).gather(1, order), lengths)
-    reports = _reports(rows, step, choice, ordered, centres)
-    reports = [earlier + new for earlier, new in zip(group.reports, reports, strict=True)]
+    reports = group.reports
+    if rows.has_reports:
+        reports = [*map(add, reports, _reports(rows, step, choice, ordered, centres))]
     shortening = Shortening(ordered.span(step.kept, step.merged).values, choice.clusters, count, order)
     if choice.arrangement is not None:
         shortening = Shortening(tokens.values, choice.arrangement.added_to, count, order, centres.values)
@@ -128,7 +130,7 @@ def _apply(rows: Rows, index: int, tokens: Ragged, step: BatchStep, choice: Batc
     )
 
 
-def _arranged(
+def arranged(
     ranks: Tensor, tokens: Ragged, ordered: Ragged, centres: Ragged, removal: Tensor, arrangement: Arrangement
 ) -> tuple[Tensor, Tensor]:
     """The sorted ranks of the rows' tokens and the clusters, and their order. A token takes its anchor's rank."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from ..batching import Ragged, length_mask, send, take
+from ..batching import Ragged, take
 from ..vision.attention_stats import NEWLINE, OVERVIEW
 from .merging import nearest_centre
 from .scoring import NO_CLUSTER, Arrangement, BatchChoice, BatchStep, BatchView
@@ -48,14 +48,14 @@ def choose_by_tile(step: BatchStep, view: BatchView, stats: Tensor) -> BatchChoi
     runs = pad(visual.values.diff() != 1, (1, 0)).cumsum(1)
     tiles = Parts.of(runs if inputs is None else inputs.tile_labels, visual)
     is_newline = torch.zeros_like(visual.padding) if inputs is None else inputs.tiles == NEWLINE
-    has_step = send(step.kept[:, None] < visual.lengths[:, None], stats.device)
+    has_step = visual.column(step.kept) < visual.column(visual.lengths)
     roles = _roles(step, visual, tiles, stats[..., 0], is_newline, has_step & ~is_newline & (inputs is not None))
     is_kept = roles.dominant | roles.holds_class
-    order = Ragged(_order(visual.masked(~is_kept, True)), visual.lengths)
-    centres = Ragged(_order(tiles.ids.masked_fill(~roles.target, len(runs[0]))), visual.lengths).span(0, step.clusters)
+    order = visual.with_values(_order(visual.masked(~is_kept, True)))
+    centres = visual.with_values(_order(tiles.ids.masked_fill(~roles.target, runs.shape[1]))).span(0, step.clusters)
     clusters = _clusters(stats[..., 1:], tiles, roles.target, centres)
-    is_added = ~(roles.dominant | roles.target | is_newline) & send(step.clusters[:, None] > 0, stats.device)
-    added_to = Ragged(clusters.masked_fill(~is_added, NO_CLUSTER), visual.lengths)
+    is_added = ~(roles.dominant | roles.target | is_newline) & (visual.column(step.clusters) > 0)
+    added_to = visual.with_values(clusters.masked_fill(~is_added, NO_CLUSTER))
     arrangement = Arrangement(added_to, roles.holds_class, *_placement(view, tiles, roles))
     return BatchChoice(order, order.span(step.kept, step.merged).select(clusters), centres, arrangement)
 
@@ -70,9 +70,8 @@ def _roles(
         return tiles.reduced(counts.scatter(1, _order(turns), counts), "sum")
 
     ranks, sizes = tiles.ranks(-attention), tiles.reduced(torch.ones_like(is_newline), "sum")
-    wanted = (send(length_mask(counts, ranks.shape[1]), ranks.device) for counts in (step.kept, step.clusters))
-    kept = shared_out(next(wanted), ranks, sizes)
-    targets = shared_out(next(wanted), ranks - kept, sizes - kept)
+    kept = shared_out(visual.first(step.kept), ranks, sizes)
+    targets = shared_out(visual.first(step.clusters), ranks - kept, sizes - kept)
     has_class = may_have_class & (kept > 0)
     dominant_count = kept - has_class.long()
     dominant = ranks < dominant_count

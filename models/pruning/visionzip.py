@@ -4,11 +4,11 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-import numpy as np
+import torch
 from torch.nn.functional import normalize
 
 from ...utils.checks import InputError
-from ..batching import Ragged, length_mask, send, take
+from ..batching import take
 from .budget import Step
 from .merging import nearest_centre
 from .schedule import Scheduled
@@ -59,15 +59,15 @@ class VisionZip(Scheduled):
             raise InputError("VisionZip needs the tower's attention. Pass pixel_values, not encoded images.")
         if self.as_published is not False:
             return choose_by_tile(step, view, view.attention_stats)
-        best, device = view.visual.ranking(view.attention_stats[..., 0]), view.attention_stats.device
+        best = view.visual.ranking(view.attention_stats[..., 0])
         if not step.clusters.any():
             return BatchChoice.without_merging(best)
-        is_kept = send(length_mask(step.kept, best.values.shape[1]), device)
-        rest_sorted = best.values.masked_fill(is_kept, -1).argsort(stable=True)
-        order = Ragged(best.values.gather(1, rest_sorted), best.lengths)
+        rest_sorted = best.values.masked_fill(best.first(step.kept), -1).argsort(stable=True)
+        order = best.with_values(best.values.gather(1, rest_sorted))
         merged = order.span(step.kept, step.merged)
-        spacings = step.merged // step.clusters.clip(min=1)
-        centres = Ragged.from_host([np.arange(n) * gap for n, gap in zip(step.clusters, spacings, strict=True)], device)
+        spacings, centres = merged.divisor // best.column(step.clusters).clamp(min=1), best.span(0, step.clusters)
+        counted = torch.arange(centres.values.shape[1], device=spacings.device)
+        centres = centres.with_values(centres.masked(counted * spacings, 0))
         keys = normalize(take(view.attention_stats[..., 1:], merged.values), dim=2)
         clusters = nearest_centre(-keys.bmm(take(keys, centres.values).mT), centres)
-        return BatchChoice(order, Ragged(clusters, step.merged), centres.select(merged.values))
+        return BatchChoice(order, merged.with_values(clusters), centres.select(merged.values))

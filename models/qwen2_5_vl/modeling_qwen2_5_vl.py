@@ -18,7 +18,7 @@ class LeanQwen2_5_VLAttention(PruningAttention, stock.Qwen2_5_VLAttention):
 
 
 class LeanQwen2_5_VLDecoderLayer(PruningLayer, stock.Qwen2_5_VLDecoderLayer):
-    attention_class = LeanQwen2_5_VLAttention
+    attention_class, has_llama_block = LeanQwen2_5_VLAttention, True
 
 
 class LeanQwen2_5_VLTextModel(QwenVLDecoder, stock.Qwen2_5_VLTextModel):

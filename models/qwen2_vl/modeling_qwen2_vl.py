@@ -18,7 +18,7 @@ class LeanQwen2VLAttention(PruningAttention, stock.Qwen2VLAttention):
 
 
 class LeanQwen2VLDecoderLayer(PruningLayer, stock.Qwen2VLDecoderLayer):
-    attention_class = LeanQwen2VLAttention
+    attention_class, has_llama_block = LeanQwen2VLAttention, True
 
 
 class LeanQwen2VLTextModel(QwenVLDecoder, stock.Qwen2VLTextModel):

@@ -4,20 +4,19 @@ Such a layer sums all tokens into a recurrent state. A mask cannot take padding 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, StaticCache
+from transformers import Cache, DynamicCache, PreTrainedConfig, StaticCache
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ...utils.checks import InputError
 from ..batching import send
-from ..common.generation_pruned import cached_tokens
 from ..decoder.batch_layout import Packing
-from ..decoder.pruned_cache import EMPTY, LeanLinearCacheLayer, is_dynamic, lean_layer
+from ..decoder.pruned_cache import EMPTY, LeanLinearCacheLayer, cached_tokens, is_dynamic, lean_layer
 from ..decoder.pruned_pass import DecoderInputs, MediaTokens
 from ..decoder.pruning_decoder import LeanLlamaOutput, ids_or_embeds
 from ..pruning.budget import BEFORE_LAYERS
@@ -39,6 +38,16 @@ def require_early_choice(settings: PruningSettings | None, depth: int) -> None:
 
 class HybridLayer(GradientCheckpointingLayer):
     """Goes before a stock layer of either kind of attention. Given a `packing`, it computes only real tokens."""
+
+    attention_class: ClassVar[type]
+    linear_class: ClassVar[type]
+
+    def __init__(self, config: PreTrainedConfig, layer_idx: int) -> None:
+        super().__init__(config, layer_idx)
+        if self.block_type == "linear_attention":
+            self.linear_attn = self.linear_class(config, layer_idx)
+        else:
+            self.self_attn = self.attention_class(config, layer_idx)
 
     def forward(
         self: Any,  # with the modules of the stock layer
@@ -102,7 +111,7 @@ class HybridDecoder(QwenVLDecoder):
         return super().run_stock(inputs, media, **kwargs)
 
     def _run_pruned(
-        self, inputs: DecoderInputs, media: MediaTokens, pruning: Pruning | None, **kwargs: object
+        self, inputs: DecoderInputs, media: MediaTokens, pruning: Pruning | None, *args: Any, **kwargs: Any
     ) -> LeanLlamaOutput:
         self._give_layers(inputs.cache)
         _require_same_past(inputs)
@@ -111,7 +120,7 @@ class HybridDecoder(QwenVLDecoder):
         else:
             settings = pruning.tokens if isinstance(pruning, ResolvedPruning) else read_settings(pruning)
             require_early_choice(settings, self.config.num_hidden_layers)
-        return super()._run_pruned(inputs, media, pruning, **kwargs)
+        return super()._run_pruned(inputs, media, pruning, *args, **kwargs)
 
     def _give_layers(self, cache: Cache | None) -> None:
         """A cache that was made without a config does not know which layers are linear."""

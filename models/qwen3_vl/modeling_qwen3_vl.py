@@ -15,7 +15,7 @@ class LeanQwen3VLTextAttention(PruningAttention, stock.Qwen3VLTextAttention):
 
 
 class LeanQwen3VLTextDecoderLayer(PruningLayer, stock.Qwen3VLTextDecoderLayer):
-    attention_class = LeanQwen3VLTextAttention
+    attention_class, has_llama_block = LeanQwen3VLTextAttention, True
 
 
 class LeanQwen3VLTextModel(DeepstackDecoder, stock.Qwen3VLTextModel):

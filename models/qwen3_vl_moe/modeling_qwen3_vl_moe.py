@@ -1,24 +1,13 @@
 """Qwen3-VL-MoE with a pruning language model. A token that is pruned reaches no later expert."""
 
-from typing import Any
-
 from transformers.models.qwen3_vl_moe import modeling_qwen3_vl_moe as stock
 
-from ...utils.checks import InputError
-from ..common.modeling_pruned import LeanModelOutput, PrunedHead
+from ..common.modeling_pruned import PrunedHead
 from ..common.stock_likeness import forward_like, read_older_names
 from ..decoder.pruning_layer import PruningAttention, PruningLayer
-from ..qwen_vl.qwen_backbone import QwenVLBackbone
+from ..qwen_vl.experts import ExpertsBackbone, StockExperts
 from ..qwen_vl.qwen_decoder import DeepstackDecoder, QwenVLGenerationMixin
 from .configuration_qwen3_vl_moe import LeanQwen3VLMoeConfig
-
-
-class StockExperts:
-    """transformers looks in a class's own module for the experts, and would give ours their slowest implementation."""
-
-    @classmethod
-    def _can_set_experts_implementation(cls) -> bool:
-        return stock.Qwen3VLMoePreTrainedModel._can_set_experts_implementation()
 
 
 class LeanQwen3VLMoeTextAttention(PruningAttention, stock.Qwen3VLMoeTextAttention):
@@ -26,7 +15,7 @@ class LeanQwen3VLMoeTextAttention(PruningAttention, stock.Qwen3VLMoeTextAttentio
 
 
 class LeanQwen3VLMoeTextDecoderLayer(PruningLayer, stock.Qwen3VLMoeTextDecoderLayer):
-    attention_class = LeanQwen3VLMoeTextAttention
+    attention_class, has_llama_block = LeanQwen3VLMoeTextAttention, True
 
 
 class LeanQwen3VLMoeTextModel(StockExperts, DeepstackDecoder, stock.Qwen3VLMoeTextModel):
@@ -34,20 +23,12 @@ class LeanQwen3VLMoeTextModel(StockExperts, DeepstackDecoder, stock.Qwen3VLMoeTe
     _no_split_modules = ["LeanQwen3VLMoeTextDecoderLayer"]
 
 
-class LeanQwen3VLMoeModel(StockExperts, QwenVLBackbone, stock.Qwen3VLMoeModel):
+class LeanQwen3VLMoeModel(ExpertsBackbone, stock.Qwen3VLMoeModel):
     """A `Qwen3VLMoeModel` that prunes. `forward` also takes `pruning`, `prompt_mask` and `output_pruning`."""
 
     config: LeanQwen3VLMoeConfig
     forward = forward_like(stock.Qwen3VLMoeModel)
     encoder_class, decoder_class = stock.Qwen3VLMoeVisionModel, LeanQwen3VLMoeTextModel
-
-    def pruned_forward(self, *, output_router_logits: bool | None = None, **inputs: Any) -> LeanModelOutput:
-        if self.config.get_text_config().output_router_logits or output_router_logits:
-            raise InputError(
-                "A pruned model's layers route different tokens, so it gives no router logits and no load-balancing "
-                "loss. Set output_router_logits to false, in text_config too, or use the stock class."
-            )
-        return super().pruned_forward(**inputs)
 
 
 class LeanQwen3VLMoeForConditionalGeneration(

@@ -13,10 +13,10 @@ from transformers import Cache, GenerationMixin
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from ...utils.checks import InputError
-from ..common.generation_pruned import PrunedGenerationMixin, cached_tokens
+from ..common.generation_pruned import PrunedGenerationMixin
 from ..common.modeling_pruned import ModelInputs
 from ..decoder.batch_layout import is_mrope, mrope_position_ids
-from ..decoder.pruned_cache import adopt, is_dynamic
+from ..decoder.pruned_cache import adopt, cached_tokens, is_dynamic
 from ..decoder.pruned_pass import DecoderInputs, MediaTokens, PrunedPass
 from ..decoder.pruning_decoder import PruningDecoder, embed
 from ..vision.image_output import field_in_columns

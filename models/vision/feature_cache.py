@@ -24,16 +24,19 @@ class FeatureCache(LRUCache):
     def encode(
         self, encoder: VisionEncoder, batch: MediaInput, settings: EncoderSettings, store: Store | None = None
     ) -> LeanImageOutput:
-        """`encode_batch`, in one call and through `store` if all of `batch` is new. `batch` is best on the host."""
-        if not self.max_bytes:
-            return encoder.encode_batch(batch.to(encoder), settings)
+        """`encode_batch`, in one call and through `store` if all of `batch` is new.
+
+        Pixels on an accelerator are not looked up: reading them back would take longer than encoding them.
+        """
+        make = partial(_encode, encoder, batch, settings)
+        if not self.max_bytes or not (batch.pixels.is_cpu or store):
+            return make()
         items, shared = encoder.split_media(batch), settings._replace(attention_stats=False)
         keys: list[Hashable] = [(item.digest(), shared) for item in items]
         if encoder.are_encoded_together(items, settings):
             keys = [(*keys, *(batch.prompts.placeholders.sum(1).tolist() if batch.prompts else ()))]
         found = {key: entry for key in keys if (entry := self._get(key, settings.attention_stats)) is not None}
         if not found and len({*keys}) == len(keys):
-            make = partial(encoder.encode_batch, batch.to(encoder), settings)
             output = store(make) if store else make()
             counts = encoder.token_counts(items, output)
             for key, entry in zip(keys, _split(output, counts if len(keys) > 1 else [sum(counts)]), strict=True):
@@ -64,6 +67,10 @@ class ScopedCache(FeatureCache):
 
     def put(self, key: Hashable, value: Value, nbytes: int) -> Value:
         return self.whole.put((self.scope, key), value, nbytes)
+
+
+def _encode(encoder: VisionEncoder, batch: MediaInput, settings: EncoderSettings) -> LeanImageOutput:
+    return encoder.encode_batch(batch.to(encoder), settings)
 
 
 def _split(output: LeanImageOutput, counts: Sequence[int]) -> list[LeanImageOutput]:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ..batching import length_mask, send
+from ..graphs import UNCOMPILED, Graphs
 from .frame_reuse import FrameBatches, last_computed
 from .tile_batches import TileBatches
 
@@ -36,7 +37,11 @@ class FusedLayers(nn.ModuleList):
 
 
 def encode_groups(
-    layers: Iterable[nn.Module], embedded: Tensor, group_ids: Tensor, depths: Collection[int]
+    layers: Iterable[nn.Module],
+    embedded: Tensor,
+    group_ids: Tensor,
+    depths: Collection[int],
+    graphs: Graphs = UNCOMPILED,
 ) -> PatchStates:
     """Run `embedded` (tiles, patches, hidden) as far as the last of `depths`.
 
@@ -54,18 +59,18 @@ def encode_groups(
     if is_repeat.any():
         own, spread = np.flatnonzero(~is_repeat), (np.cumsum(~is_repeat) - 1)[sources]
         states, work = encode_groups(
-            layers, embedded[send(own, embedded.device)], torch.from_numpy(on_host[own]), depths
+            layers, embedded[send(own, embedded.device)], torch.from_numpy(on_host[own]), depths, graphs
         )
         states = {depth: one[send(spread, one.device)] for depth, one in states.items()}
         return PatchStates(states, work[send(spread, work.device)] * send(~is_repeat[:, None], work.device))
     starts = np.flatnonzero((on_host != REUSED).all(1)).tolist() if embedded.is_cpu else [0]
-    parts = [_encode(layers, embedded[a:b], on_host[a:b], depths) for a, b in pairwise([*starts, len(on_host)])]
+    parts = [_encode(layers, embedded[a:b], on_host[a:b], depths, graphs) for a, b in pairwise([*starts, len(on_host)])]
     hidden_states = {depth: torch.cat([part.hidden_states[depth] for part in parts]) for depth in depths}
     return PatchStates(hidden_states, torch.cat([part.work for part in parts]))
 
 
 def _encode(
-    layers: Iterable[nn.Module], embedded: Tensor, group_ids: np.ndarray, depths: Collection[int]
+    layers: Iterable[nn.Module], embedded: Tensor, group_ids: np.ndarray, depths: Collection[int], graphs: Graphs
 ) -> PatchStates:
     (count, patches), computed = group_ids.shape, np.flatnonzero(group_ids >= 0)
     if not len(computed):
@@ -80,27 +85,36 @@ def _encode(
     batches: TileBatches | FrameBatches
     if (group_ids == REUSED).any():
         batches = FrameBatches.plan(per_tile.tolist(), [own[own < len(sizes)] for own in slots], embedded.device)
+        graphs = UNCOMPILED
     else:
-        batches = TileBatches.plan(sizes, per_tile[per_tile > 0], patches, embedded)
+        batches = TileBatches.plan(sizes, per_tile[per_tile > 0], patches, embedded, graphs.config is not None)
     states = _group_means(embedded.flatten(0, 1), computed[group.argsort(kind="stable")], sizes)[None]
     hidden_states = {
         depth: pad(own, (0, 0, 0, 1))[send(slots, own.device)]
-        for depth, own in _run(layers, states, batches, depths).items()
+        for depth, own in _run(layers, states, batches, depths, graphs).items()
     }
     return PatchStates(hidden_states, send(work, hidden_states[max(depths)].device))
 
 
 def _run(
-    layers: Iterable[nn.Module], states: Tensor, batches: TileBatches | FrameBatches, depths: Collection[int]
+    layers: Iterable[nn.Module],
+    states: Tensor,
+    batches: TileBatches | FrameBatches,
+    depths: Collection[int],
+    graphs: Graphs,
 ) -> dict[int, Tensor]:
     if isinstance(layers, FusedLayers) and isinstance(batches, TileBatches):  # on a CPU, that is a single tile
         return layers.run_tile(states[0], batches.biases[0], depths)
     found = {0: states[0]} if 0 in depths else {}
     for depth, layer in enumerate(layers, 1):
-        states = layer(states, None, tile_batches=batches)
+        states = graphs.call(_run_layer, layer, states, batches)
         if depth in depths:
             found[depth] = states[0]
     return found
+
+
+def _run_layer(layer: nn.Module, states: Tensor, batches: TileBatches | FrameBatches) -> Tensor:
+    return layer(states, None, tile_batches=batches)
 
 
 def _group_means(states: Tensor, members: np.ndarray, sizes: np.ndarray) -> Tensor:

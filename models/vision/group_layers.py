@@ -58,7 +58,8 @@ def attend(
     queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None, scale: float, dropout: float | None = None
 ) -> Tensor:
     """Never flash attention's own kernel, which takes no bias. Only training has a `dropout`."""
-    if queries.is_cpu and queries.dtype == torch.bfloat16 and dropout is None and _has_slow_sdpa():
+    is_plain = dropout is None and not torch.compiler.is_compiling()
+    if queries.is_cpu and queries.dtype == torch.bfloat16 and is_plain and _has_slow_sdpa():
         return attend_head_by_head(queries, keys, values, bias, scale)
     return scaled_dot_product_attention(queries, keys, values, bias, dropout or 0.0, scale=scale)
 

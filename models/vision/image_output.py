@@ -6,12 +6,14 @@ from functools import reduce
 from itertools import accumulate
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...utils.checks import InputError
+from ..batching import send
 
 PER_TOKEN = ("pooler_output", "shown", "patch_work", "attention_stats", "mrope_offsets", "projector_inputs")
 
@@ -89,8 +91,17 @@ def by_row(visual: Tensor, parts: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 def in_columns(visual: Tensor, parts: Sequence[Tensor]) -> Tensor:
     """One of the per-token fields as (batch, length, ...), with zeros for the text."""
-    values = torch.cat([*parts]).to(visual.device)
-    return values.new_zeros(*visual.shape, *values.shape[1:]).index_put_((visual,), values)
+    values = torch.cat([*parts])
+    values = values if visual.is_cpu else values.to(visual.device)
+    return _put(values.new_zeros(*visual.shape, *values.shape[1:]), visual, values)
+
+
+def _put(table: Tensor, visual: Tensor, values: Tensor) -> Tensor:
+    """`table` (batch, length, ...) with `values` where `visual` is. That may be on the host, and then nothing waits."""
+    if visual.device == table.device:
+        return table.masked_scatter(visual.view(*visual.shape, *[1] * (table.ndim - 2)), values)
+    columns = send(np.flatnonzero(visual.cpu().numpy()), table.device)
+    return table.flatten(0, 1).index_copy(0, columns, values).view_as(table)
 
 
 def any_of(masks: Iterable[Tensor]) -> Tensor:
@@ -111,7 +122,7 @@ def with_features(embeddings: Tensor, masks: Masks, media: EncoderOutputs) -> tu
     size, deepstack = embeddings.shape[-1], None
     for kind, encoded in media.items():
         features = features_for_tokens(masks[kind], encoded.pooler_output, kind).to(embeddings)
-        embeddings = embeddings.masked_scatter(masks[kind][..., None], features[:, :size])
+        embeddings = _put(embeddings, masks[kind], features[:, :size])
         if features.shape[1] > size:
             own = in_columns(masks[kind], [features[:, size:]])
             deepstack = own if deepstack is None else deepstack + own

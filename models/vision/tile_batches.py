@@ -26,13 +26,19 @@ class TileBatches(NamedTuple):
     scatter: Tensor | None = None  # the slot of each group
 
     @classmethod
-    def plan(cls, sizes: np.ndarray, per_tile: np.ndarray, patches: int, like: Tensor) -> "TileBatches":
-        """A CPU pays for padding, and takes tile by tile. An accelerator pays for calls, and for new shapes."""
+    def plan(
+        cls, sizes: np.ndarray, per_tile: np.ndarray, patches: int, like: Tensor, in_one: bool = False
+    ) -> "TileBatches":
+        """A CPU pays for padding, and takes tile by tile. An accelerator pays for calls, and for new shapes.
+
+        `in_one` pads all tiles to the longest, for a compiled layer, which needs a graph for each number of calls.
+        """
         log_sizes, starts = np.log(sizes, dtype=np.float32), per_tile.cumsum() - per_tile
         if like.device.type == "cpu":
             return cls([like.new_tensor(tile).view(1, 1, 1, -1) for tile in np.split(log_sizes, starts[1:])])
         unit = ALIGNMENT * ceil(patches / LENGTHS / ALIGNMENT)
         lengths, biases, groups = unit * -(-per_tile // unit), [], []
+        lengths = np.full_like(lengths, lengths.max()) if in_one else lengths
         for length in np.unique(lengths):
             tiles = np.flatnonzero(lengths == length)
             tiles = np.resize(tiles, 1 << (len(tiles) - 1).bit_length())  # repeated, up to a power of two

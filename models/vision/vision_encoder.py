@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...processors.grid_choice import OVERVIEW_ALONE, Grid
 from ..batching import input_device
+from ..graphs import Graphs
 from .image_output import LeanImageOutput
 from .retiling import joined
 from .tower_settings import EncoderSettings
@@ -35,6 +36,7 @@ class MediaInput:
     options: Mapping[str, Any] = field(default_factory=dict)  # further keywords of `get_image_features`
     grid: Grid = OVERVIEW_ALONE  # of one SmolVLM image's tiles
     prompts: Prompts | None = None  # of a batch, since only they tell SmolVLM's grids
+    graphs: Graphs | None = None  # as in `ResolvedPruning`
 
     def item(self, index: int, pixels: Tensor, **options: object) -> Self:
         """One of a batch. An option that is a tensor has an entry for each."""

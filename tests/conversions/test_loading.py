@@ -10,7 +10,7 @@ import leanvlm
 from leanvlm.models.decoder.pruning_layer import PruningLayer
 from leanvlm.models.families import find_family
 from leanvlm.models.qwen3_5.hybrid_decoder import HybridLayer
-from tests.toy_families import TOYS, only_on
+from tests.toy_families import HYBRIDS, TOYS, only_on
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_a_stock_checkpoint_opens_as_it_is(toy, checkpoint):
     assert type(model) is family.model
     assert isinstance(model, family.stock_model or transformers.PreTrainedModel)
     kind = leanvlm.LeanLlamaDecoderLayer if toy.language_model == "llama" else PruningLayer
-    kind = HybridLayer if toy.family == "qwen3_5" else kind
+    kind = HybridLayer if toy.family in HYBRIDS else kind
     assert all(isinstance(layer, kind) for layer in model.get_decoder().layers)
     torch.testing.assert_close(model.state_dict(), toy.stock().state_dict(), atol=0, rtol=0)
     inputs = toy.inputs(toy.prompt())

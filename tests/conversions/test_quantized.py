@@ -12,7 +12,7 @@ from leanvlm.models.families import FAMILIES, find_family
 from tests.conversions.test_assembly import save_llama, save_tower
 from tests.quantizing import QUANTIZERS, WEIGHTS_ONLY, dequantized, quantization
 from tests.qwen_toys import BACKBONES, model_and_stock, page, stock_config, tokenizer
-from tests.toy_families import RELATIVES, TOYS
+from tests.toy_families import HYBRIDS, RELATIVES, TOYS
 from tests.toys import assert_close, generate, step_logits
 
 STOCK = [family.name for family in FAMILIES if family.stock_model and family.name not in RELATIVES]
@@ -27,7 +27,7 @@ def test_every_method_gives_what_it_gives_on_the_dequantized_weights(family, qua
     model, plain = leanvlm.load(toy.save(tmp_path), quantization_config=quantization(quantizer)), toy.lean()
     plain.load_state_dict(dequantized(model))
     inputs = toy.inputs(toy.prompt(1, 5), toy.prompt(0, 3))
-    methods = ("visionzip", "divprune", "random") if family == "qwen3_5" else BUDGETED
+    methods = ("visionzip", "divprune", "random") if family in HYBRIDS else BUDGETED
     for pruning in ({"method": "auto"}, *({"method": name, "keep": 0.7} for name in methods)):
         assert_close(*(step_logits(generate(one, inputs, 2, pruning=pruning)) for one in (model, plain)))
     assert not torch.allclose(model(**inputs).logits, toy.lean()(**inputs).logits, atol=1e-2)

@@ -1,7 +1,9 @@
 """Decoding steps that write into spare slots, against transformers' layer, which concatenates."""
 
 from copy import copy, deepcopy
+from unittest import mock
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,6 +12,12 @@ from transformers import DynamicLayer
 from leanvlm.models.decoder.pruned_cache import SPARE_SLOTS, LeanCacheLayer
 
 ACTIONS = ["crop", "reorder", "copy", "deepcopy", "inference", "gradients"]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _slots_at_any_size():
+    with mock.patch("leanvlm.models.decoder.pruned_cache.FEW_VALUES", 0):
+        yield
 
 
 @given(st.lists(st.sampled_from([1, 1, 5, SPARE_SLOTS - 1, SPARE_SLOTS, *ACTIONS]), max_size=25))

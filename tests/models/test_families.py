@@ -44,7 +44,7 @@ def test_unpruned_video_equals_stock(watcher, side):
     assert torch.equal(step_logits(generate(model, inputs)), step_logits(generate(stock, inputs)))
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl_moe", "qwen3_5"])
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"])
 def test_the_relatives_place_video_as_their_stock_classes_do(family):
     test_unpruned_video_equals_stock(TOYS[family](), "left")
 

@@ -11,7 +11,6 @@ from torch.nn.functional import cross_entropy, pad
 from transformers import BatchFeature, DynamicCache
 
 import leanvlm
-from leanvlm.engine.static_decoding import static_options
 from tests.models.test_promise_cache import follow
 from tests.models.test_promise_fused import Operations
 from tests.toolkit.requesting import picture
@@ -205,7 +204,7 @@ def test_offloading_changes_nothing(toy, checkpoint, tmp_path):
     assert_close(*(step_logits(generate(one, inputs, 2)) for one in (model, toy.lean({"method": "visionzip"}))))
 
 
-def test_the_engine_does_without_drafts_prefixes_and_a_static_cache(toy, checkpoint, monkeypatch):
+def test_the_engine_does_without_drafts_prefixes_and_graphs(toy, checkpoint):
     engine = leanvlm.Engine(checkpoint, {"keep": 0.5}, dtype="float32")
     for question, tokens in (("w20", 64), ("w21 w22", 3)):
         parts = [{"type": "image", "image": picture(0)}, {"type": "text", "text": question}]
@@ -213,9 +212,9 @@ def test_the_engine_does_without_drafts_prefixes_and_a_static_cache(toy, checkpo
         inputs = engine.inputs([engine.dialogue(messages)])
         expected = generate(toy.lean({"keep": 0.5}), inputs, tokens).sequences[0, -tokens:]
         assert [*engine.answer(messages, max_new_tokens=tokens).token_ids] == expected.tolist()
-    monkeypatch.setattr("leanvlm.engine.static_decoding.COMPILED_ON", ("cpu",))
-    monkeypatch.setattr("leanvlm.engine.static_decoding.find_spec", bool)
-    assert static_options(engine.model, {"max_new_tokens": 999}) == {}
+    engine.compile = True
+    with pytest.warns(UserWarning, match="runs uncompiled, since it has linear attention"):
+        assert [*engine.answer(messages, max_new_tokens=tokens).token_ids] == expected.tolist()
 
 
 def test_the_defaults_work(toy, checkpoint, tmp_path):

@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import modeling_flash_attention_utils as flash
 
-from tests.toys import Sample, assert_close, generate, step_logits
+from tests.toys import assert_close, generate, step_logits
 
 pytestmark = pytest.mark.every_family
 
@@ -82,9 +82,7 @@ def test_transformers_flash_path_with_a_plain_kernel(toy, side, batched, monkeyp
     def two_turns():
         inputs = toy.inputs(*rows, side=side)
         one = generate(model, inputs)
-        later = toy.inputs(
-            *(Sample(one.sequences[index, -1:]) + row for index, row in enumerate(reversed(rows))), side=side
-        )
+        later = toy.inputs(*(text(1, index) + row for index, row in enumerate(reversed(rows))), side=side)
         mask = torch.cat([inputs["attention_mask"], torch.ones(len(rows), 4), later["attention_mask"]], dim=1)
         return step_logits(one), model(**{**later, "attention_mask": mask}, cache=one.cache).logits
 

@@ -10,6 +10,7 @@ from leanvlm.generation.defaults import DEFAULT_NEW_TOKENS, MAX_DEPTH, MAX_VARIA
 from ..defaults import DEFAULT_QUESTION, FRAMES, SHAPE_NAMES, USUAL_LIMIT
 from .ask_flags import add_request_flags, add_table_flags
 from .options import (
+    add_compile_flag,
     add_count,
     add_image_folder_flag,
     add_limit_flags,
@@ -57,6 +58,7 @@ def _add_asking_flags(parser: ArgumentParser, needs_question: bool = True) -> No
     parser.add_argument("--allow-urls", action="store_true", help="fetch media that are http or https addresses")
     add_loading_flags(parser)
     add_quantize_flag(parser)
+    add_compile_flag(parser)
     add_pruning_flags(parser)
 
 

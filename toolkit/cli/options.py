@@ -2,7 +2,7 @@
 
 import json
 import os
-from argparse import ArgumentParser, ArgumentTypeError, _ActionsContainer
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, _ActionsContainer
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +97,11 @@ def add_quantize_flag(parser: ArgumentParser, several: bool = False) -> None:
         "; stock is never quantized" if several else ""
     )
     parser.add_argument("--quantize", nargs="+" if several else None, choices=QUANTIZATIONS, help=meaning)
+
+
+def add_compile_flag(parser: ArgumentParser, default: str = "on an accelerator, from --max-new-tokens 512") -> None:
+    meaning = f"run the model as compiled graphs, after a wait for the compiler (default: {default})"
+    parser.add_argument("--compile", action=BooleanOptionalAction, help=meaning)
 
 
 def add_loading_flags(parser: ArgumentParser) -> None:

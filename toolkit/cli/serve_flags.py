@@ -4,6 +4,7 @@ from argparse import ArgumentParser, ArgumentTypeError
 
 from ..defaults import BATCH_SIZE, BODY_BYTES, CACHE_BYTES, FRAMES, QUEUE_LENGTH, USUAL_LIMIT
 from .options import (
+    add_compile_flag,
     add_count,
     add_limit_flags,
     add_loading_flags,
@@ -33,6 +34,7 @@ def add_serve_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--cache-bytes", type=whole_number, default=CACHE_BYTES, metavar="N", help=meaning)
     add_loading_flags(parser)
     add_quantize_flag(parser)
+    add_compile_flag(parser, "on an accelerator")
     add_pruning_flags(parser)
     add_limit_flags(parser)
 

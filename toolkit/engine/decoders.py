@@ -17,8 +17,16 @@ from leanvlm.models.pruning.settings import PruningSettings
 from ..runtime.hardware import device_of
 
 
-class RowCache(Protocol):
+class BatchCache(Protocol):
     """The keys and values of rows that join and leave."""
+
+    def advance(self, counts: Sequence[int]) -> None: ...
+    def join(self, other: Any) -> None: ...
+    def keep_rows(self, rows: Sequence[int]) -> None: ...
+
+
+class RowCache(Protocol):
+    """Those of one request, until it joins a batch."""
 
     positions: np.ndarray
 
@@ -26,14 +34,15 @@ class RowCache(Protocol):
     def nbytes(self) -> int: ...
     def shared(self) -> Self: ...
     def advance(self, counts: Sequence[int]) -> None: ...
-    def join(self, other: Self) -> None: ...
-    def keep_rows(self, rows: Sequence[int]) -> None: ...
 
 
 class Decoder(Protocol):
     """Requests with equal decoders share a batch. Each kind has its own kind of cache."""
 
     def empty_cache(self) -> RowCache: ...
+
+    def new_batch(self, cache: Any) -> BatchCache:
+        """With this request's as its only row."""
 
     def prefill(self, cache: Any, embeddings: Tensor, positions: Tensor | None, deepstack: Tensor | None) -> Tensor:
         """The scores (1, vocabulary) after one row's new tokens. Without `positions`, they follow the cache's."""
@@ -43,8 +52,8 @@ class Decoder(Protocol):
 
 
 def has_own_kernels(model: PrunedHead, settings: PruningSettings) -> bool:
-    """Only a CPU gains from them. In half precision they round unlike the stock model, which method `none` must not."""
-    return device_of(model).type == "cpu" and (model.dtype == torch.float32 or settings.prunes or is_int8(model))
+    """In half precision they round unlike the stock model, which method `none` must not."""
+    return settings.prunes or (device_of(model).type == "cpu" and (model.dtype == torch.float32 or is_int8(model)))
 
 
 class TorchDecoder(NamedTuple):
@@ -54,9 +63,13 @@ class TorchDecoder(NamedTuple):
     def empty_cache(self) -> SlotCache:
         return SlotCache.empty(self.model.config.text_config.num_hidden_layers, linear_layers(self.model.config))
 
+    def new_batch(self, cache: SlotCache) -> SlotCache:
+        return cache
+
     def prefill(
         self, cache: SlotCache, embeddings: Tensor, positions: Tensor | None, deepstack: Tensor | None
     ) -> Tensor:
+        cache.is_stock = self.is_stock
         outputs = self.model.get_decoder()(
             cache=cache,
             inputs_embeds=embeddings[None],

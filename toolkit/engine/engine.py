@@ -1,19 +1,24 @@
 """The engine: one loaded model that answers conversations."""
 
 import os
+import warnings
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
-from transformers import BatchFeature, ProcessorMixin
+from transformers import BatchFeature, CompileConfig, ProcessorMixin
 
 from leanvlm.conversions.hub_source import HUB_OPTIONS, Source, with_options
 from leanvlm.conversions.loading import load_config, load_processor
 from leanvlm.generation.model_facts import as_ids, end_ids
+from leanvlm.models.common.compiling import compile_obstacle, graphs_of
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.common.modeling_pruned import PrunedHead
+from leanvlm.models.graphs import UNCOMPILED, Graphs
 from leanvlm.models.kernels.int8 import is_int8, with_int8
 from leanvlm.models.kernels.runtime import Runtime
 from leanvlm.models.kernels.weight_stamps import model_stamp
@@ -28,21 +33,24 @@ from leanvlm.processors.media.video_reading import FRAMES
 from leanvlm.utils.checks import InputError, require_count, require_known
 
 from ..defaults import BATCH_SIZE, NEW_TOKENS
+from ..runtime.hardware import device_of
 from ..runtime.loader import Loader
 from .answer_text import TextStream
 from .completions import Completion
 from .decoders import TorchDecoder, has_own_kernels
 from .drafts import draft_ids
 from .generating import is_pruned_class
+from .graph_decoder import LONG_ANSWER, GraphDecoder, gains_by_compiling
 from .input_cache import cached_inputs
 from .locking import in_turn
 from .messages import parse_messages
 from .options import OPTION_FIELDS, UNSUPPORTED, RequestOptions, split_options
 from .preprocessing import Preprocessor
+from .reading import Reading
 from .replies import Reply
 from .request import EngineRequest, Prepared
 from .sampling import Sampler
-from .scheduler import Scheduler
+from .scheduler import READ_AHEAD, Scheduler
 from .steps import has_stages
 from .streaming import stream_text
 from .structured_output import grammar_tokenizer
@@ -64,6 +72,8 @@ class Engine(Preprocessor):
         max_new_tokens: For a request that has no limit. By default what the context allows, up to 4,096.
         frames: How many to take of each video.
         quantize: "int8" runs the matrix products in int8 on a CPU, and "none" does not. See `quantize_for`.
+        compile: True or a `CompileConfig` runs prefills and steps as graphs, on any device. By default an accelerator
+            does so for requests that ask for at least 512 new tokens.
         cache_bytes: How much to keep of earlier images' features, keys and values. 0 turns that off.
         lazy: Read the weights only when they are first needed.
         loader: In place of `kwargs`, for several models that are loaded alike.
@@ -83,6 +93,7 @@ class Engine(Preprocessor):
         frames: int = FRAMES,
         allow_urls: bool = False,
         quantize: str | None = None,
+        compile: bool | CompileConfig | None = None,
         cache_bytes: int = CACHE_BYTES,
         lazy: bool = False,
         loader: Loader | None = None,
@@ -93,9 +104,11 @@ class Engine(Preprocessor):
         name = model if isinstance(model, str | os.PathLike) else model.name_or_path or ""
         self.source = with_options(name, **{key: kwargs.pop(key) for key in HUB_OPTIONS if key in kwargs})
         self.loader, self.feature_cache = loader or Loader(quantize=quantize, **kwargs), FeatureCache(cache_bytes)
+        self.compile = _checked_compile(compile, self.loader)
         if isinstance(model, str | os.PathLike):
             self.config = load_config(self.source, pruning)
             self.dtype, self._may_quantize = self.loader.dtype_for(self.config), self.loader.may_quantize(self.config)
+            self.device = self.loader.device
         elif kwargs:
             raise InputError(f"The model is loaded already, so {min(kwargs)} cannot apply. Give it to leanvlm.load.")
         elif not hasattr(model.config, "resolve_pruning") or not model.can_generate():
@@ -103,10 +116,13 @@ class Engine(Preprocessor):
         else:
             self.model = with_int8(model) if self.loader.quantize else model
             self.config, self.dtype = cast(PrunedConfigMixin, model.config), model.dtype
+            self.device = device_of(model)
             self._may_quantize = loader is not None and loader.may_quantize(self.config)
         self.pruning = self.config.pruning_settings(pruning)
         self.processor = processor or load_processor(self.source)
-        self.scheduler = Scheduler(self.feature_cache)
+        self.scheduler = Scheduler(self._free_memory)
+        self._readers = None if self.device.type == "cpu" else ThreadPoolExecutor(READ_AHEAD, "leanvlm-reader")
+        self._graph_decoder: GraphDecoder | None = None
         self._runtimes: dict[Hashable, Runtime[PrunedHead]] = {}  # only that of the latest weights
         if not lazy:
             self.load()
@@ -127,7 +143,7 @@ class Engine(Preprocessor):
         """Unless told, int8 only where it is known to keep the score, and the encoder is not the stock one."""
         if self.loader.is_quantize_given:
             return self.loader.quantize
-        return "int8" if self._may_quantize and settings.tower is not None else None
+        return "int8" if self._may_quantize and settings.tower is not None and not self.compile else None
 
     @in_turn
     def runtime_for(self, settings: PruningSettings) -> Runtime[PrunedHead]:
@@ -139,6 +155,26 @@ class Engine(Preprocessor):
             runtime = Runtime(with_int8(self.model))
             self._runtimes = {stamp: runtime if runtime.is_used else Runtime(self.model)}
         return self._runtimes[stamp]
+
+    def _decoder_with_graphs(self, request: EngineRequest) -> GraphDecoder | None:
+        """Only a limit that the caller gives is a sign of an answer long enough to compile for."""
+        limit = request.completion.options.max_new_tokens or request.options.get("max_new_tokens") or 0
+        is_worthwhile = self.compile is None and limit >= LONG_ANSWER and gains_by_compiling(self.device)
+        if not (self.compile or is_worthwhile) or not is_pruned_class(self.model):
+            return None
+        if cause := compile_obstacle(self.model):
+            if self.compile:
+                warnings.warn(f"The model runs uncompiled, since {cause}.", stacklevel=2)
+            return None
+        graphs = graphs_of(self.model, self.compile if isinstance(self.compile, CompileConfig) else CompileConfig())
+        if (own := self._graph_decoder) is None or own.graphs is not graphs or own.model is not self.model:
+            self._graph_decoder = GraphDecoder(self.model, graphs)
+        return self._graph_decoder
+
+    def _free_memory(self) -> None:
+        self.feature_cache.clear()
+        if self._graph_decoder:
+            self._graph_decoder.free_memory()
 
     def answer(self, messages: Request, **options: Any) -> Reply:
         """The reply to a conversation. `options` are those of `generate`."""
@@ -211,13 +247,15 @@ class Engine(Preprocessor):
         if not isinstance(prompt, BatchFeature):
             completion.options = completion.options.for_dialogue(prompt)
         limit = {"max_new_tokens": self.max_new_tokens} if self.max_new_tokens else {}
+        reading: Reading[Prompt] = Reading(partial(self._read, prompt), self._readers)
         request = EngineRequest(
             completion=completion,
             settings=self.settings_of(completion.options),
             options=limit | options | completion.options.overrides,
             batch_size=batch_size,
             report=RowReport(torch.zeros(0, dtype=torch.long), (), self.config.text_config.num_hidden_layers),
-            prepare=partial(self._prepare, prompt),
+            prepare=partial(self._prepare, reading),
+            read_ahead=reading.start,
         )
         self.scheduler.add(request)
         return request
@@ -227,12 +265,20 @@ class Engine(Preprocessor):
         self.scheduler.step()
         return self.scheduler.has_work
 
+    def _read(self, prompt: Prompt) -> Prompt:
+        return prompt if isinstance(prompt, BatchFeature) else self.read_media(prompt)
+
     @in_turn
-    def _prepare(self, prompt: Prompt, request: EngineRequest) -> Prepared:
+    def _prepare(self, reading: Reading[Prompt], request: EngineRequest) -> Prepared:
         completion, tokenizer = request.completion, self.processor.tokenizer
-        inputs, store = self._encoded_inputs(prompt, request.settings, completion.options.cache_salt)
+        compiled = cache(partial(self._decoder_with_graphs, request))  # it needs the weights
+
+        def graphs() -> Graphs:
+            return own.graphs if (own := compiled()) else UNCOMPILED
+
+        inputs, store = self._encoded_inputs(reading.result(), request.settings, completion.options.cache_salt, graphs)
         model, runtime = self.model, self.runtime_for(request.settings)
-        decoder = None if has_stages(model, request.settings, inputs) else runtime.decoder
+        decoder = compiled() or (None if has_stages(model, request.settings, inputs) else runtime.decoder)
         stored = request.options.get("generation_config") or self.model.generation_config
         ends = end_ids(stored.eos_token_id, tokenizer)
         ends = as_ids(request.options["eos_token_id"]) if "eos_token_id" in request.options else ends
@@ -248,6 +294,7 @@ class Engine(Preprocessor):
         return Prepared(
             model=model,
             decoder=decoder or TorchDecoder(model, not has_own_kernels(model, request.settings)),
+            graphs=graphs(),
             inputs=inputs,
             ends=ends,
             pad_token_id=tokenizer.pad_token_id or 0,
@@ -261,20 +308,19 @@ class Engine(Preprocessor):
         return cache(partial(grammar_tokenizer, self.processor.tokenizer, self.config.text_config.vocab_size))
 
     def _encoded_inputs(
-        self, prompt: Prompt, settings: PruningSettings, cache_salt: str | None
+        self, prompt: Prompt, settings: PruningSettings, cache_salt: str | None, graphs: Callable[[], Graphs]
     ) -> tuple[BatchFeature, FeatureCache]:
         """Also gives the caller's part of the cache. A further question on the same images needs no encoder."""
         if isinstance(prompt, BatchFeature):
             store = self._cache_for(cache_salt, settings)
-            return self._encode(prompt, settings, store), store
-        dialogue = self.read_media(prompt)
-        process = cache(partial(self.inputs, [dialogue], settings))
+            return self._encode(prompt, settings, store, graphs()), store
+        process = cache(partial(self.inputs, [prompt], settings, self.device))
         if "model" not in vars(self):
             process()  # too long a prompt is refused before the weights are read
             self.load()
         store, encoder = self._cache_for(cache_salt, settings), self.config.resolve_pruning(settings).encoder
         inputs = cached_inputs(
-            self.processor, dialogue, encoder, lambda: self._encode(process(), settings, store), store
+            self.processor, prompt, encoder, lambda: self._encode(process(), settings, store, graphs()), store
         )
         self.limits.check_tokens(inputs["input_ids"].shape[1], self.context, "The prompt")
         return inputs, store
@@ -288,17 +334,32 @@ class Engine(Preprocessor):
     @in_turn
     def encode(self, inputs: BatchFeature, settings: PruningSettings, store: Store | None = None) -> BatchFeature:
         """The processor's output with encoder outputs in place of its media, through the feature cache."""
-        return self._encode(inputs, settings, self._cache_for(None, settings), store)
+        return self._encode(inputs, settings, self._cache_for(None, settings), UNCOMPILED, store)
 
     def _encode(
-        self, inputs: BatchFeature, settings: PruningSettings, cache: FeatureCache, store: Store | None = None
+        self,
+        inputs: BatchFeature,
+        settings: PruningSettings,
+        cache: FeatureCache,
+        graphs: Graphs,
+        store: Store | None = None,
     ) -> BatchFeature:
         if not is_pruned_class(self.model):
             return inputs
         resolved, backbone = self.config.resolve_pruning(settings), self.runtime_for(settings).model.model
         rest, media = backbone.separate_media(inputs)
+        if settings.prunes or graphs.config is not None:
+            media = {kind: replace(own, graphs=graphs) for kind, own in media.items()}
         encoded = {kind: cache.encode(backbone, own, resolved.encoder_for(kind), store) for kind, own in media.items()}
         return BatchFeature(rest | ({"mm_encoder_outputs": encoded} if encoded else {}))
+
+
+def _checked_compile(compile: object, loader: Loader) -> bool | CompileConfig | None:
+    if not isinstance(compile, bool | CompileConfig | None):
+        raise InputError(f"compile is True, False or a transformers.CompileConfig; got {compile!r:.80}.")
+    if compile and loader.quantize:
+        raise InputError("int8 has kernels of its own, which do not compile. Leave out compile or quantize.")
+    return compile
 
 
 def _cancel(requests: Sequence[EngineRequest]) -> None:

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import BatchFeature, LogitsProcessor, StoppingCriteria
 from transformers.generation import BaseStreamer
 
-from leanvlm.models.common.modeling_pruned import PrunedHead
+from leanvlm.models.common.compiling import has_changing_rope
 from leanvlm.models.vision.image_output import LeanImageOutput
 from leanvlm.utils.checks import InputError
 
@@ -17,9 +17,9 @@ from ..defaults import NEW_TOKENS
 from ..runtime.hardware import to_model, without_cudnn_attention
 from ..storage.files import Json
 from .answer_text import LOOP_TOKENS
+from .cache_size import prefill_cache_bytes
 from .completions import Completion
 from .request import EngineRequest
-from .static_decoding import prefill_cache_bytes, static_options
 
 GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True}  # whatever the checkpoint's generation config says
 NEUTRAL = GREEDY | {"no_repeat_ngram_size": 0, "min_new_tokens": 0, "min_length": 0, "num_return_sequences": 1}
@@ -44,12 +44,10 @@ def needs_generate(request: EngineRequest) -> bool:
     chosen = {name for name, value in options.items() if value is not None and value != NEUTRAL.get(name)}
     if not is_pruned_class(model) or completion.limit is None or chosen - FOLLOWED - WITHOUT_EFFECT:
         return True
-    rope = (getattr(text, "rope_parameters", None) or {}).get("rope_type", "default")
     return (
         not (text._attn_implementation in ("sdpa", "eager") or "flash" in text._attn_implementation)
-        or rope in ("dynamic", "longrope")  # they follow the longest row
+        or has_changing_rope(text)
         or model.get_decoder().window_obstacle(completion.prompt_tokens + completion.limit) is not None
-        or (completion.options.draft is None and bool(_static_options(model, [request])))
     )
 
 
@@ -72,8 +70,9 @@ def generate(requests: Sequence[EngineRequest]) -> None:
     prompt_length = inputs["input_ids"].shape[1]
     options |= _sampling_options(requests, prompt_length, options) | _following_options(completions, options)
     if is_pruned_class(model):
-        options |= _static_options(model, requests) | {"pruning": first.settings, "output_pruning": True}
-    with nullcontext() if options.get("cache_implementation") == "static" else without_cudnn_attention():
+        options |= {"pruning": first.settings, "output_pruning": True}
+    is_static = options.get("cache_implementation") == "static" or options.get("compile_config") is not None
+    with nullcontext() if is_static else without_cudnn_attention():
         try:
             outputs = model.generate(**to_model(inputs, model), **options)
         except Exception:
@@ -87,12 +86,6 @@ def generate(requests: Sequence[EngineRequest]) -> None:
         request.report = outputs["pruning"][row] if outputs.get("pruning") else request.report
         request.completion.extend(tokens[len(request.completion.token_ids) :])
         request.completion.finish("stop")  # if one of the caller's criteria ended it
-
-
-def _static_options(model: PrunedHead, requests: Sequence[EngineRequest]) -> dict[str, str]:
-    """Only a limit that the caller gives is a sign of an answer long enough to compile for."""
-    limit = max(one.completion.options.max_new_tokens or one.options.get("max_new_tokens") or 0 for one in requests)
-    return static_options(model, GREEDY | requests[0].options | {"max_new_tokens": limit})
 
 
 def _collated(requests: Sequence[EngineRequest]) -> BatchFeature:

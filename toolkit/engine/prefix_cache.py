@@ -19,7 +19,7 @@ def prefix_length(model: PrunedHead, settings: PruningSettings, prompt: ShortPro
     if linear_layers(model.config):  # their state changes in place
         return 0
     # In half precision, two passes round unlike the stock model's one. And an accelerator waits for each pass.
-    if model.dtype != torch.float32 and not has_own_kernels(model, settings):
+    if model.dtype != torch.float32 and not (model.device.type == "cpu" and has_own_kernels(model, settings)):
         return 0
     return prompt.media_end if prompt.media_end < len(prompt.embeddings) else 0
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import inf
 
+import torch
 from PIL import Image
 from transformers import BatchFeature, PreTrainedConfig, ProcessorMixin
 
@@ -11,6 +12,7 @@ from leanvlm.processors.chat_inputs import dialogue_inputs
 from leanvlm.processors.chat_message import Dialogue, Medium, Message, map_media, media_in, sources_in, texts_in
 from leanvlm.processors.control_tokens import forging_tokens, require_absent, require_plain_text
 from leanvlm.processors.conversations import MessageDict
+from leanvlm.processors.device_processing import on_device
 from leanvlm.processors.media.image_files import RAISING_PIXELS
 from leanvlm.processors.media.image_limits import require_fitting_images
 from leanvlm.processors.media.image_reading import read_image
@@ -111,12 +113,16 @@ class Preprocessor:
         return map_media(dialogue, read)
 
     @in_turn
-    def inputs(self, dialogues: Sequence[Dialogue], pruning: PruningSettings | None = None) -> BatchFeature:
-        """A batch on the CPU. Far too many images are refused without processing them all.
+    def inputs(
+        self, dialogues: Sequence[Dialogue], pruning: PruningSettings | None = None, device: torch.device | None = None
+    ) -> BatchFeature:
+        """A batch on the CPU, whose pixels may be on `device`. Far too many images are refused early.
 
         Given `pruning`, it lacks the tiles that those settings skip, and so serves them alone.
         """
         processor = processor_for(self.processor, self.config, pruning)
+        if device is not None and device.type != "cpu":
+            processor = on_device(processor, device)
         for dialogue in dialogues:
             require_fitting_images(self.processor, images := sources_in(dialogue, "image"), self.limits, self.context)
             if len(images) > FEW_IMAGES:

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import BatchFeature, RepetitionPenaltyLogitsProcessor
 
 from leanvlm.models.common.modeling_pruned import PrunedHead
+from leanvlm.models.graphs import Graphs
 from leanvlm.models.lru_cache import LRUCache
 from leanvlm.models.pruning.report import RowReport
 from leanvlm.models.pruning.settings import PruningSettings
@@ -27,6 +28,7 @@ class Prepared(NamedTuple):
 
     model: PrunedHead
     decoder: Decoder
+    graphs: Graphs
     inputs: BatchFeature  # of one row, with its media encoded
     ends: tuple[int, ...]
     pad_token_id: int
@@ -42,6 +44,7 @@ class EngineRequest:
     Args:
         options: Those of `generate`.
         batch_size: The most requests that may run together with it. A fault halves that.
+        read_ahead: Called while it is among the next to start.
         lacked_memory: Whether that fault was a lack of memory.
         has_left: Whether the scheduler is done with it.
     """
@@ -52,6 +55,7 @@ class EngineRequest:
     batch_size: int
     report: RowReport
     prepare: Callable[["EngineRequest"], Prepared] | Prepared
+    read_ahead: Callable[[], None]
     cache_bytes: int = 0
     lacked_memory: bool = False
     has_left: bool = False
@@ -59,7 +63,7 @@ class EngineRequest:
     @property
     def prepared(self) -> Prepared:
         if not isinstance(self.prepare, Prepared):
-            self.prepare = self.prepare(self)
+            self.prepare, self.read_ahead = self.prepare(self), lambda: None  # both held the pixels
         return self.prepare
 
     @property

@@ -9,15 +9,15 @@ import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor
 
-from leanvlm.models.lru_cache import LRUCache
 from leanvlm.utils.checks import InputError
 
 from ..runtime.hardware import is_device_fault, is_out_of_memory, without_cudnn_attention
-from .decoders import Decoder, RowCache
+from .decoders import BatchCache, Decoder
 from .generating import can_share_generate, generate, needs_generate
 from .request import EngineRequest
 from .steps import by_request, decode, prefill
 
+READ_AHEAD = 4  # waiting requests whose files are decoded meanwhile
 TOKENS_PER_STEP = 64  # on a CPU, the prefill of so many takes at least as long as a decoding step
 
 
@@ -29,13 +29,13 @@ class Scheduler:
             wait for the prefills of all later requests.
     """
 
-    def __init__(self, feature_cache: LRUCache) -> None:
-        self.feature_cache, self.lead_steps = feature_cache, 0
+    def __init__(self, free_memory: Callable[[], None]) -> None:
+        self.free_memory, self.lead_steps = free_memory, 0
         self.waiting = list[EngineRequest]()
         self.running = list[EngineRequest]()
         self.gathered: list[EngineRequest] = []  # for a call of `generate`
         self._starting: list[EngineRequest] = []  # the one in its prefill
-        self._caches: dict[Decoder, RowCache] = {}  # each has the running requests of its decoder as rows
+        self._caches: dict[Decoder, BatchCache] = {}  # each has the running requests of its decoder as rows
         self._changed = Condition()
         self._stepper: int | None = None
 
@@ -81,7 +81,10 @@ class Scheduler:
     def _step(self) -> None:
         self._drop_finished()
         gathered = len(self.gathered)
-        if self._take_next():
+        has_next = self._take_next()
+        for request in self.waiting[:READ_AHEAD]:
+            request.read_ahead()
+        if has_next:
             self._attempt(self._starting, self._start)
         if 0 < len(self.gathered) <= gathered:  # none has come to join them
             self._attempt([one for one in self.gathered if self._goes_with_first(one)], generate)
@@ -115,8 +118,10 @@ class Scheduler:
         self._extend([request], scores, [[]])
         if request.completion.is_done:
             self.running.pop().has_left = True
-        elif (joined := self._caches.setdefault(request.prepared.decoder, cache)) is not cache:
-            joined.join(cache)
+        elif (decoder := request.prepared.decoder) in self._caches:
+            self._caches[decoder].join(cache)
+        else:
+            self._caches[decoder] = decoder.new_batch(cache)
 
     def _move(self, request: EngineRequest, batch: list[EngineRequest]) -> None:
         with self._changed:
@@ -166,7 +171,7 @@ class Scheduler:
                 requests = [*dict.fromkeys([*self.running, *requests])]
             self._requeue(requests)
             if is_out_of_memory(error):
-                self.feature_cache.clear()
+                self.free_memory()
                 clear_device_cache(garbage_collection=True)
             if len(requests) == 1:
                 requests[0].completion.fail(error)
@@ -188,7 +193,7 @@ def _rows_of(decoder: Decoder, requests: Sequence[EngineRequest]) -> list[Engine
     return [request for request in requests if request.prepared.decoder == decoder]
 
 
-def _keep_rows(cache: RowCache, rows: list[EngineRequest], staying: Sequence[EngineRequest]) -> None:
+def _keep_rows(cache: BatchCache, rows: list[EngineRequest], staying: Sequence[EngineRequest]) -> None:
     cache.keep_rows([*map(rows.index, staying)])
 
 

@@ -1,6 +1,7 @@
 """What the engine's loop runs: the prefill of one request, and a decoding step of all."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -8,13 +9,14 @@ from torch import Tensor
 from transformers import BatchFeature
 
 from leanvlm.models.batching import send
-from leanvlm.models.common.modeling_pruned import PrunedHead
+from leanvlm.models.common.modeling_pruned import PrunedHead, has_media
 from leanvlm.models.common.short_prompt import ShortPrompt, shorten_prompt
 from leanvlm.models.decoder.slot_cache import SlotCache
 from leanvlm.models.pruning.settings import PruningSettings
+from leanvlm.models.pruning.single_row import suits
 
 from ..runtime.hardware import device_of, to_model
-from .decoders import RowCache
+from .decoders import BatchCache, RowCache
 from .generating import is_pruned_class
 from .prefix_cache import cached_prefix, prefix_length
 from .request import EngineRequest
@@ -23,9 +25,10 @@ from .request import EngineRequest
 def prefill(request: EngineRequest) -> tuple[RowCache, Tensor]:
     """The request's own cache, and the scores (1, vocabulary) of its next token."""
     model, inputs = request.prepared.model, to_model(request.prepared.inputs, request.prepared.model)
-    pruning = model.config.resolve_pruning(request.settings)
+    pruning = replace(model.config.resolve_pruning(request.settings), graphs=request.prepared.graphs)
+    has_graph = request.prepared.graphs.config is not None and pruning.tokens is not None and suits(pruning)
     cache: RowCache
-    if has_stages(model, request.settings, inputs):
+    if has_stages(model, request.settings, inputs) or (has_graph and has_media(inputs)):
         outputs = model(**inputs, pruning=pruning, use_cache=True, logits_to_keep=1, output_pruning=True)
         cache, scores, request.report = SlotCache.of_pruned(outputs.cache), outputs.logits[0], outputs.pruning[0]
     else:
@@ -57,14 +60,15 @@ def _run_short_prompt(request: EngineRequest, prompt: ShortPrompt) -> tuple[RowC
         cache.advance([len(prompt.embeddings[tokens])])
         return scores
 
-    if length := prefix_length(request.prepared.model, request.settings, prompt):
+    is_compiled = request.prepared.graphs.config is not None  # a graph starts from an empty cache
+    if length := 0 if is_compiled else prefix_length(request.prepared.model, request.settings, prompt):
         cache = cached_prefix(request.prepared.store, prompt, length, cache, run)
     scores = run(cache, slice(length, None))
     cache.positions = np.full_like(cache.positions, int(prompt.positions.max()) + 1)
     return cache, scores
 
 
-def decode(requests: Sequence[EngineRequest], drafts: Sequence[list[int]], cache: RowCache) -> Tensor:
+def decode(requests: Sequence[EngineRequest], drafts: Sequence[list[int]], cache: BatchCache) -> Tensor:
     """The scores after each request's last token and after each of its draft's: (tokens of all, vocabulary)."""
     rows = [np.array([one.completion.token_ids[-1], *draft]) for one, draft in zip(requests, drafts, strict=True)]
     return requests[0].prepared.decoder.decode(cache, rows)

@@ -27,7 +27,7 @@ from leanvlm.models.pruning.rows import PROFILER_LABEL
 from leanvlm.models.pruning.settings import NoPruning, PruningSettings
 from leanvlm.utils.checks import InputError
 
-from ..engine.static_decoding import prefill_cache_bytes
+from ..engine.cache_size import prefill_cache_bytes
 from ..runtime.hardware import device_of, devices_of, synchronize, to_model
 from ..storage.files import Json
 

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from threading import Condition, Thread
 
+from leanvlm.models.common.compiling import compile_obstacle
 from leanvlm.processors.chat_message import Dialogue
 
 from ..engine.engine import Engine
+from ..engine.graph_decoder import gains_by_compiling
 from ..engine.request import EngineRequest
-from ..runtime.hardware import device_of
+from ..engine.warming_up import warm_up
 from .errors import queue_full, worker_stopped
 from .jobs import Job
 from .metrics import Metrics
@@ -26,7 +28,13 @@ class Worker:
         self._changed, self._accepted, self.is_alive = Condition(), 0, False
         self._jobs = set[Job]()
         scheduler = engine.scheduler
-        scheduler.lead_steps = CPU_LEAD_STEPS if device_of(engine.load()).type == "cpu" else 0
+        model = engine.load()
+        if engine.compile is None:
+            engine.compile = gains_by_compiling(engine.device) and compile_obstacle(model) is None
+        if engine.compile:
+            logger.info("Compiling the model. With an empty cache of graphs, this takes minutes.")
+            warm_up(engine, settings.batch_size)
+        scheduler.lead_steps = CPU_LEAD_STEPS if engine.device.type == "cpu" else 0
         metrics.accepted.set_function(lambda: self._accepted)
         metrics.waiting.set_function(lambda: _unfinished(scheduler.waiting))
         metrics.running.set_function(lambda: _unfinished(scheduler.started))

@@ -26,6 +26,9 @@ class CompiledDecoder:
         shape = 0, self.decoder.config.num_key_value_heads, BLOCK, self.decoder.config.head_dim
         return BlockCache([np.zeros(shape, np.float16) for _ in self.steps.ports])
 
+    def new_batch(self, cache: BlockCache) -> BlockCache:
+        return cache
+
     def prefill(
         self, cache: BlockCache, embeddings: Tensor, positions: Tensor | None, deepstack: Tensor | None
     ) -> Tensor:

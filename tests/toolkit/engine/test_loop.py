@@ -14,7 +14,7 @@ from tests.simulated_devices import FIRST, SECOND, simulation
 from tests.toolkit.engine.test_request_options import SCHEMA
 from tests.toolkit.launching import PATIENCE
 from tests.toolkit.requesting import asking
-from tests.toy_families import TOYS, only_on
+from tests.toy_families import HYBRIDS, TOYS, only_on
 from tests.toys import RETILED, LlavaToy, tokenizer
 
 TEXT = [{"role": "user", "content": "w40 w41"}]
@@ -55,7 +55,7 @@ def assert_as_generate(engine, settings):
 
 @pytest.mark.every_family
 def test_rows_of_every_family_and_unlike_methods_share_a_batch(toy, checkpoint):
-    names = ["none", "visionzip", "divprune", "auto"] + ([] if toy.family == "qwen3_5" else ["pyramiddrop", "fastv"])
+    names = ["none", "visionzip", "divprune", "auto"] + ([] if toy.family in HYBRIDS else ["pyramiddrop", "fastv"])
     assert_as_generate(Engine(checkpoint), [{"method": name} for name in names[::-1]])
 
 

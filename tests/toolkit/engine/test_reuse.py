@@ -12,7 +12,7 @@ def input_lengths(engine, monkeypatch):
     """Of each call of the language model from now on."""
     lengths, decoder = [], engine.model.get_decoder().layers[0].input_layernorm
     forward = decoder.forward
-    monkeypatch.setattr(decoder, "forward", lambda states: lengths.append(states.shape[1]) or forward(states))
+    monkeypatch.setattr(decoder, "forward", lambda states: lengths.append(states.shape[-2]) or forward(states))
     return lengths
 
 
