@@ -12,14 +12,14 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist works
 # A strict editable install links file by file, so it is repeated whenever a source folder gains or loses one.
 SOURCE_FOLDERS := $(shell find models processors generation conversions toolkit utils -type d -not -name __pycache__)
 
-.PHONY: demo test test-all test-oldest test-oldest-torch gpu-report lint install
+.PHONY: demo test test-all test-oldest test-oldest-torch test-vllm test-ray gpu-report lint install
 
 # It has an environment of its own, without the tools for development.
 DEMO := $(VENV)/demo
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/leanvlm ask toolkit/sample.png "What color is the roof of the house?"
 
-$(DEMO)/.installed: pyproject.toml leanvlm_command.py $(wildcard $(addsuffix /*.py,$(SOURCE_FOLDERS)))
+$(DEMO)/.installed: pyproject.toml $(wildcard leanvlm_*.py) $(wildcard $(addsuffix /*.py,$(SOURCE_FOLDERS)))
 	$(PYTHON) -m venv $(DEMO)
 	$(DEMO)/bin/pip install --quiet "$(TORCH)"
 	$(DEMO)/bin/pip install --quiet ".[cpu]"
@@ -58,6 +58,31 @@ $(TORCH_ENV)/.installed: pyproject.toml | $(VENV)/.torch
 	$(TORCH_ENV)/bin/pip install --quiet ".[audio,heic,pdf,plot,sentencepiece]" pytest pytest-xdist hypothesis peft
 	touch $@
 
+# Each has an environment of its own. By default both libraries contact other hosts, so set RUN to a command that
+# gives the tests loopback alone, if you have one.
+VLLM ?= vllm
+VLLM_ENV ?= $(VENV)/vllm
+RAY_ENV ?= $(VENV)/ray
+test-vllm: $(VLLM_ENV)/.installed
+	$(VLLM_ENV)/bin/pip install --quiet --no-deps --force-reinstall .
+	$(VLLM_ENV)/bin/hf download --quiet HuggingFaceTB/SmolVLM-256M-Instruct --exclude "onnx/*"
+	VLLM_NO_USAGE_STATS=1 $(RUN) $(VLLM_ENV)/bin/pytest --grid full tests/in_vllm $(TESTS)
+
+$(VLLM_ENV)/.installed:
+	$(PYTHON) -m venv $(VLLM_ENV)
+	$(VLLM_ENV)/bin/pip install --quiet $(VLLM) . pytest hypothesis
+	touch $@
+
+test-ray: $(RAY_ENV)/.installed
+	$(RAY_ENV)/bin/pip install --quiet --no-deps --force-reinstall .
+	RAY_USAGE_STATS_ENABLED=0 OMP_NUM_THREADS=1 $(RUN) $(RAY_ENV)/bin/pytest --grid full tests/on_ray $(TESTS)
+
+$(RAY_ENV)/.installed:
+	$(PYTHON) -m venv $(RAY_ENV)
+	$(RAY_ENV)/bin/pip install --quiet "$(TORCH)"
+	$(RAY_ENV)/bin/pip install --quiet ".[ray]" pytest hypothesis
+	touch $@
+
 # It downloads nothing. Without .venv, it takes the packages that PYTHON has, and builds only this one.
 REPORT_PYTHON ?= $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 SITE ?= build/gpu-report
@@ -70,7 +95,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/mypy -p leanvlm -m leanvlm_command
+	$(BIN)/mypy -p leanvlm -m leanvlm_command -m leanvlm_vllm
 	$(BIN)/mypy examples benchmarks
 
 install: $(VENV)/.installed

@@ -41,7 +41,8 @@ def llama_cpp(arguments: Namespace) -> Answer:
 def stock(arguments: Namespace) -> Answer:
     from transformers import AutoModelForImageTextToText
 
-    return _by_generate(AutoModelForImageTextToText.from_pretrained(arguments.model, dtype="bfloat16"), arguments.model)
+    model = AutoModelForImageTextToText.from_pretrained(arguments.model, dtype=arguments.dtype)
+    return _by_generate(model, arguments.model)
 
 
 def openvino(arguments: Namespace) -> Answer:
@@ -73,7 +74,7 @@ def vllm(arguments: Namespace) -> Answer:
 
     memory = {"kv_cache_memory_bytes": 1 << 30, "gpu_memory_utilization": 0.2, "skip_mm_profiling": True}
     caches = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
-    model = LLM(arguments.model, dtype="bfloat16", enforce_eager=True, max_model_len=CONTEXT, **memory, **caches)
+    model = LLM(arguments.model, dtype=arguments.dtype, enforce_eager=True, max_model_len=CONTEXT, **memory, **caches)
     processor = AutoProcessor.from_pretrained(arguments.model)
 
     def answer(requests: Sequence[Request]) -> list[str]:
@@ -98,6 +99,7 @@ def main() -> None:
     parser.add_argument("runtime", choices=runtimes)
     parser.add_argument("model", help="for llama.cpp a GGUF file, and for openvino a folder from optimum-cli")
     parser.add_argument("--mmproj", help="llama.cpp's file of the vision encoder, which also sets the image size")
+    parser.add_argument("--dtype", default="bfloat16", help="of the stock model, in transformers or in vLLM")
     arguments = parser.parse_args()
     with os.fdopen(os.dup(1), "w") as replies:
         os.dup2(2, 1)  # the libraries print too

@@ -13,6 +13,7 @@ from transformers import ProcessorMixin
 from leanvlm.evaluation.evaluator import scored_text
 from leanvlm.evaluation.metrics import METRICS
 from leanvlm.evaluation.questions import Question
+from leanvlm.runtime.hardware import dtype_name, pick_device, pick_dtype
 
 
 def add_peer_arguments(parser: ArgumentParser) -> None:
@@ -23,9 +24,10 @@ def add_peer_arguments(parser: ArgumentParser) -> None:
 
 
 def peer_commands(arguments: Namespace) -> dict[str, list[str]]:
-    """The stock model is always one of them."""
+    """The stock model is always one of them, in the dtype that is fastest on this CPU."""
+    dtype = dtype_name(pick_dtype(pick_device("cpu"), None))
     stock = [sys.executable, str(Path(__file__).with_name("peer_worker.py")), "stock", arguments.model]
-    return {"stock": stock} | {name: shlex.split(command) for name, command in arguments.peer}
+    return {"stock": [*stock, "--dtype", dtype]} | {name: shlex.split(command) for name, command in arguments.peer}
 
 
 def started(command: Sequence[str]) -> Popen[str]:

@@ -1,10 +1,12 @@
 """A prompt that is shortened before the language model, which then needs to know nothing of pruning."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ...utils.checks import InputError
 from ..decoder.batch_layout import mrope_position_ids
@@ -14,6 +16,7 @@ from ..pruning.report import RowReport
 from ..pruning.rows import find_rows, first_layer_length
 from ..pruning.settings import ResolvedPruning
 from ..pruning.stages import LayerStates, shorten
+from ..vision.attention_stats import ProjectorInputs
 from ..vision.image_output import any_of, in_columns
 from .media_placement import PlacedMedia, PromptEncoder, within_clips
 
@@ -86,6 +89,36 @@ def shortened_length(encoder: PromptEncoder, inputs: Mapping[str, Any], pruning:
     visual = any_of(own for kind, own in masks.items() if kind != "audio")
     visual_row, skipped_row, audio_row = torch.cat([visual, skipped, audio]).long().cpu().numpy()
     return first_layer_length(resolved, depth, visual=visual_row, skipped=skipped_row, audio=audio_row)
+
+
+@torch.no_grad()
+def shorten_images(
+    pruning: ResolvedPruning,
+    depth: int,
+    features: Tensor,
+    attention_stats: Tensor | None,
+    projector_inputs: Tensor | None,
+    project: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """The tokens that stay of each image if it has a budget of its own. All tensors are (images, tokens, ...).
+
+    The method must choose before the first layer, and without the question.
+    """
+    states, stats, packed = (  # each gets a token of text, since a prompt's last one always stays
+        None if one is None else pad(one, (0, 0, 0, 1)) for one in (features, attention_stats, projector_inputs)
+    )
+    assert states is not None
+    positions = torch.arange(states.shape[1], device="cpu").expand(len(states), -1)
+    real, visual = positions >= 0, positions < features.shape[1]
+    pruning = replace(
+        pruning,
+        has_reports=False,
+        projector_inputs=None if packed is None else ProjectorInputs.unpacked(packed, project),
+    )
+    rows, states = find_rows(pruning, depth, states, real=real, visual=visual, prompt=real, positions=positions, past=0)
+    if rows.has_stage(BEFORE_LAYERS):
+        states, _ = shorten(pruning.settings, BEFORE_LAYERS, rows, LayerStates(states, attention_stats=stats))
+    return states[:, :-1]
 
 
 def _resolved(

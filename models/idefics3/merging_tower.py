@@ -1,6 +1,6 @@
 """The Idefics3 vision encoder, able to run on groups of patches in place of the patches."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,15 +33,12 @@ class GroupLayer(GroupLayerMixin, Idefics3EncoderLayer):
     attention_class = GroupAttention
 
 
-class MergingTower(Idefics3VisionTransformer):
-    """The stock encoder, with the stock `forward` and weights, and `run_groups`."""
+class RunsGroups:
+    """For an encoder with these parts, whose layers take `tile_batches`."""
 
-    _no_split_modules = ["Idefics3VisionEmbeddings", "GroupLayer"]
-
-    def __init__(self, config: Idefics3VisionConfig) -> None:
-        super().__init__(config)
-        self.encoder.layers = nn.ModuleList(GroupLayer(config) for _ in self.encoder.layers)
-        self.post_init()
+    embeddings: Any
+    encoder: Any
+    post_layernorm: Any
 
     @torch.no_grad()
     def anchors(self, device: torch.device) -> Tensor:
@@ -63,3 +60,14 @@ class MergingTower(Idefics3VisionTransformer):
         )
         last = self.post_layernorm(states[depth])
         return GroupedStates(last * (group_ids != NOT_COMPUTED)[..., None].to(last), states[depth - 1], work)
+
+
+class MergingTower(RunsGroups, Idefics3VisionTransformer):
+    """The stock encoder, with the stock `forward` and weights, and `run_groups`."""
+
+    _no_split_modules = ["Idefics3VisionEmbeddings", "GroupLayer"]
+
+    def __init__(self, config: Idefics3VisionConfig) -> None:
+        super().__init__(config)
+        self.encoder.layers = nn.ModuleList(GroupLayer(config) for _ in self.encoder.layers)
+        self.post_init()

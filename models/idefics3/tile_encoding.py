@@ -82,10 +82,10 @@ class TileEncoder:
         images, grids = tiles.split([one.given for one in layouts]), [one.grid for one in layouts]
         continues = self._continues_video(rows)
         parts = _runs(continues) if device.type == "cpu" else [slice(None)]
-        retiled = [image for part in parts for image in self.retile(images[part], layouts[part])]
-        needed = self._needed_tokens(retiled, [len(row) for row in rows])
+        chosen = [image for part in parts for image in retiled(images[part], layouts[part], self.tower)]
+        needed = self._needed_tokens(chosen, [len(row) for row in rows])
         anchors = self.vision_model.anchors(device) if self.tower.merges or self.tower.reuse_below else None
-        by_part = (self._encode_images(grids[own], retiled[own], needed[own], continues[own], anchors) for own in parts)
+        by_part = (self._encode_images(grids[own], chosen[own], needed[own], continues[own], anchors) for own in parts)
         encoded = [image for part in by_part for image in part]
         names = [name for name in Encoded._fields if name != "attention_stats" or self.settings.attention_stats]
         return LeanImageOutput(**{name: [getattr(image, name) for image in encoded] for name in names})
@@ -93,10 +93,10 @@ class TileEncoder:
     def shown(self, tiles: Tensor, rows: Sequence[Sequence[ImageTiles]]) -> Tensor:
         """The tokens that `encode` will show."""
         layouts = [image for row in rows for image in row]
-        retiled = self.retile(tiles.split([one.given for one in layouts]), layouts)
+        chosen = retiled(tiles.split([one.given for one in layouts]), layouts, self.tower)
         shown = [
             np.isin(np.arange(prod(layout.grid) + 1), tile_indices(layout.grid, image.grid))
-            for layout, image in zip(layouts, retiled, strict=True)
+            for layout, image in zip(layouts, chosen, strict=True)
         ]
         return torch.from_numpy(np.concatenate(shown).repeat(self.per_tile))
 
@@ -105,13 +105,6 @@ class TileEncoder:
         may_reuse = self.tower.reuses and self.settings.selector is None
         are_frames = [[False, *(may_reuse and image.grid == OVERVIEW_ALONE for image in row)] for row in rows]
         return [before and own for row in are_frames for before, own in pairwise(row)]
-
-    def retile(self, images: Sequence[Tensor], layouts: Sequence[ImageTiles]) -> list[Retiled]:
-        """What the processor has chosen stays as it is."""
-        pairs = [*zip(images, layouts, strict=True)]
-        stock = [(tiles, layout.grid) for tiles, layout in pairs if layout.choice is None]
-        retiled = iter(retile_images([tiles for tiles, _ in stock], [grid for _, grid in stock], self.tower))
-        return [Retiled(tiles, *layout.choice) if layout.choice else next(retiled) for tiles, layout in pairs]
 
     def _needed_tokens(self, images: Sequence[Retiled], per_row: Sequence[int]) -> list[np.ndarray]:
         """For each image, which of its tokens the encoder must compute: (tiles, tokens per tile)."""
@@ -179,6 +172,14 @@ class TileEncoder:
         """`compute_attention_stats` of the last layer, as means over each token's patches."""
         layer = self.vision_model.encoder.layers[-1]
         return self.by_token(compute_attention_stats(layer, before_last, has_class_token=False)).mean(2)
+
+
+def retiled(images: Sequence[Tensor], layouts: Sequence[ImageTiles], tower: TowerSettings) -> list[Retiled]:
+    """The tiles to encode. What the processor has chosen stays as it is."""
+    pairs = [*zip(images, layouts, strict=True)]
+    stock = [(tiles, layout.grid) for tiles, layout in pairs if layout.choice is None]
+    chosen = iter(retile_images([tiles for tiles, _ in stock], [grid for _, grid in stock], tower))
+    return [Retiled(tiles, *layout.choice) if layout.choice else next(chosen) for tiles, layout in pairs]
 
 
 def _runs(continues: Sequence[bool]) -> list[slice]:

@@ -22,7 +22,7 @@ from ..vision.retiling import cut_into, joined
 from ..vision.tower_settings import EncoderSettings, TowerSettings
 from ..vision.vision_encoder import STOCK_ENCODER, MediaInput, TokenMap
 from .merging_tower import MergingTower
-from .tile_encoding import TileEncoder
+from .tile_encoding import TileEncoder, retiled
 from .tile_grids import ImageTiles
 from .tile_layout import read_layouts, tile_indices
 
@@ -109,7 +109,7 @@ class TiledBackbone(PrunedBackbone):
     def tile_pixels(self, media: MediaInput, settings: EncoderSettings = STOCK_ENCODER) -> Tensor:
         """Without `tower` savings they are those of the prompt's grid, enlarged if the processor has made fewer."""
         ((layout,),) = _layouts(media, [media.pixels.shape[1]], self.image_seq_len)
-        (image,) = self._tile_encoder(settings).retile([media.pixels[0]], [layout])
+        (image,) = retiled([media.pixels[0]], [layout], settings.tower or TowerSettings())
         if settings.tower is not None or not layout.omitted:
             return image.tiles
         whole = image.tiles[0] if image.grid == OVERVIEW_ALONE else joined(image.tiles[:-1], image.grid)

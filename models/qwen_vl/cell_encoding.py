@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ Rotation = tuple[Tensor, ...]  # RoPE's cosines and sines
 class QwenTower(Protocol):
     """The stock vision encoders. Only Qwen2.5-VL's has windows, and only later ones learnt positions and deepstack."""
 
+    config: Any
     spatial_merge_size: int
     patch_size: int
     window_size: int
@@ -67,13 +68,13 @@ def encode_cells(
     `required` marks cells that stay in any case.
     """
     grids, per_cell = grids.cpu(), tower.spatial_merge_size**2
-    cells = choose_cells(tower, pixels, grids, is_video, settings.tower or TowerSettings())
+    cells = choose_cells(tower.config, pixels, grids, is_video, settings.tower or TowerSettings())
     if required is not None:
         computed = cells.computed | required.cpu().numpy()
         cells = Cells(computed, np.where(computed, np.arange(len(computed)), cells.sources))
-    order, windows, frames = _segments(tower, grids)
+    order, windows, frames = segments(tower, grids)
     running = order[cells.computed[order]]
-    patches = _patches_of(running, per_cell)
+    patches = patches_of(running, per_cell)
     states, rotation = _embed(tower, pixels, grids, patches)
     slots = np.full(len(order) + 1, len(running))
     slots[running] = np.arange(len(running))
@@ -96,10 +97,12 @@ def encode_cells(
     return LeanImageOutput(**{name: [*own.split(sizes)] for name, own in fields.items()})
 
 
-def choose_cells(tower: QwenTower, pixels: Tensor, grids: Tensor, is_video: bool, settings: TowerSettings) -> Cells:
-    """One host-device sync."""
-    merge, masks = tower.spatial_merge_size, []
-    tolerance = settings.pixelprune_threshold * (LATER_RANGE if hasattr(tower, "pos_embed") else CLIP_RANGE)
+def choose_cells(vision: Any, pixels: Tensor, grids: Tensor, is_video: bool, settings: TowerSettings) -> Cells:
+    """`vision` is the encoder's config. One host-device sync."""
+    merge, masks = vision.spatial_merge_size, []
+    tolerance = settings.pixelprune_threshold * (
+        LATER_RANGE if hasattr(vision, "num_position_embeddings") else CLIP_RANGE
+    )
     for own, (frames, rows, columns) in zip(pixels.detach().split(grids.prod(1).tolist()), grids.tolist(), strict=True):
         values = own.reshape(frames, rows // merge, columns // merge, -1)
         if is_video and settings.reuses:
@@ -118,7 +121,7 @@ def choose_cells(tower: QwenTower, pixels: Tensor, grids: Tensor, is_video: bool
     )
 
 
-def _segments(tower: QwenTower, grids: Tensor) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
+def segments(tower: QwenTower, grids: Tensor) -> tuple[np.ndarray, list[np.ndarray], list[np.ndarray]]:
     """The cells in the order in which the encoder holds them, and that order cut into windows and into frames."""
     merge = tower.spatial_merge_size
     frame_ends = vision_utils.get_vision_cu_seqlens(grids).numpy() // merge**2
@@ -129,7 +132,7 @@ def _segments(tower: QwenTower, grids: Tensor) -> tuple[np.ndarray, list[np.ndar
     return order, np.split(order, window_ends[1:-1]), np.split(order, frame_ends[1:-1])
 
 
-def _patches_of(cells: np.ndarray, per_cell: int) -> np.ndarray:
+def patches_of(cells: np.ndarray, per_cell: int) -> np.ndarray:
     return (cells[:, None] * per_cell + np.arange(per_cell)).ravel()
 
 
@@ -149,12 +152,12 @@ def _embed(tower: QwenTower, pixels: Tensor, grids: Tensor, patches: np.ndarray)
 
 
 def _attention_plan(
-    segments: list[np.ndarray], cells: Cells, slots: np.ndarray, per_cell: int, device: torch.device
+    stretches: list[np.ndarray], cells: Cells, slots: np.ndarray, per_cell: int, device: torch.device
 ) -> Tensor | FrameBatches:
     """If each segment sees only its own computed cells, the `cu_seqlens` that the stock blocks take."""
-    counts = [per_cell * int(cells.computed[own].sum()) for own in segments]
+    counts = [per_cell * int(cells.computed[own].sum()) for own in stretches]
     if cells.are_reused:
-        return FrameBatches.plan(counts, [_patches_of(slots[own], per_cell) for own in segments], device)
+        return FrameBatches.plan(counts, [patches_of(slots[own], per_cell) for own in stretches], device)
     return send(np.unique(np.cumsum([0, *counts])).astype(np.int32), device)
 
 
@@ -201,7 +204,7 @@ def _attention_stats(
     stats, on_device = keys.new_zeros(len(slots), 1 + keys.shape[2]), partial(send, device=keys.device)
     for frame in frames:
         shown = frame[slots[frame] < len(keys) // per_cell]
-        own = on_device(_patches_of(slots[shown], per_cell))
+        own = on_device(patches_of(slots[shown], per_cell))
         with own_precision(keys.device):
             received = attention_received(*(part[own].transpose(0, 1)[None] for part in (queries, turned)))
         stats[on_device(shown)] = torch.cat([received.T, keys[own].mean(1)], dim=1).unflatten(0, (-1, per_cell)).mean(1)

@@ -47,7 +47,7 @@ class QwenVLBackbone(PrunedBackbone):
         if settings.tower is None:
             return None
         return torch.from_numpy(
-            choose_cells(self.visual, media.pixels, _grids(media), False, settings.tower).sources >= 0
+            choose_cells(self.visual.config, media.pixels, _grids(media), False, settings.tower).sources >= 0
         )
 
     def run_encoder(self, media: MediaInput) -> BaseModelOutputWithPooling:

@@ -66,8 +66,13 @@ def compute_attention_stats(
             for name, part in (("q_proj", states[:, :1] if has_class_token else states), ("k_proj", states))
         )  # (images, heads, patches, head_dim)
         own = None if real is None else real[start : start + at_once].to(keys.device)
-        attention_stats.append(torch.cat([attention_received(queries, keys, own)[..., None], keys.mean(1)], dim=2))
+        attention_stats.append(stats_of_heads(queries, keys, own))
     return torch.cat(attention_stats)
+
+
+def stats_of_heads(queries: Tensor, keys: Tensor, real: Tensor | None = None) -> Tensor:
+    """`compute_attention_stats` from (images, heads, patches, head_dim)."""
+    return torch.cat([attention_received(queries, keys, real)[..., None], keys.mean(1)], dim=2)
 
 
 def attention_received(queries: Tensor, keys: Tensor, real: Tensor | None = None) -> Tensor:

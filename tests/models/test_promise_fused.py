@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import modeling_flash_attention_utils as flash
 
-from tests.toys import assert_close, generate, step_logits
+from tests.toys import assert_close, generate, step_logits, text
 
 pytestmark = pytest.mark.every_family
 

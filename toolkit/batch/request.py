@@ -61,7 +61,7 @@ class Request(NamedTuple):
 
     def require_unchanged(self) -> None:
         """Its answer is stored under the digests that its files had when the run began."""
-        for medium, digest in zip(media_in(self.dialogue), self.media, strict=True):
+        for medium, digest in zip(media_in(self.dialogue), self.media, strict=bool(self.contents)):
             if isinstance(medium.source, Path) and _media_digest(medium.source) != digest:
                 raise InputError(f"{medium.source} has changed since this run began. Run the command again.")
 

@@ -11,7 +11,9 @@ from leanvlm.utils.migrations import LIMIT_OF_1
 from ..engine.engine import Engine
 from ..engine.replies import CUT_BY
 from ..runtime.checkpoints import identity, weights_digest
+from ..runtime.cluster import Cluster
 from ..runtime.hardware import dtype_name
+from ..runtime.processes import require_alike
 from ..runtime.pruning_choice import resumed_settings
 from ..runtime.reporting import Reporter
 from ..storage.files import Json
@@ -31,6 +33,8 @@ class Run:
     engine: Engine
     batch_size: int
     reporter: Reporter
+    cluster: Cluster | None = None
+    new_engine: Callable[[], Engine] | None = None  # makes one like `engine`, on a worker of the cluster
 
     def __post_init__(self) -> None:
         self.processes, self.counts = self.engine.loader.processes, Counter(answered=0, earlier=0, failed=0)
@@ -85,21 +89,11 @@ class Run:
         if (begun, quantize, limit) != asked and self.processes.leads:
             self.reporter.say(f"{path} was begun with other defaults, and goes on with them. A new --out gets today's.")
         engine.pruning, engine.max_new_tokens = begun, limit
-        if quantize != engine.quantize_for(begun):
-            engine.loader.quantize, engine.loader.is_quantize_given = quantize, True
+        _follow_quantize(engine, quantize)
 
     def _setup_or_help(self, max_new_tokens: int | None) -> Json | None:
         """All that an answer depends on beside its request. The other processes do their share, and get None."""
-        engine = self.engine
-        setup = {
-            "model": identity(engine.source)[:16],
-            "weights": weights_digest(engine.source),
-            "settings": engine.pruning.to_dict(),
-            "dtype": dtype_name(engine.dtype),
-            "quantize": engine.quantize_for(engine.pruning),
-            "max_new_tokens": max_new_tokens,
-            **({"frames": engine.frames} if engine.config.supports_video else {}),
-        }
+        setup = _setup_of(self.engine, max_new_tokens)
         self.processes.require_alike(setup)
         if self.processes.leads:
             return setup
@@ -127,9 +121,14 @@ class Run:
 
     def _outcomes(self, requests: Sequence[Request]) -> Iterator[Outcomes]:
         """Several processes take a batch at a time."""
-        size = self.batch_size if self.processes.size > 1 else max(1, len(requests))
+        size = self.batch_size if self.processes.size > 1 or self.cluster else max(1, len(requests))
         shares = [requests[start : start + size] for start in range(0, len(requests), size)]
-        for outcomes in self.processes.stream(shares, self._runner(requests).answer):
+        if self.cluster and self.new_engine:
+            setup = _setup_of(self.engine, self.engine.max_new_tokens)
+            answered = self.cluster.stream(shares, partial(_worker, self.new_engine, setup, self.batch_size))
+        else:
+            answered = self.processes.stream(shares, self._runner(requests).answer)
+        for outcomes in answered:
             yield outcomes
             for outcome in outcomes.values():
                 self.counts["failed" if "error" in outcome else "answered"] += 1
@@ -152,3 +151,31 @@ class Run:
                 how = f"({places}). {CUT_BY[reason]}" if reason else f"at their length limit ({places})."
                 advice = "" if reason else f" Raise --max-new-tokens {then}."
                 self.reporter.say(f"warning: {len(own)} of {len(requests)} answers were cut {how}{advice}")
+
+
+def _setup_of(engine: Engine, max_new_tokens: int | None) -> Json:
+    return {
+        "model": identity(engine.source)[:16],
+        "weights": weights_digest(engine.source),
+        "settings": engine.pruning.to_dict(),
+        "dtype": dtype_name(engine.dtype),
+        "quantize": engine.quantize_for(engine.pruning),
+        "max_new_tokens": max_new_tokens,
+        **({"frames": engine.frames} if engine.config.supports_video else {}),
+    }
+
+
+def _follow_quantize(engine: Engine, quantize: str | None) -> None:
+    if quantize != engine.quantize_for(engine.pruning):
+        engine.loader.quantize, engine.loader.is_quantize_given = quantize, True
+
+
+def _worker(
+    new_engine: Callable[[], Engine], setup: Json, batch_size: int
+) -> Callable[[Sequence[Request]], Iterator[Outcomes]]:
+    """On a cluster. It follows the driver's settings, which may be those that a file was begun with."""
+    engine = new_engine()
+    engine.pruning, engine.max_new_tokens = engine.settings_for(setup["settings"]), setup["max_new_tokens"]
+    _follow_quantize(engine, setup["quantize"])
+    require_alike(_setup_of(engine, engine.max_new_tokens), setup, "A worker", "this machine")
+    return BatchRunner(engine, batch_size).answer

@@ -8,6 +8,7 @@ from PIL import Image
 from leanvlm.utils.checks import InputError
 
 from ..batch.documents import names_documents
+from ..runtime.cluster import ray_cluster
 from ..runtime.processes import process_group
 from .ask_many import answer_batch, answer_documents
 from .asking import answer, report, require_question
@@ -16,9 +17,9 @@ from .chat import chat
 # The flags that make no sense in each kind of run, and what is said about them.
 REFUSED = {
     "batch": (("questions", "pages", "per", "draft"), "does not go with --batch, whose file says what to ask"),
-    "chat": (("questions", "per", "out", "batch_size"), "does not go with --chat"),
+    "chat": (("questions", "per", "out", "batch_size", "ray"), "does not go with --chat"),
     "documents": (("audio", "video", "draft"), "is for one answer, and these arguments ask for a row for each page"),
-    "one": (("batch_size",), "is for --batch and documents"),
+    "one": (("batch_size", "ray"), "is for --batch and documents"),
 }
 
 
@@ -30,11 +31,11 @@ def run(arguments: Namespace) -> int:
         raise InputError("--batch needs a file for the answers. Add --out answers.jsonl.")
     words = words if arguments.batch else _settle_question(words, arguments)
     _check_flags(kind := _kind(words, arguments), arguments)
-    with process_group() as processes:
+    with process_group() as processes, ray_cluster(arguments.ray, arguments.device, processes.size) as cluster:
         if kind == "batch":
-            return answer_batch(arguments, processes)
+            return answer_batch(arguments, processes, cluster)
         if kind == "documents":
-            return answer_documents(words, arguments, processes)
+            return answer_documents(words, arguments, processes, cluster)
         if kind == "chat" and processes.size > 1:
             raise InputError("A chat cannot be shared among processes. Run it without the launcher.")
         if kind == "chat":

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 
 from ..defaults import BATCH_SIZE
-from .options import add_count, add_image_folder_flag, whole_number
+from .options import add_count, add_image_folder_flag, add_ray_flag, whole_number
 
 PAGE_RANGE = re.compile(r"([1-9]\d{0,8})(?:(-)([1-9]\d{0,8})?)?")
 
@@ -36,6 +36,7 @@ def add_table_flags(parser: ArgumentParser) -> None:
     group.add_argument("--delimiter", choices=[",", ";"], metavar="CHAR", help="of a .csv --out: , (default) or ;")
     add_count(group, "--batch-size", meaning=f"default: {BATCH_SIZE}")
     add_image_folder_flag(group)
+    add_ray_flag(group)
 
 
 def page_ranges(text: str) -> list[range]:

@@ -19,6 +19,7 @@ from ..batch.table_file import DELIMITERS, TableFile
 from ..defaults import BATCH_SIZE
 from ..engine.engine import Engine
 from ..engine.messages import with_question, with_system
+from ..runtime.cluster import Cluster
 from ..runtime.processes import ProcessGroup
 from ..storage.files import Json, require_apart
 from . import terminal
@@ -28,12 +29,12 @@ from .options import SOME_FAILED
 from .terminal import emit, one_line
 
 
-def answer_batch(arguments: Namespace, processes: ProcessGroup) -> int:
+def answer_batch(arguments: Namespace, processes: ProcessGroup, cluster: Cluster | None) -> int:
     defaults, out = chosen_defaults(arguments), arguments.out
     read = partial(read_requests, arguments.batch, defaults, arguments.image_folder, arguments.model)
     requests = read() if processes.leads else []
     _require_apart(arguments, chain(files_in(defaults.history), *(files_in(one.dialogue) for one in requests)))
-    run = _run(arguments, processes)
+    run = _run(arguments, processes, cluster)
     _require_system_prompt(run.engine, defaults.system)
     if out.suffix.lower() in DELIMITERS and not holds_answers(out):
         rows = [Row({"id": one.id, "question": one.question}, [one]) for one in requests]
@@ -43,7 +44,9 @@ def answer_batch(arguments: Namespace, processes: ProcessGroup) -> int:
     return _summary(run, arguments, len(requests))
 
 
-def answer_documents(words: Sequence[str], arguments: Namespace, processes: ProcessGroup) -> int:
+def answer_documents(
+    words: Sequence[str], arguments: Namespace, processes: ProcessGroup, cluster: Cluster | None
+) -> int:
     defaults, questions = chosen_defaults(arguments), arguments.questions or [arguments.question]
     if len({*questions}) < len(questions):
         raise InputError("A --question is given twice. Give each once.")
@@ -51,7 +54,7 @@ def answer_documents(words: Sequence[str], arguments: Namespace, processes: Proc
     documents = find_documents(words, arguments.pages, out.own_files if out else ()) if processes.leads else []
     if out:
         _require_apart(arguments, [*files_in(defaults.history), *(one.source for one in documents)])
-    run = _run(arguments, processes)
+    run = _run(arguments, processes, cluster)
     for question in questions:
         run.engine.check_question(question)
     _require_system_prompt(run.engine, defaults.system)
@@ -70,8 +73,9 @@ def _require_system_prompt(engine: Engine, system: str | None) -> None:
         engine.checked(with_question(with_system((), system), (), "?"))
 
 
-def _run(arguments: Namespace, processes: ProcessGroup) -> Run:
-    return Run(chosen_engine(arguments, processes), arguments.batch_size or BATCH_SIZE, terminal)
+def _run(arguments: Namespace, processes: ProcessGroup, cluster: Cluster | None) -> Run:
+    engine, size = chosen_engine(arguments, processes), arguments.batch_size or BATCH_SIZE
+    return Run(engine, size, terminal, cluster, partial(chosen_engine, arguments, pruning=engine.pruning))
 
 
 def _require_apart(arguments: Namespace, media: Iterable[str | Path]) -> None:

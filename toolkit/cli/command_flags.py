@@ -18,6 +18,7 @@ from .options import (
     add_model_flag,
     add_pruning_flags,
     add_quantize_flag,
+    add_ray_flag,
     whole_number,
 )
 
@@ -205,6 +206,7 @@ def add_index_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="INDEX", help="a new folder, or an index to update")
     for name in ENCODING:
         add_count(parser, f"--{name.replace('_', '-')}", meaning="default: the model's")
+    add_ray_flag(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     add_loading_flags(parser)
     add_pruning_flags(parser)

@@ -104,6 +104,10 @@ def add_compile_flag(parser: ArgumentParser, default: str = "on an accelerator, 
     parser.add_argument("--compile", action=BooleanOptionalAction, help=meaning)
 
 
+def add_ray_flag(parser: _ActionsContainer) -> None:
+    parser.add_argument("--ray", metavar="ADDRESS", help="share the work among a Ray cluster's machines, such as auto")
+
+
 def add_loading_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--revision", help="of a model on the Hub: a branch, a tag or a commit")
     parser.add_argument("--device", default="auto", help="such as cpu or cuda:0 (default: the accelerator, if any)")

@@ -1,7 +1,7 @@
 """Running an index's model: on a query, and on pages to make or update the index, in one process or several."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
@@ -19,13 +19,14 @@ from leanvlm.utils.checks import InputError, require_valid_text
 from leanvlm.utils.migrations import FORMATS
 
 from ..runtime.checkpoints import fingerprint
+from ..runtime.cluster import Cluster
 from ..runtime.loader import Loader, at_revision
 from ..runtime.pruning_choice import PruningChoice
 from ..runtime.reporting import Reporter
 from ..storage.files import Json
 from .index_store import MANIFEST, Page, read_manifest, write_manifest
 from .indexing import IndexWriter, locked, require_same_model
-from .page_encoding import PageEncoder, ShardDone, Skipped, shards
+from .page_encoding import Finding, PageEncoder, Shard, ShardDone, Skipped, shards
 from .page_index import PageIndex
 
 
@@ -72,8 +73,13 @@ def update_index(
     encoding: Mapping[str, int | None],
     choice: PruningChoice,
     reporter: Reporter,
+    elsewhere: tuple[Cluster, Callable[[], Loader]] | None = None,
 ) -> Json | None:
-    """What became of the pages in `paths`. All processes encode; the leader alone writes, and has a result."""
+    """What became of the pages in `paths`. All processes encode; the leader alone writes, and has a result.
+
+    Args:
+        elsewhere: A cluster that encodes in their place, and what makes a worker's loader.
+    """
     processes, skipped = retriever.loader.processes, set[Skipped]()
     if not processes.leads:
         processes.help_with(_encoder(retriever, folder, {}, []).findings)
@@ -93,9 +99,14 @@ def update_index(
             raise InputError(f"Another process has just changed the index {folder}. Run the command again.")
         if manifest != stored:
             write_manifest(folder, manifest)
-        writer, parts = IndexWriter(folder, manifest), shards(files, processes.size)
+        writer, parts = IndexWriter(folder, manifest), shards(files, elsewhere[0].size if elsewhere else processes.size)
+        state = writer.folder, manifest, writer.pages
+        if elsewhere:
+            findings = elsewhere[0].stream(parts, partial(_worker, elsewhere[1], *state))
+        else:
+            findings = processes.stream(parts, _encoder(retriever, *state).findings)
         with reporter.progress_bar("indexing", "file" if len(parts) == len(files) else "part", total=len(parts)) as bar:
-            for found in processes.stream(parts, _encoder(retriever, writer.folder, manifest, writer.pages).findings):
+            for found in findings:
                 writer.take(found)
                 if isinstance(found, Skipped):
                     skip(found)
@@ -113,6 +124,13 @@ def _encoder(retriever: Retriever, folder: Path, manifest: Json, pages: Sequence
     if not processes.leads:  # on another machine, the same path may hold another model
         require_same_model(folder, manifest, source)
     return PageEncoder(folder, manifest, pages, cache(partial(retriever.load, source)))
+
+
+def _worker(
+    new_loader: Callable[[], Loader], folder: Path, manifest: Json, pages: Sequence[Page]
+) -> Callable[[Shard], Iterator[Finding]]:
+    require_same_model(folder, manifest, at_revision(manifest["model"], manifest.get("revision")))
+    return _encoder(Retriever(None, None, new_loader()), folder, manifest, pages).findings
 
 
 def _stored_manifest(folder: Path) -> Json | None:

@@ -1,30 +1,25 @@
-"""Sharing work among the processes that `accelerate launch` or `torchrun` starts, on one machine or several.
+"""Sharing work among the processes that `accelerate launch` or `torchrun` starts, by accelerate's split and gather.
 
 The first process leads: it decides what is to be done, and alone writes the results. All of them work. They send each
 other only small objects, so they talk through gloo whatever their devices.
 """
 
 import os
-import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from time import sleep
 from typing import Any, TypeVar
-from uuid import uuid4
 
 import torch
-from accelerate.utils import get_cpu_distributed_information, parse_flag_from_env
-from torch import distributed
+from accelerate import PartialState
+from accelerate.utils import broadcast_object_list, gather_object, get_cpu_distributed_information, parse_flag_from_env
 
 from leanvlm.utils.checks import InputError
 
 from .hardware import pick_device
 
-JOINING = timedelta(minutes=10)
-WAITING = timedelta(hours=2)  # for a process that is alive, or whose machine has vanished. A death is seen at once
-POLL_SECONDS = 0.02
+WAITING = timedelta(hours=2)  # for a process that is alive. A death is seen at once
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -37,7 +32,6 @@ class ProcessGroup:
     rank: int = 0
     size: int = 1
     local_rank: int = 0  # among those on this machine
-    store: Any = None
 
     @property
     def leads(self) -> bool:
@@ -53,47 +47,33 @@ class ProcessGroup:
         return torch.device(device.type, index)
 
     def from_leader(self, make: Callable[[], Result]) -> Result:
-        """Only the leader calls `make`. All get its result.
-
-        Not by a broadcast: gloo's thread would need the GIL to free its tensors, and torch 2.6 holds that while it
-        waits for the thread in `destroy_process_group`.
-        """
+        """Only the leader calls `make`. All get its result."""
         box: list[Any] = [make() if self.leads else None]
-        with _talking():
-            if self.leads:
-                for rank in range(1, self.size):
-                    distributed.send_object_list(box, rank)
-            else:
-                distributed.recv_object_list(box, 0)
+        if self.size > 1:
+            with _talking():
+                broadcast_object_list(box)
         return box[0]
 
     def require_alike(self, own: Mapping[str, object]) -> None:
         """Results from unlike machines must not be mixed."""
-        for name, value in self.from_leader(lambda: own).items():
-            if own[name] != value:
-                raise InputError(
-                    f"Process {self.rank} has the {name} {own[name]}, and process 0 has {value}. "
-                    "Give all machines the same model and flags, and name a --dtype."
-                )
+        require_alike(own, self.from_leader(lambda: own), f"Process {self.rank}", "process 0")
 
     def stream(self, items: Sequence[Item], work: Callable[[Item], Iterable[Result]]) -> Iterator[Result]:
-        """Each of the leader's `items` is worked on once, by whichever process is free.
+        """Each of the leader's `items` is worked on once. In each round, every process takes one.
 
-        The leader yields all results as they come, each process's in their order. The others yield nothing.
+        The leader yields the results in order, round by round. The others yield nothing.
         """
         if self.size == 1:
             yield from (result for item in items for result in work(item))
             return
-        shared, name = self.from_leader(lambda: (items, uuid4().hex))
-        queue = _Queue(distributed.PrefixStore(name, self.store))
-        while (place := queue.claim()) < len(shared):
-            for result in work(shared[place]):
-                if self.leads:
-                    yield from (result, *queue.take_all())
-                else:
-                    queue.put(result)
-        for _ in _until_all_arrive():
-            yield from queue.take_all() if self.leads else ()
+        shared = self.from_leader(lambda: [*items])
+        for start in range(0, len(shared), self.size):
+            places = [*range(start, start + self.size)]
+            with PartialState(cpu=True).split_between_processes(places) as (place,):
+                own = [*work(shared[place])] if place < len(shared) else []
+            with _talking():
+                results = gather_object(own)
+            yield from results if self.leads else ()
 
     def help_with(self, work: Callable[[Item], Iterable[object]]) -> None:
         """What the others call while the leader reads a `stream`."""
@@ -114,45 +94,14 @@ class ProcessGroup:
 ALONE = ProcessGroup()
 
 
-@dataclass
-class _Queue:
-    """Results lie in the store under consecutive numbers, until the leader takes them."""
-
-    store: distributed.Store
-    taken: int = 0
-
-    def claim(self) -> int:
-        with _talking():
-            return self.store.add("claimed", 1) - 1
-
-    def put(self, result: object) -> None:
-        """Once this returns, the result is in the store: the check is a round trip, and comes after it."""
-        data = pickle.dumps(result)
-        with _talking():
-            key = str(self.store.add("results", 1) - 1)
-            self.store.set(key, data)  # type: ignore[arg-type]
-            self.store.check([key])
-
-    def take_all(self) -> list[Any]:
-        results = []
-        with _talking():
-            while self.store.check([key := str(self.taken)]):
-                results.append(pickle.loads(self.store.get(key)))
-                self.store.delete_key(key)
-                self.taken += 1
-        return results
-
-
-def _until_all_arrive() -> Iterator[None]:
-    """Yields now and then, and once more at the end. Unlike a plain barrier, it can be interrupted."""
-    with _talking():
-        barrier: Any = distributed.barrier(async_op=True)
-    while not barrier.is_completed():
-        yield
-        sleep(POLL_SECONDS)
-    with _talking():
-        barrier.wait()
-    yield
+def require_alike(own: Mapping[str, object], expected: Mapping[str, object], one: str, other: str) -> None:
+    """`one` and `other` name who has each."""
+    for name, value in expected.items():
+        if own[name] != value:
+            raise InputError(
+                f"{one} has the {name} {own[name]}, and {other} has {value}. "
+                "Give all machines the same model and flags, and name a --dtype."
+            )
 
 
 @contextmanager
@@ -174,10 +123,10 @@ def process_group() -> Iterator[ProcessGroup]:
         yield ALONE
         return
     with _talking():
-        store, *_ = next(distributed.rendezvous("env://", place.rank, place.world_size, timeout=JOINING))
-        own = distributed.PrefixStore(f"leanvlm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        distributed.init_process_group("gloo", store=own, rank=place.rank, world_size=place.world_size, timeout=WAITING)
+        state = PartialState(cpu=True, backend="gloo", timeout=WAITING)
     try:
-        yield ProcessGroup(place.rank, place.world_size, place.local_rank, own)
+        yield ProcessGroup(state.process_index, state.num_processes, place.local_rank)
+        with suppress(RuntimeError):  # the work is done. Until here, gloo's threads may still be freeing its tensors
+            state.wait_for_everyone()
     finally:
-        distributed.destroy_process_group()
+        state.destroy_process_group()
