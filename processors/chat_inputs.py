@@ -1,6 +1,6 @@
 """From media and questions to a model's inputs, through the checkpoint's own processor and chat template."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from unicodedata import normalize
 
@@ -14,6 +14,7 @@ from .control_tokens import require_plain_text
 from .media.image_limits import require_few_pixels
 from .media.video_reading import Video
 
+Template = Mapping[str, object]  # further arguments of the chat template
 QWEN_FRAME_TOKENS = 768  # for a pair of frames, as in qwen-vl-utils
 
 
@@ -26,7 +27,9 @@ def chat_inputs(processor: ProcessorMixin, requests: Sequence[tuple[Sequence[Ima
     return dialogue_inputs(processor, dialogues)
 
 
-def dialogue_inputs(processor: ProcessorMixin, dialogues: Sequence[Dialogue], **clip_options: object) -> BatchFeature:
+def dialogue_inputs(
+    processor: ProcessorMixin, dialogues: Sequence[Dialogue], template: Template | None = None, **clip_options: object
+) -> BatchFeature:
     """One left-padded row per dialogue, whose media are read. `clip_options` go to the processor if there is audio."""
     options: dict[str, object] = {"padding": "longest" if len(dialogues) > 1 else False, "padding_side": "left"}
     for dialogue in dialogues:
@@ -35,7 +38,7 @@ def dialogue_inputs(processor: ProcessorMixin, dialogues: Sequence[Dialogue], **
     if metadata := [dict(video.metadata) for one in dialogues for video in sources_in(one, "video")]:
         options |= {"video_metadata": metadata, "do_sample_frames": False} | _frame_budget(processor)
     as_tensors = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    return _apply_template(processor, [*map(_as_dicts, dialogues)], **as_tensors, processor_kwargs=options)
+    return _apply_template(processor, [*map(_as_dicts, dialogues)], template, **as_tensors, processor_kwargs=options)
 
 
 def _frame_budget(processor: ProcessorMixin) -> dict[str, object]:
@@ -50,21 +53,25 @@ def _frame_budget(processor: ProcessorMixin) -> dict[str, object]:
     return {"videos_kwargs": {"size": {"shortest_edge": min(least, budget), "longest_edge": budget}}}
 
 
-def dialogue_text(processor: ProcessorMixin, dialogue: Dialogue) -> str:
+def dialogue_text(processor: ProcessorMixin, dialogue: Dialogue, template: Template | None = None) -> str:
     """The prompt, with one placeholder for each image."""
-    return _apply_template(processor, _as_dicts(dialogue), tokenize=False)
+    return _apply_template(processor, _as_dicts(dialogue), template, tokenize=False)
 
 
-def _apply_template(processor: ProcessorMixin, messages: object, **options: object) -> Any:
+def _apply_template(processor: ProcessorMixin, messages: object, template: Template | None, **options: object) -> Any:
     if processor.chat_template is None:
         raise InputError("The checkpoint's processor has no chat template. Add a chat_template.jinja to its folder.")
     apply_template: Callable[..., Any] = processor.apply_chat_template  # annotated upstream for text only
     with as_input_error("The model's processor or its chat template refuses this conversation", TemplateError):
-        return apply_template(messages, add_generation_prompt=True, **options)
+        return apply_template(messages, **{"add_generation_prompt": True, **(template or {})}, **options)
 
 
 def _as_dicts(dialogue: Dialogue) -> list[dict[str, object]]:
-    return [{"role": role, "content": [*map(_as_dict, parts)]} for role, parts in dialogue]
+    return [{"role": one.role, "content": [*map(_as_dict, one.parts)], **_of_tools(one)} for one in dialogue]
+
+
+def _of_tools(message: Message) -> dict[str, object]:
+    return {name: value for name in ("tool_calls", "tool_call_id") if (value := getattr(message, name))}
 
 
 def _as_dict(part: str | Medium) -> dict[str, object]:

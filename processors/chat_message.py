@@ -1,9 +1,9 @@
 """A conversation once it is parsed. Every request is one, whoever sent it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-Role = Literal["system", "user", "assistant"]
+Role = Literal["system", "user", "assistant", "tool"]
 Kind = Literal["image", "audio", "video"]
 KINDS: tuple[Kind, ...] = ("image", "audio", "video")
 
@@ -13,11 +13,14 @@ class Medium(NamedTuple):
     source: Any  # as its reader takes it; once it `is_read`, a PIL image or a `Video`. The processor reads a clip
     is_read: bool = False
     is_detailed: bool = False  # whether it asks for full resolution
+    max_pixels: int | None = None  # to which an image is scaled down when it is read
 
 
 class Message(NamedTuple):
     role: Role
     parts: Sequence[str | Medium]
+    tool_calls: Sequence[Mapping[str, Any]] = ()  # an assistant's, as chat templates take them
+    tool_call_id: str | None = None  # of the call that a tool's message answers
 
     @property
     def texts(self) -> list[str]:
@@ -43,6 +46,6 @@ def map_media(dialogue: Dialogue, change: Callable[[Medium], Medium | None]) -> 
     """Each medium in its order is replaced by what `change` gives, or left out if that is None."""
     changed = ([part if isinstance(part, str) else change(part) for part in message.parts] for message in dialogue)
     return [
-        Message(message.role, [part for part in parts if part is not None])
+        message._replace(parts=[part for part in parts if part is not None])
         for message, parts in zip(dialogue, changed, strict=True)
     ]

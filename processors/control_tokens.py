@@ -11,6 +11,7 @@ from ..utils.checks import InputError, require_valid_text
 
 TAG = re.compile(r"<.+>|\[.+\]")
 FRAMING = re.compile(r"image|img|vision|video|audio|slice|row_\d|end_?of|^</?s>$", re.IGNORECASE)  # by their names
+THOUGHT_TAGS = ("<think>", "</think>")
 TextProcessor = ProcessorMixin | PreTrainedTokenizerBase
 
 
@@ -51,6 +52,13 @@ def forging_tokens(processor: ProcessorMixin) -> dict[str, str]:
         return token in named or token in frames or bool(FRAMING.search(token))
 
     return {token: meaning for token, meaning in control_tokens(processor).items() if forges(token)}
+
+
+def reserved_tokens(processor: ProcessorMixin) -> dict[str, str]:
+    """The `control_tokens` that only the template may write. A question may name the others, such as `<chart>`."""
+    template, tokens = str(processor.chat_template), control_tokens(processor)
+    written = {token: tokens[token] for token in tokens if token in template and token not in THOUGHT_TAGS}
+    return forging_tokens(processor) | written
 
 
 def require_plain_text(

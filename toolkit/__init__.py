@@ -82,9 +82,11 @@ from leanvlm.utils.checks import InputError
 from .engine.chat import Answerer, Chat
 from .engine.completions import Completion
 from .engine.engine import Engine
+from .engine.logprobs import TokenLogprob
 from .engine.messages import Sources
 from .engine.options import RequestOptions
 from .engine.replies import Reply
+from .engine.tool_replies import ToolCall
 from .integrations.auto_classes import register_auto_classes
 from .retrieval.page_index import PageIndex
 from .runtime.settings_file import read_pruning
@@ -176,6 +178,8 @@ __all__ = [
     "Sources",
     "SparseVLM",
     "StageReport",
+    "TokenLogprob",
+    "ToolCall",
     "TowerSettings",
     "VisionZip",
     "assemble",

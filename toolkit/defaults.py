@@ -21,3 +21,4 @@ QUANTIZATIONS = ("none", "int8")
 LIMITS = {"images": 64, "audio_seconds": 7200, "video_seconds": 7200}
 FRAMES = 16
 CACHE_BYTES = 512 << 20
+DOCUMENT_SUFFIXES = (".md", ".html", ".json")  # of an --out that gets whole documents

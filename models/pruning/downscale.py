@@ -10,10 +10,10 @@ from .settings import NoPruning, PruningSettings
 
 @dataclass(frozen=True, kw_only=True)
 class Downscale(PruningSettings):
-    """Scale every image down, as a smaller `size` in the processor would. A baseline for tiled images.
+    """Scale every image down, as a smaller `size` in the processor would. It is the baseline.
 
     Args:
-        tiles: The most tiles along the longer side. With 1, the overview is all.
+        tiles: The most tiles along the longer side. With 1, the overview is all. On Qwen-VL a tile is 512 pixels.
     """
 
     method: ClassVar[str] = "downscale"

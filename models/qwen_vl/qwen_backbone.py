@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any, ClassVar
 
 import torch
@@ -15,10 +16,11 @@ from ..common.modeling_pruned import ModelInputs, PrunedBackbone
 from ..decoder.batch_layout import is_mrope, mrope_offsets_of
 from ..pruning.settings import ResolvedPruning
 from ..vision.attention_stats import qwen_attention_stats
-from ..vision.image_output import EncoderOutputs, LeanImageOutput, Masks
-from ..vision.tower_settings import EncoderSettings
+from ..vision.image_output import EncoderOutputs, LeanImageOutput, Masks, shown_in_place
+from ..vision.tower_settings import EncoderSettings, TowerSettings
 from ..vision.vision_encoder import NO_TOKEN, STOCK_ENCODER, MediaInput, TokenMap
 from .cell_encoding import choose_cells, encode_cells
+from .downscaling import all_smaller_cells, as_picture, cells_of, downscaled, in_place, smaller_cells
 
 
 class QwenVLBackbone(PrunedBackbone):
@@ -40,12 +42,25 @@ class QwenVLBackbone(PrunedBackbone):
     def encode_batch(self, media: MediaInput, settings: EncoderSettings) -> LeanImageOutput:
         if settings.tower is None:
             return super().encode_batch(media, settings)
+        if settings.tower.tiles and media.kind == "image":
+            return self._encode_downscaled(media, settings, settings.tower)
         output = encode_cells(self.visual, media.pixels, _grids(media), media.kind == "video", settings)
         return self.complete(media.kind, output, media.options)
+
+    def _encode_downscaled(self, media: MediaInput, settings: EncoderSettings, tower: TowerSettings) -> LeanImageOutput:
+        vision, whole, outputs = self.visual.config, settings._replace(tower=replace(tower, tiles=None)), []
+        for image in self.split_media(media):
+            smaller = self.encode_batch(downscaled(vision, image, tower.tiles or 1), whole)
+            outputs.append(in_place(prod(cells_of(vision, image)), smaller))
+        return LeanImageOutput.concatenate(outputs)
 
     def shown_tokens(self, media: MediaInput, settings: EncoderSettings) -> Tensor | None:
         if settings.tower is None:
             return None
+        if tiles := settings.tower.tiles:
+            cells = [cells_of(self.visual.config, image) for image in self.split_media(media)]
+            counts = [(prod(own), prod(smaller_cells(self.visual.config, own, tiles))) for own in cells]
+            return torch.cat([shown_in_place(*pair) for pair in counts])
         return torch.from_numpy(
             choose_cells(self.visual.config, media.pixels, _grids(media), False, settings.tower).sources >= 0
         )
@@ -91,15 +106,16 @@ class QwenVLBackbone(PrunedBackbone):
 
     def token_map(self, media: MediaInput, tokens: int, shown: Tensor | None = None) -> TokenMap:
         frames, rows, _ = _grids(media)[0].tolist()
+        if shown is not None and media.kind == "image":
+            for smaller in all_smaller_cells(self.visual.config, cells_of(self.visual.config, media)):
+                if torch.equal(shown, shown_in_place(tokens, prod(smaller))):
+                    return TokenMap(torch.arange(tokens)[shown].view(1, *smaller))
         cells = torch.arange(tokens) if shown is None else torch.arange(tokens).where(shown, NO_TOKEN)
         return TokenMap(cells.view(frames, rows // self.config.vision_config.spatial_merge_size, -1))
 
     def tile_pixels(self, media: MediaInput, settings: EncoderSettings = STOCK_ENCODER) -> Tensor:
-        """A token is a square of patches, and each patch holds the still image once for each frame."""
-        merge, edge = self.config.vision_config.spatial_merge_size, self.config.vision_config.patch_size
-        rows, columns = (_grids(media)[0, 1:] // merge).tolist()
-        patches = media.pixels.view(rows, columns, merge, merge, 3, -1, edge, edge)[..., 0, :, :]
-        return patches.permute(4, 0, 2, 5, 1, 3, 6).reshape(1, 3, rows * merge * edge, -1)
+        tiles = settings.tower and settings.tower.tiles
+        return as_picture(self.visual.config, downscaled(self.visual.config, media, tiles) if tiles else media)
 
     def take_media(
         self, inputs: ModelInputs, tokens: Tensor, masks: Masks, pruning: ResolvedPruning, **wanted: object

@@ -17,7 +17,7 @@ PATCH_FIELDS = ("detail_loss", "merge_below", "merge_tiles_below", "keep_marks",
 ANYRES_FIELDS = ("tiles", *PATCH_FIELDS)
 TILE_FIELDS = (*ANYRES_FIELDS, "merge_scenes_below", "scene_tiles", "in_processor", "reuse_below")
 PIXELPRUNE_FIELDS = ("pixelprune", "pixelprune_threshold")
-QWEN_FIELDS = (*PIXELPRUNE_FIELDS, "reuse_below", "lossless")
+QWEN_FIELDS = (*PIXELPRUNE_FIELDS, "tiles", "reuse_below", "lossless")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +67,10 @@ class TowerSettings(GridSettings):
                 object.__setattr__(self, field.name, float(value))
         if self.pixelprune_threshold and not self.pixelprune:
             raise InputError("pixelprune_threshold does nothing by itself. Also set pixelprune to true.")
+        if self.pixelprune and self.tiles:
+            raise InputError(
+                "pixelprune reads the processor's own pixels. Leave out tiles, and give max_pixels instead."
+            )
 
     @property
     def reuses(self) -> bool:

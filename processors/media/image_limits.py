@@ -41,15 +41,34 @@ def _require_small(sizes: list[tuple[int, int]]) -> None:
 
 
 def require_fitting_images(
-    processor: ProcessorMixin, images: Iterable[ImageSource], limits: Limits, context: int, **options: object
+    processor: ProcessorMixin,
+    images: Iterable[ImageSource],
+    limits: Limits,
+    context: int,
+    max_pixels: int | None = None,
+    **options: object,
 ) -> None:
-    """Check one prompt's images against the pixel limit, `limits` and `context`. `options` are the processor's."""
+    """Check one prompt's images against the pixel limit, `limits` and `context`.
+
+    Args:
+        max_pixels: To which they will be scaled down.
+        **options: The processor's.
+    """
     sizes = _header_sizes(images)
     for size in sizes:
         _require_compact(processor, *size)
     if not is_quickly_read(sizes):
-        limits.check_tokens(least_tokens(processor, sizes, **options), context, "By its images alone, the prompt")
+        scaled = [size_within(*size, max_pixels) for size in sizes]
+        limits.check_tokens(least_tokens(processor, scaled, **options), context, "By its images alone, the prompt")
     _require_small(sizes)
+
+
+def size_within(width: int, height: int, max_pixels: int | None) -> tuple[int, int]:
+    """The largest size of about this shape that has at most so many pixels."""
+    if max_pixels is None or width * height <= max_pixels:
+        return width, height
+    scale = (max_pixels / (width * height)) ** 0.5
+    return min(max_pixels, max(1, int(width * scale))), min(max_pixels, max(1, int(height * scale)))
 
 
 def _require_compact(processor: ProcessorMixin, width: int, height: int) -> None:

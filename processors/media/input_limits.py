@@ -9,6 +9,10 @@ CHARACTERS_PER_TOKEN = 20  # prose has about four
 IMAGES_OF_PIXELS = 2  # a prompt's images and chosen frames may be as large as so many images of the largest size
 
 
+class PromptTooLong(InputError):
+    """Clients know this one by a code, and shorten their history."""
+
+
 def how_to_raise(name: str) -> str:
     """The end of an error message about the limit `name`."""
     return f"raise the limit with --max-{name.replace('_', '-')} (in Python, Limits.{name})."
@@ -57,7 +61,7 @@ class Limits:
 
     def _too_long(self, fact: str, context: int) -> InputError:
         bound = f"the limit is {self.prompt_tokens}" if self.prompt_tokens else f"the model reads {context}"
-        return InputError(
+        return PromptTooLong(
             f"{fact}, and {bound} tokens. Give fewer images, frames, clips or words, or {how_to_raise('prompt_tokens')}"
         )
 

@@ -60,7 +60,7 @@ class BatchRunner:
                 self.engine.step()
                 self._follow_memory(active)
                 if done := {
-                    active.pop(one).number: _outcome(own, one) for one, own in [*active.items()] if one.has_left
+                    active.pop(one).number: _outcome(own, one) for one, own in [*active.items()] if one.is_over
                 }:
                     yield done
 
@@ -77,7 +77,7 @@ class BatchRunner:
             self.engine.settings_of(request.options)
             require_words(request.dialogue)
             dialogue, options = self._with_pages(request) if request.pages else (request.dialogue, request.options)
-            dialogue = self.engine.read_media(self.engine.checked(dialogue))
+            dialogue = self.engine.read_media(self.engine.checked(dialogue, options))
             request.require_unchanged()
             if request.is_page and all(map(is_blank, sources_in(dialogue[-1:], "image"))):
                 return BLANK
@@ -95,7 +95,7 @@ class BatchRunner:
 
 
 def _outcome(request: Request, answered: EngineRequest) -> Mapping[str, object]:
-    if (fault := answered.completion.fault) is not None:
+    if (fault := answered.fault) is not None:
         alone = "Memory ran out for this request alone. Give fewer or smaller images, or prune more."
         return _error(request, alone if is_out_of_memory(fault) else cause_of(fault))
     try:

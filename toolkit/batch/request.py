@@ -13,10 +13,9 @@ from leanvlm.utils.checks import InputError
 from leanvlm.utils.migrations import text_digest
 
 from ..engine.messages import Sources, with_question, with_system
-from ..engine.options import RequestOptions
+from ..engine.options import PLAIN, RequestOptions
 from ..storage.files import Json, digest_of, short_digest
 
-PLAIN = RequestOptions()
 NO_EFFECT = ("draft", "cache_salt")  # on an answer
 
 
@@ -86,6 +85,10 @@ class RequestMaker:
         more: Json = {name: value for name, value in vars(options).items() if value != getattr(PLAIN, name)}
         more = {name: value for name, value in more.items() if name not in NO_EFFECT}
         more |= {} if is_plain else {"layout": layout}
+        calls = [[one.tool_calls, one.tool_call_id] for one in dialogue]
+        more |= {"calls": calls} if any(map(any, calls)) else {}
+        limits = [one.max_pixels for one in media_in(dialogue)]
+        more |= {"pixels": limits} if any(limits) else {}
         more |= {"pages": request.pages} if request.pages else {}
         contents = [request.question, [[*map(self._of, own)] for own in by_kind]]
         if options.temperature and options.seed is None:  # equal requests are separate draws

@@ -25,14 +25,25 @@ MEDIA_FIELDS = {
 SYSTEM_FIELDS = ("system", "system_prompt")
 BASIC_FIELDS = ("id", "question", "prompt", *(name for names in MEDIA_FIELDS.values() for name in names))
 FIELDS = (*BASIC_FIELDS, *SYSTEM_FIELDS, *OPTION_FIELDS, *LAYOUT_FIELDS, *UNSUPPORTED, "messages", "model")
-JSON_FIELDS = ({*OPTION_FIELDS, *UNSUPPORTED} - {"draft"}) | {"messages", "conversations"}  # in a table's cells
-COUNTS = ("max_new_tokens", "max_tokens", "max_completion_tokens", "top_k", "seed")
+TEXT_FIELDS = {"draft", "prediction", "reasoning_effort"}
+JSON_FIELDS = ({*OPTION_FIELDS, *UNSUPPORTED} - TEXT_FIELDS) | {"messages", "conversations"}  # in a table's cells
+COUNTS = (
+    "max_new_tokens",
+    "max_tokens",
+    "max_completion_tokens",
+    "top_k",
+    "seed",
+    "n",
+    "top_logprobs",
+    "min_tokens",
+    "max_pixels",
+)
 EXAMPLE = '{"image": "a.png", "question": "..."}'
 LEAST_LETTERS = 9  # a user's own field may resemble a shorter option by chance, as "speed" does "seed"
 
 
 def check_names(fields: Json, model: str | None) -> None:
-    options = (*SYSTEM_FIELDS, *OPTION_FIELDS)
+    options = [name for name in (*SYSTEM_FIELDS, *OPTION_FIELDS) if name not in ("prediction", "n")]
     own = {name: value for name, value in fields.items() if name not in FIELDS}
     likely = (*BASIC_FIELDS, *(name for name in options if len(name) >= LEAST_LETTERS))
     refuse_slips(own, [name for name in likely if name not in fields])
@@ -49,6 +60,8 @@ def options_of(fields: Json, defaults: RequestOptions, find: Callable[[str], Pat
     fields = fields | {
         name: int(one) for name in COUNTS if isinstance(one := fields.get(name), float) and one.is_integer()
     }
+    if not isinstance(fields.get("prediction"), dict):  # many data sets have a column of that name
+        fields = fields | {"prediction": None}
     if isinstance(fields.get("schema"), str):
         fields = fields | {"schema": read_schema(fields["schema"], find)}
     return RequestOptions.read(fields, defaults)
@@ -80,7 +93,8 @@ def dialogue_of(fields: Json, defaults: Defaults, locate: Locate) -> Dialogue:
         history = [*history, *(one for one in defaults.history if not (history and one.role == "system"))]
     history = with_system(history, defaults.system)
     if "messages" in fields and not has_question:
-        return _ending_in_a_question(history, has_reference="conversations" in fields)
+        continues = fields.get("continue_final_message", defaults.options.continue_final_message)
+        return history if continues else _ending_in_a_question(history, has_reference="conversations" in fields)
     if "messages" not in fields:
         _require_media(fields)
     sources = Sources(*([*map(locate, names)] for names in _media_names(fields).values()))
@@ -121,7 +135,7 @@ def _ending_in_a_question(dialogue: Dialogue, has_reference: bool) -> Dialogue:
     """LLaVA's conversations end with the answer that is sought."""
     if has_reference and dialogue[-1].role == "assistant":
         dialogue = dialogue[:-1]
-    if not dialogue or dialogue[-1].role != "user":
+    if not dialogue or dialogue[-1].role not in ("user", "tool"):
         raise InputError("There is nothing to answer. End the messages with the user's, or add a 'question'.")
     return dialogue
 

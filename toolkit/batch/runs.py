@@ -21,7 +21,7 @@ from .answer_file import AnswerFile, opened_answers, stored_setup
 from .batching import BatchRunner, by_media
 from .request import Request
 from .table import Outcomes, Row, Table
-from .table_file import TableFile
+from .table_file import Output
 
 NAMED = 3  # of the answers that were cut
 
@@ -47,13 +47,13 @@ class Run:
                 self._fill(answers)
                 self._report_cuts(requests, answers.outcomes(), "and give another --out")
 
-    def to_table(self, table: Table, out: TableFile, keeps_limit: bool = False) -> None:
+    def to_table(self, table: Table, out: Output, keeps_limit: bool = False) -> None:
         """An interrupted run also writes the table. With `keeps_limit`, the length limit has to stay the same."""
         self._keep_defaults_of(out.journal)
         max_new_tokens = self.engine.max_new_tokens if keeps_limit else None
         if not (setup := self._setup_or_help(max_new_tokens)):
             return
-        out.require_replaceable()
+        out.require_replaceable(table)
         with opened_answers(out.journal, table.requests, setup, "delete that file to start over") as answers:
             try:
                 self._fill(answers)
@@ -161,6 +161,8 @@ def _setup_of(engine: Engine, max_new_tokens: int | None) -> Json:
         "dtype": dtype_name(engine.dtype),
         "quantize": engine.quantize_for(engine.pruning),
         "max_new_tokens": max_new_tokens,
+        "adapter": engine.loader.adapter_digest,
+        "max_pixels": engine.max_pixels,
         **({"frames": engine.frames} if engine.config.supports_video else {}),
     }
 

@@ -14,9 +14,14 @@ Outcomes = dict[int, Mapping[str, object]]  # for a request's number, the fields
 
 TOKEN_COUNTS = ("prompt_tokens", "new_tokens")
 LAST_COLUMNS = ("finish_reason", "stop_reason", *TOKEN_COUNTS, "error")
+ASIDES = ("reasoning", "tool_calls", "logprobs", "others")
 PENDING = {"error": "Not answered yet. Run the same command again."}
 FORMULA = re.compile(r"[\t\r\n]|[\s\x00-\x1f]*[-=+@\uff0d\uff1d\uff0b\uff20]")  # also the full-width signs
 NEGATIVE_NUMBER = re.compile(r"-\d+([.,]\d+)*")
+
+
+class Aside(str):
+    """The name of a column that tells of the answer, and stands after all others."""
 
 
 class Row(NamedTuple):
@@ -47,7 +52,12 @@ class Table(NamedTuple):
         """Excel needs the byte-order mark to read UTF-8. Quotes keep a cell whole where several delimiters count."""
         rows = [self._cells(row, outcomes) for row in self.rows]
         last = [name for name in LAST_COLUMNS if name != "stop_reason" or any(name in row for row in rows)]
-        header = [*dict.fromkeys(name for row in rows for name in row if name not in LAST_COLUMNS), *last]
+        names = [*dict.fromkeys(name for row in rows for name in row if name not in LAST_COLUMNS)]
+        header = [
+            *(one for one in names if not isinstance(one, Aside)),
+            *last,
+            *(one for one in names if isinstance(one, Aside)),
+        ]
         text = StringIO()
         writer = csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_ALL)
         writer.writerow(map(as_cell, header))
@@ -56,7 +66,7 @@ class Table(NamedTuple):
 
     def _cells(self, row: Row, outcomes: Outcomes) -> Json:
         answers = [_answer(request, outcomes.get(request.number, PENDING)) for request in row.requests]
-        cells = dict(row.keys)
+        cells, asides = dict(row.keys), dict[str, object]()
         for request, answer in zip(row.requests, answers, strict=True):
             for name, value in () if request.error else _values(request, answer).items():
                 labels = [request.question] * (len(self.questions) > 1) + [name] * (name is not None)
@@ -64,6 +74,14 @@ class Table(NamedTuple):
                 while column in cells or column in LAST_COLUMNS:
                     column = f"answer.{column}"
                 cells[column] = value
+                if name in answer.get("confidence", ()):
+                    asides[f"{column} confidence"] = answer["confidence"][name]
+            prefix = f"{request.question} " * (len(self.questions) > 1)
+            asides |= {prefix + name: answer[name] for name in ASIDES if name in answer}
+        for column, value in asides.items():
+            while column in cells:
+                column = f"{column}."
+            cells[Aside(column)] = value
         if reasons := {answer["finish_reason"] for answer in answers if "finish_reason" in answer}:
             cells["finish_reason"] = "length" if "length" in reasons else "stop"
             cells |= {name: sum(answer.get(name, 0) for answer in answers) for name in TOKEN_COUNTS}

@@ -1,61 +1,44 @@
-"""A table on disk. It is made from its journal, and replaces only a table that we wrote and nobody has changed."""
+"""A table on disk, which is made from its journal."""
 
-import json
-from hashlib import sha256
 from pathlib import Path
 
 from leanvlm.utils.checks import InputError
-from leanvlm.utils.migrations import FORMATS, require_readable
 
-from ..storage.files import digest_of, read_json, require_writable
-from ..storage.staging import staged, write_text
+from ..defaults import DOCUMENT_SUFFIXES
+from .own_file import OwnFile
 from .table import Outcomes, Table
 
 DELIMITERS = {".csv": ",", ".tsv": "\t"}
 SUFFIXES = (*DELIMITERS, ".jsonl", ".ndjson")
 
 
-class TableFile:
-    """`journal` is a file of answers. `checksums` holds those of the last table written, and of the one before."""
+class Output:
+    """What a job on documents writes. `journal` is a file of answers."""
 
-    def __init__(self, path: Path, delimiter: str | None = None) -> None:
-        if path.suffix.lower() not in SUFFIXES:
-            raise InputError(f"Cannot tell the format of {path}. End --out in one of: {', '.join(SUFFIXES)}.")
-        self.delimiter = delimiter or DELIMITERS.get(path.suffix.lower())
-        self.path = path.resolve() if path.is_symlink() else path
-        self.journal = self.path.with_name(f"{self.path.name}.journal")
-        self.checksums = self.path.with_name(f".{self.path.name}.checksums")
+    def __init__(self, path: Path) -> None:
+        self.file = OwnFile(path)
+        self.journal = self.file.path.with_name(f"{self.file.path.name}.journal")
 
     @property
     def own_files(self) -> list[Path]:
         """Those that an earlier run left."""
         unused = self.journal.with_name(f"{self.journal.name}.unused")
-        return [self.path, self.journal, unused] if self.journal.is_file() else []
+        return [self.file.path, self.journal, unused] if self.journal.is_file() else []
 
-    def require_replaceable(self) -> list[str]:
-        """The checksum of the table that is there, if one is."""
-        require_writable(self.path)
-        known = self._known()
-        if not self.path.exists() or not self.path.stat().st_size:
-            return []
-        if (digest := digest_of(self.path)) not in known:
-            cause = "was changed after leanvlm wrote it" if known else "exists, and leanvlm did not write it"
-            raise InputError(f"{self.path} {cause}. Move it away and run the command again, or give another --out.")
-        return [digest]
+    def require_replaceable(self, table: Table) -> None:
+        self.file.require_replaceable()
 
     def write(self, table: Table, outcomes: Outcomes) -> None:
-        content = table.csv(outcomes, self.delimiter) if self.delimiter else table.json_lines(outcomes)
-        digests = [*self.require_replaceable(), sha256(content).hexdigest()[:32]]
-        write_text(self.checksums, json.dumps({"format": FORMATS["checksums"], "sha256": digests}))
-        with staged(self.path) as partial:
-            partial.write_bytes(content)
+        raise NotImplementedError
 
-    def _known(self) -> list[object]:
-        stored = (
-            read_json(self.checksums) if self.checksums.exists() else {"format": FORMATS["checksums"], "sha256": []}
-        )
-        if isinstance(stored, dict) and isinstance(stored.get("format"), int):
-            require_readable("checksums", stored["format"], self.checksums)
-            if isinstance(digests := stored.get("sha256"), list):
-                return digests
-        raise InputError(f"{self.checksums} is not a file that leanvlm wrote. Give another --out.")
+
+class TableFile(Output):
+    def __init__(self, path: Path, delimiter: str | None = None) -> None:
+        if path.suffix.lower() not in SUFFIXES:
+            known = ", ".join((*SUFFIXES, *DOCUMENT_SUFFIXES))
+            raise InputError(f"Cannot tell the format of {path}. End --out in one of: {known}.")
+        super().__init__(path)
+        self.delimiter = delimiter or DELIMITERS.get(path.suffix.lower())
+
+    def write(self, table: Table, outcomes: Outcomes) -> None:
+        self.file.write(table.csv(outcomes, self.delimiter) if self.delimiter else table.json_lines(outcomes))

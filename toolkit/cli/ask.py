@@ -2,15 +2,16 @@
 
 import os
 from argparse import Namespace
+from glob import glob
 
 from PIL import Image
 
 from leanvlm.utils.checks import InputError
 
-from ..batch.documents import names_documents
+from ..batch.documents import is_pattern, names_documents
 from ..runtime.cluster import ray_cluster
 from ..runtime.processes import process_group
-from .ask_many import answer_batch, answer_documents
+from .ask_many import answer_batch, answer_documents, writes_documents
 from .asking import answer, report, require_question
 from .chat import chat
 
@@ -69,6 +70,9 @@ def _settle_question(words: list[str], arguments: Namespace) -> list[str]:
     """The images. Where the question may be left out, the last word is an image if it names one."""
     if arguments.questions:
         return words
+    if writes_documents(arguments) and words and _names_files(words[-1]):
+        arguments.question = None  # the model's usual prompt
+        return words
     may_lack = arguments.audio or arguments.chat or (arguments.messages and not words)
     if not may_lack and len(words) < (1 if arguments.video or arguments.messages else 2):
         raise InputError("The following arguments are required: QUESTION, after one or more images.")
@@ -84,3 +88,9 @@ def _names_an_image(word: str) -> bool:
     suffixes = (*Image.registered_extensions(), ".pdf")
     looks_so = word.lower().endswith(suffixes) or word.startswith(("http://", "https://"))
     return (looks_so and " " not in word) or os.path.exists(word)  # noqa: PTH110 - Path raises on long text
+
+
+def _names_files(word: str) -> bool:
+    """A prompt may have a question mark or a bracket too, but then it matches no file."""
+    is_named = _names_an_image(word) or (word.lower().endswith(".pdf") and " " not in word)
+    return is_named or (is_pattern(word) and bool(glob(os.path.expanduser(word), recursive=True)))  # noqa: PTH111, PTH207

@@ -22,6 +22,7 @@ def add_request_flags(parser: ArgumentParser) -> None:
     group.add_argument("--top-k", type=whole_number, metavar="K", help="sample among the K likeliest tokens")
     group.add_argument("--seed", type=whole_number, metavar="N", help="makes sampling repeatable")
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this; may be repeated")
+    group.add_argument("--reasoning-effort", metavar="EFFORT", help="for a thinking model; none turns the thought off")
 
 
 def add_table_flags(parser: ArgumentParser) -> None:
@@ -31,7 +32,7 @@ def add_table_flags(parser: ArgumentParser) -> None:
     group.add_argument("--question", action="append", default=[], dest="questions", metavar="TEXT", help=meaning)
     group.add_argument("--pages", type=page_ranges, metavar="1-3,7,10-", help="of each file (default: all)")
     group.add_argument("--per", choices=["page", "file"], help="what a row is about (default: page)")
-    meaning = ".csv, .tsv or .jsonl; the same command resumes it (default: print the rows)"
+    meaning = "a table as .csv, .tsv or .jsonl, or documents as .md, .html or .json; the same command resumes it"
     group.add_argument("--out", type=Path, metavar="FILE", help=meaning)
     group.add_argument("--delimiter", choices=[",", ";"], metavar="CHAR", help="of a .csv --out: , (default) or ;")
     add_count(group, "--batch-size", meaning=f"default: {BATCH_SIZE}")

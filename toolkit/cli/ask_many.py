@@ -1,6 +1,7 @@
 """`leanvlm ask` with many answers: to a file of requests, or about each page of documents."""
 
 import json
+import os
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -10,13 +11,14 @@ from pathlib import Path
 from leanvlm.utils.checks import InputError
 
 from ..batch.answer_file import holds_answers
-from ..batch.documents import find_documents, page_rows
+from ..batch.document_files import DOCTAGS_PROMPT, DocumentFiles
+from ..batch.documents import find_documents, is_pattern, page_rows
 from ..batch.request import files_in
 from ..batch.request_file import read_requests
 from ..batch.runs import Run
 from ..batch.table import Row, Table
-from ..batch.table_file import DELIMITERS, TableFile
-from ..defaults import BATCH_SIZE
+from ..batch.table_file import DELIMITERS, Output, TableFile
+from ..defaults import BATCH_SIZE, DOCUMENT_SUFFIXES
 from ..engine.engine import Engine
 from ..engine.messages import with_question, with_system
 from ..runtime.cluster import Cluster
@@ -47,14 +49,19 @@ def answer_batch(arguments: Namespace, processes: ProcessGroup, cluster: Cluster
 def answer_documents(
     words: Sequence[str], arguments: Namespace, processes: ProcessGroup, cluster: Cluster | None
 ) -> int:
-    defaults, questions = chosen_defaults(arguments), arguments.questions or [arguments.question]
+    defaults, questions = (
+        chosen_defaults(arguments),
+        arguments.questions or [DOCTAGS_PROMPT if arguments.question is None else arguments.question],
+    )
     if len({*questions}) < len(questions):
         raise InputError("A --question is given twice. Give each once.")
-    out = TableFile(arguments.out, arguments.delimiter) if arguments.out else None
+    out = _output(words, arguments)
     documents = find_documents(words, arguments.pages, out.own_files if out else ()) if processes.leads else []
     if out:
         _require_apart(arguments, [*files_in(defaults.history), *(one.source for one in documents)])
     run = _run(arguments, processes, cluster)
+    if arguments.question is None and not arguments.questions:
+        _require_doctags(run.engine)
     for question in questions:
         run.engine.check_question(question)
     _require_system_prompt(run.engine, defaults.system)
@@ -64,7 +71,28 @@ def answer_documents(
         run.to_listener(table, partial(_print_row, as_json=arguments.json, is_named=len(table.rows) > 1))
         return _status(run)
     run.to_table(table, out)
-    return _summary(run, arguments, len(table.requests))
+    folder = out.folder if isinstance(out, DocumentFiles) else None
+    return _summary(run, arguments, len(table.requests), folder)
+
+
+def _output(words: Sequence[str], arguments: Namespace) -> Output | None:
+    if not writes_documents(arguments):
+        return TableFile(arguments.out, arguments.delimiter) if arguments.out else None
+    if len(arguments.questions) > 1 or arguments.per == "file" or arguments.schema:
+        raise InputError("A document is made of one plain answer for each page. For more, write a table such as .csv.")
+    return DocumentFiles(arguments.out, len(words) > 1 or is_pattern(words[0]) or os.path.isdir(words[0]))  # noqa: PTH112
+
+
+def writes_documents(arguments: Namespace) -> bool:
+    return bool(arguments.out) and not arguments.batch and arguments.out.suffix.lower() in DOCUMENT_SUFFIXES
+
+
+def _require_doctags(engine: Engine) -> None:
+    if "<doctag>" not in engine.processor.tokenizer.get_added_vocab():
+        raise InputError(
+            "This model writes no DocTags, and so has no usual prompt for documents. "
+            "Add --model ibm-granite/granite-docling-258M, or give a prompt after the files."
+        )
 
 
 def _require_system_prompt(engine: Engine, system: str | None) -> None:
@@ -95,9 +123,9 @@ def _print_row(row: Row, record: Json, as_json: bool, is_named: bool) -> None:
     return None
 
 
-def _summary(run: Run, arguments: Namespace, count: int) -> int:
+def _summary(run: Run, arguments: Namespace, count: int, folder: Path | None = None) -> int:
     if run.processes.leads:
-        result = {"out": str(arguments.out), "requests": count, **run.counts}
+        result = {"out": str(folder or arguments.out), "requests": count, **run.counts}
         summary = "{out}: {answered} answered, {earlier} answered earlier, {failed} failed".format(**result)
         summary += f"; {run.counts['unfinished']} answers are unfinished JSON" * bool(run.counts["unfinished"])
         emit(json.dumps(result) if arguments.json else one_line(summary))

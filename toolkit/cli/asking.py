@@ -39,7 +39,7 @@ class Answered(NamedTuple):
 def chosen_defaults(arguments: Namespace) -> Defaults:
     """What the flags say beside the question. `show` has none of them."""
     flags = vars(arguments)
-    fields = {name: flags.get(name) for name in ("temperature", "top_p", "top_k", "seed", "stop")}
+    fields = {name: flags.get(name) for name in ("temperature", "top_p", "top_k", "seed", "stop", "reasoning_effort")}
     fields["draft"] = read_text(path) if (path := flags.get("draft")) else None
     fields["schema"] = None if flags.get("schema") is None else read_schema(flags["schema"], Path)
     stored = (
@@ -98,7 +98,7 @@ def answer(
     require_words(dialogue)
     engine = chosen_engine(arguments)
     engine.feature_cache.max_bytes = 0  # no further question comes
-    dialogue = engine.read_media(engine.checked(dialogue))
+    dialogue = engine.read_media(engine.checked(dialogue, defaults.options))
     reply, seconds = printed(lambda one: engine.complete([dialogue], [one])[0], engine, defaults.options, arguments)
     return Answered(result_of(engine, arguments, reply, seconds), engine, dialogue, reply)
 

@@ -10,11 +10,13 @@ from leanvlm.generation.defaults import DEFAULT_NEW_TOKENS, MAX_DEPTH, MAX_VARIA
 from ..defaults import DEFAULT_QUESTION, FRAMES, SHAPE_NAMES, USUAL_LIMIT
 from .ask_flags import add_request_flags, add_table_flags
 from .options import (
+    add_adapter_flag,
     add_compile_flag,
     add_count,
     add_image_folder_flag,
     add_limit_flags,
     add_loading_flags,
+    add_max_pixels_flag,
     add_model_flag,
     add_pruning_flags,
     add_quantize_flag,
@@ -24,6 +26,7 @@ from .options import (
 
 ASKING = """%(prog)s [options] IMAGE... QUESTION
        %(prog)s [options] FOLDER|PDF|PATTERN... QUESTION [--out TABLE.csv]
+       %(prog)s [options] FOLDER|PDF|PATTERN... [PROMPT] --out DOCUMENT.md
        %(prog)s [options] --messages FILE [IMAGE...] [QUESTION]
        %(prog)s [options] --video FILE [IMAGE...] QUESTION
        %(prog)s [options] --audio CLIP [IMAGE...] [QUESTION]
@@ -55,6 +58,8 @@ def add_ask_flags(parser: ArgumentParser) -> None:
 def _add_asking_flags(parser: ArgumentParser, needs_question: bool = True) -> None:
     parser.add_argument("question", metavar="QUESTION", help="in quotes").required = needs_question
     add_model_flag(parser)
+    add_adapter_flag(parser)
+    add_max_pixels_flag(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming")
     parser.add_argument("--allow-urls", action="store_true", help="fetch media that are http or https addresses")
     add_loading_flags(parser)
@@ -131,6 +136,7 @@ def _add_question_flags(parser: ArgumentParser) -> None:
     add_image_folder_flag(parser)
     parser.add_argument("--metric", metavar="NAME", help="for the questions that name none (default: contains)")
     add_model_flag(parser)
+    add_adapter_flag(parser)
     add_count(parser, "--sample", meaning="use only N questions of each file")
     add_count(parser, "--max-new-tokens", meaning="default: 16, or 1500 for the metric words")
     meaning = "keeps finished work, to resume from and to share between runs (default: %(default)s)"

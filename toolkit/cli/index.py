@@ -18,7 +18,8 @@ def run(arguments: Namespace) -> int:
     with process_group() as processes, ray_cluster(arguments.ray, arguments.device, processes.size) as cluster:
         retriever = Retriever(arguments.model, arguments.revision, chosen_loader(arguments, processes))
         encoding = {name: getattr(arguments, name) for name in ENCODING}
-        choice, elsewhere = pruning_choice(arguments), cluster and (cluster, partial(chosen_loader, arguments))
+        choice = pruning_choice(arguments)
+        elsewhere = None if cluster is None else (cluster, partial(chosen_loader, arguments))
         result = update_index(arguments.out, arguments.pages, retriever, encoding, choice, terminal, elsewhere)
     if result is None:
         return 0

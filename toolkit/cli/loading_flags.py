@@ -4,6 +4,7 @@ from argparse import Namespace
 from dataclasses import asdict
 from typing import Any
 
+from leanvlm.conversions.adapters import Adapter, base_and_adapter
 from leanvlm.conversions.hub_source import Source
 from leanvlm.conversions.loading import load_config
 from leanvlm.models.pruning.auto_recipe import lacks_evidence
@@ -20,7 +21,14 @@ from .terminal import say
 
 
 def chosen_source(arguments: Namespace) -> Source:
-    return at_revision(arguments.model, arguments.revision)
+    return _base_and_adapter(arguments)[0]
+
+
+def _base_and_adapter(arguments: Namespace) -> tuple[Source, Adapter | None]:
+    """Only a command that has `--adapter` takes an adapter's folder as its model."""
+    if "adapter" not in arguments:
+        return at_revision(arguments.model, arguments.revision), None
+    return base_and_adapter(at_revision(arguments.model, arguments.revision), arguments.adapter)
 
 
 def chosen_loader(arguments: Namespace, processes: ProcessGroup = ALONE) -> Loader:
@@ -39,12 +47,17 @@ def chosen_loader(arguments: Namespace, processes: ProcessGroup = ALONE) -> Load
         )
     options = {name: getattr(arguments, name) or None for name in (*SPEED_OPTIONS, "offload_folder")}
     quantize = vars(arguments).get("quantize")
-    return Loader(arguments.device, arguments.dtype, processes, quantize=quantize, **options)
+    adapter = _base_and_adapter(arguments)[1] if "adapter" in arguments else None
+    return Loader(arguments.device, arguments.dtype, processes, quantize=quantize, adapter=adapter, **options)
 
 
 def chosen_engine(arguments: Namespace, processes: ProcessGroup = ALONE, pruning: Pruning | None = None) -> Engine:
     """Its weights are read when they are first needed."""
-    named = {key: value for key in ("max_new_tokens", "frames", "allow_urls") if (value := vars(arguments).get(key))}
+    named = {
+        key: value
+        for key in ("max_new_tokens", "frames", "allow_urls", "max_pixels")
+        if (value := vars(arguments).get(key))
+    }
     named["compile"] = vars(arguments).get("compile")
     source, loader = chosen_source(arguments), chosen_loader(arguments, processes)
     if pruning is None:

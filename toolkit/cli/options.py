@@ -104,6 +104,14 @@ def add_compile_flag(parser: ArgumentParser, default: str = "on an accelerator, 
     parser.add_argument("--compile", action=BooleanOptionalAction, help=meaning)
 
 
+def add_adapter_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--adapter", metavar="LORA", help="a PEFT adapter's folder or Hub id, to put on --model")
+
+
+def add_max_pixels_flag(parser: ArgumentParser) -> None:
+    add_count(parser, "--max-pixels", meaning="scale each image down to at most N pixels")
+
+
 def add_ray_flag(parser: _ActionsContainer) -> None:
     parser.add_argument("--ray", metavar="ADDRESS", help="share the work among a Ray cluster's machines, such as auto")
 

@@ -4,10 +4,12 @@ from argparse import ArgumentParser, ArgumentTypeError
 
 from ..defaults import BATCH_SIZE, BODY_BYTES, CACHE_BYTES, FRAMES, QUEUE_LENGTH, USUAL_LIMIT
 from .options import (
+    add_adapter_flag,
     add_compile_flag,
     add_count,
     add_limit_flags,
     add_loading_flags,
+    add_max_pixels_flag,
     add_model_flag,
     add_pruning_flags,
     add_quantize_flag,
@@ -20,6 +22,7 @@ KEY_VARIABLE = "LEANVLM_API_KEY"
 def add_serve_flags(parser: ArgumentParser) -> None:
     """Serve a model over HTTP, with OpenAI's chat API."""
     add_model_flag(parser)
+    add_adapter_flag(parser)
     parser.add_argument("--served-model-name", metavar="NAME", help="the name that requests give (default: --model)")
     parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s, which only this machine reaches")
     parser.add_argument("--port", type=_port, default=8000, help="0 takes a free one (default: %(default)s)")
@@ -32,6 +35,7 @@ def add_serve_flags(parser: ArgumentParser) -> None:
     add_count(parser, "--max-body-bytes", BODY_BYTES, "of a request, and of its downloads; more get status 413")
     meaning = "of the feature cache; 0 turns it off (default: %(default)s)"
     parser.add_argument("--cache-bytes", type=whole_number, default=CACHE_BYTES, metavar="N", help=meaning)
+    add_max_pixels_flag(parser)
     add_loading_flags(parser)
     add_quantize_flag(parser)
     add_compile_flag(parser, "on an accelerator")

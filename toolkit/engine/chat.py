@@ -44,7 +44,11 @@ class Chat:
     def __init__(
         self, model: PrunedHead, answerer: Answerer | Engine, media: Sequence[str | Medium], opening: Dialogue = ()
     ) -> None:
-        shared = {name: getattr(answerer, name) for name in ("processor", "max_new_tokens", "limits", "allow_urls")}
+        shared = {
+            name: getattr(answerer, name)
+            for name in ("processor", "max_new_tokens", "limits", "allow_urls", "max_pixels")
+        }
+        shared["compile"] = getattr(answerer, "compile", None)
         self.engine, self.media, self.opening = Engine(model, **shared), media, opening
         self.turns: list[Message] = []
 
@@ -56,7 +60,9 @@ class Chat:
     def complete(self, question: str, completion: Completion, **options: Any) -> Reply:
         turns = with_question(self.turns, () if self.turns else self.media, question)
         require_words(turns)
-        (reply,) = self.engine.complete([self.engine.checked([*self.opening, *turns])], [completion], **options)
+        (reply,) = self.engine.complete(
+            [self.engine.checked([*self.opening, *turns], completion.options)], [completion], **options
+        )
         self.turns = [*turns, Message("assistant", [without_forging_tokens(self.engine.processor, reply.text)])]
         return reply
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from transformers import BatchFeature, CompileConfig, ProcessorMixin
 
+from leanvlm.conversions.adapters import base_and_adapter
 from leanvlm.conversions.hub_source import HUB_OPTIONS, Source, with_options
 from leanvlm.conversions.loading import load_config, load_processor
 from leanvlm.generation.model_facts import as_ids, end_ids
@@ -26,6 +27,7 @@ from leanvlm.models.pruning.methods import Pruning
 from leanvlm.models.pruning.report import RowReport
 from leanvlm.models.pruning.settings import PruningSettings
 from leanvlm.models.vision.feature_cache import CACHE_BYTES, FeatureCache, ScopedCache, Store
+from leanvlm.models.vision.tower_settings import TowerSettings
 from leanvlm.processors.chat_message import Dialogue
 from leanvlm.processors.conversations import MessageDict
 from leanvlm.processors.media.input_limits import DEFAULT_LIMITS, Limits
@@ -54,6 +56,8 @@ from .scheduler import READ_AHEAD, Scheduler
 from .steps import has_stages
 from .streaming import stream_text
 from .structured_output import grammar_tokenizer
+from .thoughts import Thought
+from .tool_replies import RequiredCallReader, TemplateReader, TextReader
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -71,6 +75,8 @@ class Engine(Preprocessor):
         processor: By default the checkpoint's.
         max_new_tokens: For a request that has no limit. By default what the context allows, up to 4,096.
         frames: How many to take of each video.
+        max_pixels: Scale each image down to at most so many pixels.
+        adapter: A LoRA's folder or Hub id. `model` may also be an adapter's folder, which names its base.
         quantize: "int8" runs the matrix products in int8 on a CPU, and "none" does not. See `quantize_for`.
         compile: True or a `CompileConfig` runs prefills and steps as graphs, on any device. By default an accelerator
             does so for requests that ask for at least 512 new tokens.
@@ -92,6 +98,8 @@ class Engine(Preprocessor):
         limits: Limits = DEFAULT_LIMITS,
         frames: int = FRAMES,
         allow_urls: bool = False,
+        max_pixels: int | None = None,
+        adapter: str | os.PathLike[str] | None = None,
         quantize: str | None = None,
         compile: bool | CompileConfig | None = None,
         cache_bytes: int = CACHE_BYTES,
@@ -101,6 +109,10 @@ class Engine(Preprocessor):
     ) -> None:
         require_count("cache_bytes", cache_bytes, least=0)
         self.max_new_tokens, self.limits, self.frames, self.allow_urls = max_new_tokens, limits, frames, allow_urls
+        self.max_pixels = RequestOptions(max_pixels=max_pixels).max_pixels
+        if isinstance(model, str | os.PathLike) and loader is None:
+            model, adapter = base_and_adapter(model, adapter)
+        kwargs |= {"adapter": adapter} if adapter else {}
         name = model if isinstance(model, str | os.PathLike) else model.name_or_path or ""
         self.source = with_options(name, **{key: kwargs.pop(key) for key in HUB_OPTIONS if key in kwargs})
         self.loader, self.feature_cache = loader or Loader(quantize=quantize, **kwargs), FeatureCache(cache_bytes)
@@ -203,11 +215,13 @@ class Engine(Preprocessor):
         for name in fields.keys() - UNSUPPORTED.keys():
             require_known(name, ("messages", *OPTION_FIELDS), "field of a request")
         self.settings_of(options)
-        return self.checked(parse_messages(cast(Sequence[MessageDict], fields["messages"]))), options
+        return self.checked(parse_messages(cast(Sequence[MessageDict], fields["messages"])), options), options
 
     def settings_of(self, options: RequestOptions) -> PruningSettings:
         """`settings_for` a request's pruning, at the resolution that it asks for."""
         settings = self.settings_for(options.pruning)
+        if options.low_resolution and self.config.tiled:  # its processor would enlarge the image again
+            return self.settings_for(replace(settings, tower=replace(settings.tower or TowerSettings(), tiles=1)))
         return self.settings_for(settings.at_full_resolution()) if options.full_resolution else settings
 
     def settings_for(self, pruning: Pruning | None) -> PruningSettings:
@@ -225,18 +239,18 @@ class Engine(Preprocessor):
         size, requests = batch_size or max(BATCH_SIZE, len(dialogues)), list[EngineRequest]()
 
         def have_left() -> bool:
-            return all(one.has_left for one in requests)
+            return all(one.is_over for one in requests)
 
         try:
             for dialogue, completion in zip(dialogues, completions, strict=True):
                 requests.append(self.add_request(dialogue, completion, size, **options))
             while not have_left():
                 self.scheduler.step(have_left)
-                if any(one.fault for one in completions):
+                if any(one.fault for one in requests):
                     _cancel(requests)
         finally:
             _cancel(requests)
-        if fault := next(filter(None, (one.fault for one in completions)), None):
+        if fault := next(filter(None, (one.fault for one in requests)), None):
             raise fault
         return [request.reply for request in requests]
 
@@ -246,6 +260,7 @@ class Engine(Preprocessor):
         """Queue a request, from any thread. Its media are read when its turn comes. `options` go to `generate`."""
         if not isinstance(prompt, BatchFeature):
             completion.options = completion.options.for_dialogue(prompt)
+            prompt = self.with_max_pixels(prompt, completion.options)
         limit = {"max_new_tokens": self.max_new_tokens} if self.max_new_tokens else {}
         reading: Reading[Prompt] = Reading(partial(self._read, prompt), self._readers)
         request = EngineRequest(
@@ -258,6 +273,7 @@ class Engine(Preprocessor):
             read_ahead=reading.start,
         )
         self.scheduler.add(request)
+        request.others = [self.add_request(prompt, other, batch_size, **options) for other in completion.others]
         return request
 
     def step(self) -> bool:
@@ -276,21 +292,30 @@ class Engine(Preprocessor):
         def graphs() -> Graphs:
             return own.graphs if (own := compiled()) else UNCOMPILED
 
-        inputs, store = self._encoded_inputs(reading.result(), request.settings, completion.options.cache_salt, graphs)
+        inputs, store = self._encoded_inputs(reading.result(), request.settings, completion.options, graphs)
         model, runtime = self.model, self.runtime_for(request.settings)
         decoder = compiled() or (None if has_stages(model, request.settings, inputs) else runtime.decoder)
         stored = request.options.get("generation_config") or self.model.generation_config
         ends = end_ids(stored.eos_token_id, tokenizer)
         ends = as_ids(request.options["eos_token_id"]) if "eos_token_id" in request.options else ends
-        if not ends and completion.options.schema is not None:
+        if not ends and completion.options.answer_schema is not None:
             raise InputError("This model names no end token, which a schema needs. Give one as eos_token_id.")
         length = inputs["input_ids"].shape[1]
         limit = completion.options.max_new_tokens or request.options.get("max_new_tokens", NEW_TOKENS)
         # An operator who allows prompts beyond the context allows their answers too.
         is_bounded = limit and self.limits.most_tokens(self.context) < self.context
         dropped = {*ends, tokenizer.eos_token_id, tokenizer.pad_token_id, self.model.generation_config.pad_token_id}
-        stream = TextStream(tokenizer.backend_tokenizer, dropped)
-        completion.start(stream, ends, limit, length, max(1, self.context - length) if is_bounded else None)
+        if completion.options.skip_special_tokens:
+            dropped |= {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        completion.start(
+            TextStream(tokenizer.backend_tokenizer, dropped),
+            () if completion.options.ignore_eos else ends,
+            limit,
+            length,
+            max(1, self.context - length) if is_bounded else None,
+            Thought.after(self.processor, inputs["input_ids"][0].tolist()),
+            self._reader_for(completion.options),
+        )
         return Prepared(
             model=model,
             decoder=decoder or TorchDecoder(model, not has_own_kernels(model, request.settings)),
@@ -298,29 +323,42 @@ class Engine(Preprocessor):
             inputs=inputs,
             ends=ends,
             pad_token_id=tokenizer.pad_token_id or 0,
-            new_sampler=partial(Sampler, completion.options, completion.seed, partial(self._grammar_tokenizer, ends)),
+            new_sampler=partial(Sampler, completion, partial(self._grammar_tokenizer, ends), ends),
             draft_ids=draft_ids(model, tokenizer, request.settings, completion.options.draft, limit or 0),
             store=store,
         )
+
+    def _reader_for(self, options: RequestOptions) -> Callable[[], TextReader]:
+        if options.required_tools:
+            return RequiredCallReader
+        if options.tools and options.tool_choice != "none" and (template := self.response_template):
+            return partial(TemplateReader, self.processor.tokenizer, template, options.tools)
+        return TextReader
 
     @cached_property
     def _grammar_tokenizer(self) -> Callable[[tuple[int, ...]], "LLTokenizer"]:
         return cache(partial(grammar_tokenizer, self.processor.tokenizer, self.config.text_config.vocab_size))
 
     def _encoded_inputs(
-        self, prompt: Prompt, settings: PruningSettings, cache_salt: str | None, graphs: Callable[[], Graphs]
+        self, prompt: Prompt, settings: PruningSettings, options: RequestOptions, graphs: Callable[[], Graphs]
     ) -> tuple[BatchFeature, FeatureCache]:
         """Also gives the caller's part of the cache. A further question on the same images needs no encoder."""
         if isinstance(prompt, BatchFeature):
-            store = self._cache_for(cache_salt, settings)
+            store = self._cache_for(options.cache_salt, settings)
             return self._encode(prompt, settings, store, graphs()), store
-        process = cache(partial(self.inputs, [prompt], settings, self.device))
+        dialogue, template = self.as_written(prompt, options)
+        process = cache(partial(self.inputs, [dialogue], settings, self.device, template))
         if "model" not in vars(self):
             process()  # too long a prompt is refused before the weights are read
             self.load()
-        store, encoder = self._cache_for(cache_salt, settings), self.config.resolve_pruning(settings).encoder
+        store, encoder = self._cache_for(options.cache_salt, settings), self.config.resolve_pruning(settings).encoder
         inputs = cached_inputs(
-            self.processor, prompt, encoder, lambda: self._encode(process(), settings, store, graphs()), store
+            self.processor,
+            dialogue,
+            template,
+            encoder,
+            lambda: self._encode(process(), settings, store, graphs()),
+            store,
         )
         self.limits.check_tokens(inputs["input_ids"].shape[1], self.context, "The prompt")
         return inputs, store
@@ -364,5 +402,5 @@ def _checked_compile(compile: object, loader: Loader) -> bool | CompileConfig | 
 
 def _cancel(requests: Sequence[EngineRequest]) -> None:
     for request in requests:
-        if not request.completion.is_done:
-            request.completion.cancel()
+        for completion in (request.completion, *request.completion.others):
+            completion.is_cancelled |= not completion.is_done

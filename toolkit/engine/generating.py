@@ -61,7 +61,9 @@ def generate(requests: Sequence[EngineRequest]) -> None:
     model, inputs, limits = first.prepared.model, _collated(requests), [one.limit or 0 for one in completions]
     options = GREEDY | first.options | {"return_dict_in_generate": True}
     options["max_new_tokens"] = max(limits) if all(limits) else None
-    if first.prepared.ends:
+    if any(one.options.ignore_eos for one in completions):
+        options["eos_token_id"] = None  # each completion finds its own end
+    elif first.prepared.ends:
         options["eos_token_id"] = [*first.prepared.ends]
     if options.get("num_return_sequences", 1) != 1:
         raise InputError("A request has one reply. Leave out num_return_sequences, and repeat the request.")
@@ -106,17 +108,21 @@ def _collated(requests: Sequence[EngineRequest]) -> BatchFeature:
 
 
 def _sampling_options(requests: Sequence[EngineRequest], prompt_length: int, options: Json) -> Json:
-    if not any(one.completion.options.changes_scores for one in requests):
+    if not any(_reads_scores(one.completion) for one in requests):
         return {}
     if options["num_beams"] != 1 or any(options.get(name) is not None for name in ASSISTED):
-        raise InputError("A temperature, penalty or schema needs one token per step. Leave out beams and assistants.")
+        raise InputError(
+            "A temperature, penalty, schema or logprobs need one token per step. Use no beams or assistants."
+        )
     return {"logits_processor": [*(options.get("logits_processor") or ()), RowSampling(requests, prompt_length)]}
 
 
 def _following_options(completions: Sequence[Completion], options: Json) -> Json:
     """What lets the completions see each step. That waits for the device, so it is added only where it serves."""
-    has_listener = any(one.on_text or one.on_finish for one in completions)
-    has_own_end = any(one.options.stop or one.limit != options["max_new_tokens"] for one in completions)
+    has_listener = any(one.on_text or one.on_finish or _reads_scores(one) for one in completions)
+    has_own_end = any(
+        one.options.stop or one.options.ignore_eos or one.limit != options["max_new_tokens"] for one in completions
+    )
     may_loop = (options["max_new_tokens"] or NEW_TOKENS) > LOOP_TOKENS
     if not has_listener and not ((has_own_end or may_loop) and options["num_beams"] == 1):  # beams are cut afterwards
         return {}
@@ -126,12 +132,18 @@ def _following_options(completions: Sequence[Completion], options: Json) -> Json
     }
 
 
+def _reads_scores(completion: Completion) -> bool:
+    return completion.options.changes_scores or completion.options.logprobs
+
+
 class RowSampling(LogitsProcessor):
     def __init__(self, requests: Sequence[EngineRequest], prompt_length: int) -> None:
         self.rows = [(one.completion, one.prepared.new_sampler()) for one in requests]
         self.prompt_length = prompt_length
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        for (completion, _), own in zip(self.rows, scores, strict=True):
+            completion.note_scores(own)
         rows = zip(self.rows, input_ids[:, self.prompt_length :].tolist(), scores, strict=True)
         return torch.stack([own if one.is_done else sampler(answer, own) for (one, sampler), answer, own in rows])
 

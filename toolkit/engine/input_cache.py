@@ -10,7 +10,7 @@ from transformers import BatchFeature, ProcessorMixin
 
 from leanvlm.models.lru_cache import LRUCache
 from leanvlm.models.vision.image_output import EncoderOutputs
-from leanvlm.processors.chat_inputs import dialogue_text
+from leanvlm.processors.chat_inputs import Template, dialogue_text
 from leanvlm.processors.chat_message import Dialogue, media_in, sources_in
 
 REUSED = {"input_ids", "attention_mask", "mm_encoder_outputs"}
@@ -24,7 +24,12 @@ class EncodedStart(NamedTuple):
 
 
 def cached_inputs(
-    processor: ProcessorMixin, dialogue: Dialogue, settings: object, make: Callable[[], BatchFeature], store: LRUCache
+    processor: ProcessorMixin,
+    dialogue: Dialogue,
+    template: Template,
+    settings: object,
+    make: Callable[[], BatchFeature],
+    store: LRUCache,
 ) -> BatchFeature:
     """What `make` gives: the dialogue's inputs, with its images encoded under `settings`.
 
@@ -33,7 +38,7 @@ def cached_inputs(
     images, placeholder = sources_in(dialogue, "image"), str(getattr(processor, "image_token", ""))
     if not (store.max_bytes and placeholder and images) or len(images) < len(media_in(dialogue)):
         return make()
-    start, found, rest = dialogue_text(processor, dialogue).rpartition(placeholder)
+    start, found, rest = dialogue_text(processor, dialogue, template).rpartition(placeholder)
     rest_ids = processor.tokenizer(placeholder + rest, add_special_tokens=False, return_tensors="pt").input_ids[:, 1:]
     pixels = tuple((image.size, image.mode, sha256(image.tobytes()).digest()) for image in images)
     key = "inputs", start, pixels, processor.image_processor.to_json_string(), settings

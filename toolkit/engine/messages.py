@@ -1,7 +1,7 @@
 """Parsing chat messages, and putting conversations together."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from leanvlm.processors.chat_message import KINDS, Dialogue, Kind, Medium, Message, Role, sources_in
 from leanvlm.processors.conversations import MessageDict, as_batch
@@ -10,14 +10,16 @@ from leanvlm.processors.media.image_reading import ImageSource
 from leanvlm.processors.media.media_sources import FileSource
 from leanvlm.utils.checks import InputError, require_known
 
-ROLES: dict[str, Role] = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+from .tools import read_tool_calls
+
+ROLES: dict[str, Role] = {role: role for role in get_args(Role)} | {"developer": "system"}
 MEDIA_TYPES: dict[str, Kind] = {name.format(kind): kind for kind in KINDS for name in ("{}", "{}_url", "input_{}")}
 TYPES = (*MEDIA_TYPES, "text", "input_text", "output_text")
 PART_FIELDS = ("type", *TYPES, "url", "base64", "path", "detail")
 SOURCE_FIELDS = ("url", "data", "format", "detail")
 HARMLESS = ("index", "annotations", "cache_control")  # data sets and clients add them, and they ask for nothing
 LONGEST_NAME = 80
-NO_TOOLS = "Tool calls are not supported. Leave out the messages that make or answer them."
+LOW_DETAIL_PIXELS = 512 * 512  # as in OpenAI's API
 
 
 class Sources(NamedTuple):
@@ -34,17 +36,27 @@ class Sources(NamedTuple):
 
 def parse_messages(messages: Sequence[MessageDict]) -> list[Message]:
     """As transformers' chat templates or OpenAI's API spell them."""
+    if isinstance(messages, list | tuple):  # a message that calls tools needs no content
+        messages = [
+            {"content": None, **one} if isinstance(one, Mapping) and "tool_calls" in one else one for one in messages
+        ]
     (messages, *_), is_batch = as_batch(messages)
     if is_batch:
         raise InputError("Give one conversation, a list of messages. For several, use answer_batch.")
-    if any(message.get("tool_calls") or message.get("function_call") for message in messages):
-        raise InputError(NO_TOOLS)
-    return [parse_message(str(message["role"]), message["content"]) for message in messages]
+    return [*map(parse_message, messages)]
 
 
-def parse_message(role: str, content: object) -> Message:
+def parse_message(message: MessageDict) -> Message:
+    role, content, call_id = str(message["role"]), message["content"], message.get("tool_call_id")
+    if role == "function" or message.get("function_call"):
+        raise InputError("function_call and the role 'function' are not supported. Use tool_calls and the role 'tool'.")
     require_known(role[:LONGEST_NAME], ROLES, "role")
-    return Message(ROLES[role], [*map(_part, content)] if isinstance(content, list | tuple) else [_text(content)])
+    calls = read_tool_calls(message.get("tool_calls") or [])
+    if (calls and role != "assistant") or (call_id and role != "tool"):
+        raise InputError("tool_calls belong to an assistant's message, and tool_call_id to a tool's. Check the role.")
+    content = [] if content is None and calls else content
+    parts = [*map(_part, content)] if isinstance(content, list | tuple) else [_text(content)]
+    return Message(ROLES[role], parts, calls, None if call_id is None else str(call_id))
 
 
 def _text(value: object) -> str:
@@ -67,15 +79,19 @@ def _part(part: object) -> str | Medium:
     if value is None:
         raise InputError(f"A part of type {name!r} has no content. Give it under the key {name!r}.")
     _require_honoured(part, PART_FIELDS, "field of a part")
-    return _text(value) if kind is None else Medium(kind, value, is_detailed="high" in details)
+    if kind is None:
+        return _text(value)
+    return Medium(
+        kind, value, is_detailed="high" in details, max_pixels=LOW_DETAIL_PIXELS if "low" in details else None
+    )
 
 
 def _require_honoured(fields: Mapping[str, object], known: Sequence[str], kind: str) -> None:
     for name, value in fields.items():
         if value is not None and name not in HARMLESS:
             require_known(str(name)[:LONGEST_NAME], known, kind)
-    if fields.get("detail") not in (None, "auto", "high"):
-        raise InputError(f"The detail {fields['detail']!r:.80} is not supported. To spend less, give 'pruning'.")
+    if fields.get("detail") not in (None, "auto", "high", "low"):
+        raise InputError(f"The detail {fields['detail']!r:.80} is not known. Give auto, low or high.")
 
 
 def has_system(dialogue: Dialogue) -> bool:

@@ -47,6 +47,7 @@ class EngineRequest:
         read_ahead: Called while it is among the next to start.
         lacked_memory: Whether that fault was a lack of memory.
         has_left: Whether the scheduler is done with it.
+        others: One for each further answer that it asks for.
     """
 
     completion: Completion
@@ -59,6 +60,15 @@ class EngineRequest:
     cache_bytes: int = 0
     lacked_memory: bool = False
     has_left: bool = False
+    others: Sequence["EngineRequest"] = ()
+
+    @property
+    def is_over(self) -> bool:
+        return all(one.has_left for one in (self, *self.others))
+
+    @property
+    def fault(self) -> Exception | None:
+        return next(filter(None, (one.completion.fault for one in (self, *self.others))), None)
 
     @property
     def prepared(self) -> Prepared:
@@ -77,6 +87,12 @@ class EngineRequest:
             token_ids=own.token_ids,
             report=self.report,
             cache_bytes=self.cache_bytes,
+            reasoning=own.reasoning,
+            answer_ids=own.answer_ids,
+            tool_calls=own.tool_calls,
+            logprobs=own.logprobs,
+            confidence=own.confidence,
+            others=[one.reply for one in self.others],
         )
 
     def draft(self) -> list[int]:
@@ -94,6 +110,7 @@ class EngineRequest:
         for count, token in enumerate(best, 1):
             if self.completion.on_scores:
                 self.completion.on_scores(scores[count - 1])
+            self.completion.note_scores(scores[count - 1])
             if self._penalty or self._sampler:
                 token = int(self._changed(scores[count - 1]).argmax())
             self.completion.extend([token])

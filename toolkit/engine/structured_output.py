@@ -20,7 +20,7 @@ SCHEMA_DEPTH, REFERENCE_DEPTH = 64, 2000  # llguidance recurses through levels a
 SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def grammar_for(schema: object) -> str:
+def grammar_for(schema: object, after_thought: bool = False) -> str:
     """A schema that cannot be enforced in full is refused."""
     if not isinstance(schema, Mapping):
         raise InputError(f'A schema is a JSON object, such as {{"type": "object"}}; got {schema!r:.80}.')
@@ -35,7 +35,8 @@ def grammar_for(schema: object) -> str:
     if len(text) > SCHEMA_CHARACTERS:
         raise InputError(f"The schema has {len(text):,} characters, and {SCHEMA_CHARACTERS:,} are allowed. Shorten it.")
     _require_shallow(json.loads(text))
-    grammar = LLMatcher.grammar_from_lark(f'start: " "? answer\nanswer: %json {text}')  # many models start with a space
+    lead = r"/[ \n]{1,2}/" if after_thought else '" "'  # many models start with a space
+    grammar = LLMatcher.grammar_from_lark(f"start: {lead}? answer\nanswer: %json {text}")
     if fault := LLMatcher.validate_grammar(grammar):
         raise InputError(f"The schema cannot be followed: {_first_line(fault)}. Correct or remove that part.")
     return grammar
@@ -73,10 +74,10 @@ def grammar_tokenizer(tokenizer: PreTrainedTokenizerBase, size: int, ends: Seque
 class SchemaMatcher:
     """One answer's place in its schema."""
 
-    def __init__(self, schema: object, tokenizer: "LLTokenizer") -> None:
+    def __init__(self, schema: object, tokenizer: "LLTokenizer", after_thought: bool) -> None:
         from llguidance import LLMatcher
 
-        self.matcher = LLMatcher(tokenizer, grammar_for(schema), log_level=0)
+        self.matcher = LLMatcher(tokenizer, grammar_for(schema, after_thought), log_level=0)
 
     def accept(self, token: int) -> None:
         if not self.matcher.is_stopped():

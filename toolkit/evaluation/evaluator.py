@@ -28,6 +28,7 @@ from ..engine.completions import Completion
 from ..engine.engine import Engine, Prompt
 from ..engine.options import RequestOptions
 from ..engine.replies import Reply
+from ..engine.thoughts import may_think
 from ..runtime.checkpoints import identity, revision
 from ..runtime.hardware import cause_of, describe, device_of, dtype_name, is_out_of_memory
 from ..runtime.loader import Loader
@@ -40,6 +41,7 @@ from .metrics import METRICS, SHORT_TOKENS
 from .questions import Question, by_image
 from .timing import Candidate, stock_twin, wait_for
 
+THOUGHT_TOKENS = 2048  # that a thinking model gets beside those for its answer
 Progress = Callable[[Sequence[Question], str], Iterable[Question]]  # wraps a sequence, under a title
 
 
@@ -115,6 +117,7 @@ class Evaluator:
             engine.loader,
         )
         own.setup |= {name: value for name, value in engine.loader.speed_options.items() if value is not None}
+        own.setup |= {"adapter": digest} if (digest := engine.loader.adapter_digest) else {}
         return own
 
     def candidate(self, name: str, settings: PruningSettings, quantize: str | None = None) -> Candidate:
@@ -145,7 +148,8 @@ class Evaluator:
 
     def decoding(self, question: Question) -> Json:
         """How it is answered, as its stored reply is named."""
-        return self.greedy | {"max_new_tokens": self.greedy["max_new_tokens"] or METRICS[question.metric].new_tokens}
+        usual = METRICS[question.metric].new_tokens + THOUGHT_TOKENS * may_think(self.processor)
+        return self.greedy | {"max_new_tokens": self.greedy["max_new_tokens"] or usual}
 
     def replies(self, candidates: Sequence[Candidate], questions: Sequence[Question]) -> dict[str, list[StoredReply]]:
         """Each candidate's replies. An image is encoded once for all settings that encode alike."""
@@ -221,7 +225,7 @@ class Evaluator:
         engine = self.engine_of(candidate, CACHE_BYTES if candidate.settings else 0)
         reply = self._answer(engine, candidate, question, self._encoded(candidate, question, make_inputs()))
         return {
-            "text": scored_text(self.processor, reply.token_ids),
+            "text": scored_text(self.processor, reply.answer_ids),
             "cache_bytes": reply.cache_bytes,
             "keep": reply.report.keep,
             "tower_keep": reply.report.tower_keep,

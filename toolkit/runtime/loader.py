@@ -1,6 +1,7 @@
 """Picking a device and a dtype, and loading a checkpoint there. The engine and every command load through this."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from accelerate.utils import check_device_map
 from transformers import PreTrainedConfig
 
+from leanvlm.conversions.adapters import Adapter, adapter_folder, load_adapter
 from leanvlm.conversions.hub_source import Source, with_options
 from leanvlm.conversions.loading import fixed_dtype, load, quant_method
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
@@ -19,6 +21,7 @@ from leanvlm.models.pruning.methods import Pruning
 from leanvlm.utils.checks import InputError, as_input_error, require_known, require_valid_text
 
 from ..defaults import STRATEGIES
+from ..storage.files import digest_of, short_digest
 from .hardware import DTYPES, dtype_name, main_device, pick_device, pick_dtype
 from .processes import ALONE, ProcessGroup
 
@@ -43,11 +46,12 @@ class Loader:
         processes: ProcessGroup = ALONE,
         *,
         quantize: str | None = None,
+        adapter: Adapter | None = None,
         **options: Any,
     ) -> None:
         self.dtype, self.processes, self.quantize = dtype_name(dtype or "auto"), processes, read_quantize(quantize)
         self.options = {name: value for name, value in options.items() if value is not None}
-        self.is_quantize_given = quantize is not None
+        self.is_quantize_given, self.adapter = quantize is not None, adapter
         self.seconds = 0.0  # spent on loading
         require_known(self.dtype, ["auto", *DTYPES], "dtype")
         if (placement := options.get("device_map")) is None:
@@ -78,8 +82,15 @@ class Loader:
 
         The score has been measured only with OpenVINO's graphs, and with the weights of 8 bits that VNNI allows.
         """
-        is_plain = self.dtype == "auto" and not self.options.keys() & PLACING and not quant_method(config)
+        is_plain = (
+            self.dtype == "auto" and not self.options.keys() & PLACING and not (quant_method(config) or self.adapter)
+        )
         return is_plain and self.device.type == "cpu" and config.keeps_score_in_int8 and has_runtime() and has_vnni()
+
+    @cached_property
+    def adapter_digest(self) -> str | None:
+        files = sorted(adapter_folder(self.adapter).glob("adapter_*")) if self.adapter else []
+        return short_digest([*map(digest_of, files)]) if files else None
 
     @property
     def speed_options(self) -> dict[str, object]:
@@ -99,6 +110,8 @@ class Loader:
         if isinstance(placement := options.get("device_map"), dict):
             with as_input_error("The device map does not fit the model"):
                 check_device_map(model, placement)  # if it names one device, transformers leaves the rest on the CPU
+        if self.adapter:
+            load_adapter(model, self.adapter)
         model = with_int8(model) if self.quantize else model
         self.seconds += perf_counter() - start
         return model

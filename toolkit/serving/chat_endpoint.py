@@ -66,7 +66,7 @@ class ChatEndpoint:
                 if chat.stream:
                     status = await _stream(chunk_bodies(job, piece, name, chat.include_usage), send)
                 else:
-                    await json_response(completion_body(job, name))(request.scope, request.receive, send)
+                    await json_response(await completion_body(job, name))(request.scope, request.receive, send)
         if status == OK:
             self._record(job, arrival)
         return status
@@ -76,7 +76,7 @@ class ChatEndpoint:
         self.metrics.duration.observe(now - arrival)
         self.metrics.first_token.observe((job.first_token_time or now) - arrival)
         self.metrics.prompt_tokens.inc(job.prompt_tokens)
-        self.metrics.completion_tokens.inc(len(job.token_ids))
+        self.metrics.completion_tokens.inc(sum(len(one.token_ids) for one in job.choices))
 
 
 async def _stream(chunks: AsyncIterator[Json], send: Send) -> int:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from leanvlm.processors.chat_message import Dialogue
 from leanvlm.utils.checks import InputError, require_known
 
-from ..engine.messages import LONGEST_NAME, NO_TOOLS, parse_message
+from ..engine.messages import LONGEST_NAME, parse_message
 from ..engine.options import OPTION_FIELDS, UNSUPPORTED, RequestOptions
 from .errors import ApiError
 from .media import attachments_of, decoded, with_contents
@@ -18,6 +18,8 @@ MOST_VALUES, MOST_PARTS, LONGEST_FIELD = 250_000, 2048, 200_000
 EXAMPLE = '{"messages": [{"role": "user", "content": "Hello"}]}'
 
 Name = Annotated[str, Field(max_length=LONGEST_FIELD)]
+
+OF_REPLIES = ("annotations", "parsed", "reasoning", "reasoning_content")  # clients send a reply back whole
 
 
 class Fields(BaseModel):
@@ -39,7 +41,8 @@ class Fields(BaseModel):
 
 
 class ChatMessage(Fields):
-    kind, passed = "field of a message", ("name", "annotations", "tool_calls", "tool_call_id", "function_call")
+    kind = "field of a message"
+    passed = ("name", "tool_calls", "tool_call_id", "function_call", *OF_REPLIES)
     role: str
     content: Any = None  # `parse_message` checks it, as it does for all other callers
 
@@ -54,8 +57,8 @@ class ChatBody(Fields):
     """The options stay extra fields, for `RequestOptions`. The others that are passed change no answer."""
 
     kind = "field"
-    passed = (*OPTION_FIELDS, *UNSUPPORTED, "safety_identifier", "metadata", "service_tier", "parallel_tool_calls")
-    passed += ("prompt_cache_retention",)
+    passed = (*OPTION_FIELDS, *UNSUPPORTED, "safety_identifier", "metadata", "service_tier")
+    passed += ("prompt_cache_retention", "prompt_cache_options")
     model: Name | None = None
     messages: list[ChatMessage] = Field(min_length=1, max_length=MOST_PARTS)
     stream: bool = False
@@ -81,7 +84,7 @@ def read_request(content: bytes | bytearray, model_name: str) -> ChatRequest:
     if body.stream_options.include_obfuscation:
         raise InputError("This server does not pad its chunks. Leave out 'include_obfuscation'.")
     fields = body.model_extra or {}
-    for name in fields.keys() - {"draft"}:
+    for name in fields.keys() - {"draft", "prediction"}:
         if len(json.dumps(fields[name], ensure_ascii=False)) > LONGEST_FIELD:
             raise InputError(f"The field {name!r} has over {LONGEST_FIELD:,} characters. Shorten it.")
     caller = json.dumps([body.cache_salt, body.prompt_cache_key, body.user])  # only equal ones share the caches
@@ -119,11 +122,7 @@ def _dialogue(messages: list[ChatMessage]) -> Dialogue:
     parts = [part for message in messages if isinstance(message.content, list) for part in message.content]
     if (count := len(messages) + len(parts)) > MOST_PARTS:
         raise InputError(f"The request has {count} messages and parts, and the limit is {MOST_PARTS}. Give fewer.")
-    for message in messages:
-        calls = (getattr(message, name, None) for name in ("tool_calls", "tool_call_id", "function_call"))
-        if message.role in ("tool", "function") or any(calls):
-            raise InputError(NO_TOOLS)
     if any(isinstance(part, Mapping) and part.get("path") is not None for part in parts):
         raise InputError("The server reads no local files. Send the file's content as a data: URI, in place of 'path'.")
-    dialogue = [parse_message(message.role, message.content) for message in messages]
+    dialogue = [parse_message(dict(message)) for message in messages]
     return with_contents(dialogue, (decoded(source, name) for name, source in attachments_of(dialogue)))

@@ -21,7 +21,7 @@ class Checker(Preprocessor):
 
     def __init__(self, engine: Engine, model_name: str) -> None:
         self.config, self.limits, self.processor = engine.config, engine.limits, deepcopy(engine.processor)
-        self.settings_of, self.model_name = engine.settings_of, model_name
+        self.settings_of, self.model_name, self.max_pixels = engine.settings_of, model_name, engine.max_pixels
 
     def request(self, body: bytes | bytearray) -> ChatRequest:
         """All that can be told before its URLs are fetched."""
@@ -47,4 +47,4 @@ class Checker(Preprocessor):
         for medium, (name, _) in zip(media_in(dialogue), attachments_of(dialogue), strict=True):
             if medium.kind == "image":
                 check_image(medium.source, name)
-        return self.checked(dialogue)
+        return self.checked(dialogue, request.options)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 
+from leanvlm.processors.media.input_limits import PromptTooLong
 from leanvlm.utils.checks import InputError
 
 from ..runtime.hardware import cause_of, is_out_of_memory
@@ -41,9 +42,9 @@ def api_error(error: Exception) -> ApiError:
     if is_out_of_memory(error):
         logger.warning("Memory ran out for a request alone.")
         message = "Memory ran out for this request alone. Give fewer or smaller images, or prune more."
-        return ApiError(500, message, "out_of_memory")
+        return ApiError(500, message, "out_of_memory", headers={"x-should-retry": "false"})
     if isinstance(error, InputError):
-        return ApiError(400, cause_of(error))
+        return ApiError(400, cause_of(error), "context_length_exceeded" if isinstance(error, PromptTooLong) else None)
     logger.error("A request failed.", exc_info=error)
     return ApiError(500, "The server failed on this request. Its log has the cause.", "internal_error")
 

@@ -85,8 +85,8 @@ class Worker:
     def _stop(self) -> None:
         with self._changed:
             self.is_alive = False
-            for job in (job for job in self._jobs if not job.is_done):
-                job.fail(worker_stopped())
+            for choice in (one for job in self._jobs for one in job.choices if not one.is_done):
+                choice.fail(worker_stopped())
             self._changed.notify()
 
     def _work(self) -> None:

@@ -36,6 +36,8 @@ def _obstacle(config: PrunedConfigMixin, pruning: ResolvedPruning) -> str | None
         return "renumber_positions is false, and vLLM gives this model's tokens consecutive positions."
     if config.uses_mrope and settings.tower and settings.tower.reuse_below:
         return "reuse_below is for video, which vLLM encodes with its own code."
+    if config.uses_mrope and settings.tower and settings.tower.tiles:
+        return "vLLM scales this model's images down by itself, with max_pixels in --mm-processor-kwargs."
     return None
 
 
