@@ -1,4 +1,4 @@
-"""Answer with another runtime, for peers.py and documents.py.
+"""Answer with another runtime, for peers.py, documents.py and vllm_plugin.py.
 
 It says when it is ready. Then each line of stdin is a list of requests, and each of stdout their texts, as JSON.
 It does not import leanvlm, so that it can run in the peer's own environment.

@@ -5,6 +5,7 @@ from argparse import SUPPRESS, ArgumentParser, Namespace
 from io import BytesIO
 from itertools import count
 from statistics import median
+from typing import Any
 
 import numpy as np
 import transformers
@@ -27,11 +28,8 @@ SEEDS = count()
 
 
 def serve(arguments: Namespace) -> None:
-    config, device, (method, compiles) = (
-        SHAPES[arguments.shape].config(),
-        pick_device(arguments.device),
-        SIDES[arguments.serve],
-    )
+    config: Any = SHAPES[arguments.shape].config()
+    device, (method, compiles) = pick_device(arguments.device), SIDES[arguments.serve]
     processor = toy_processor(config.vision_config.image_size, config.vision_config.patch_size)
     config.image_token_index, processor.tokenizer.eos_token = processor.image_token_id, None
     model = random_model(config, device, pick_dtype(device, config.dtype))

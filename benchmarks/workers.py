@@ -37,8 +37,8 @@ def started(command: Sequence[str]) -> Popen[str]:
     return worker
 
 
-def peer_answers(worker: Popen[str], questions: Sequence[Question]) -> list[str]:
-    requests = [(str(one.image.resolve()), one.prompt, METRICS[one.metric].new_tokens) for one in questions]
+def peer_answers(worker: Popen[str], questions: Sequence[Question], tokens: int | None = None) -> list[str]:
+    requests = [(str(one.image.resolve()), one.prompt, tokens or METRICS[one.metric].new_tokens) for one in questions]
     print(json.dumps(requests), file=worker.stdin, flush=True)
     return _next_line(worker)
 

@@ -51,7 +51,8 @@ def forging_tokens(processor: ProcessorMixin) -> dict[str, str]:
         frames = turn + answer_start + template if token in special else turn
         return token in named or token in frames or bool(FRAMING.search(token))
 
-    return {token: meaning for token, meaning in control_tokens(processor).items() if forges(token)}
+    tokens = control_tokens(processor)
+    return {token: meaning for token, meaning in tokens.items() if forges(token) and token not in THOUGHT_TAGS}
 
 
 def reserved_tokens(processor: ProcessorMixin) -> dict[str, str]:

@@ -42,11 +42,8 @@ def as_picture(vision: Any, image: MediaInput) -> Tensor:
 
 def downscaled(vision: Any, image: MediaInput, tiles: int) -> MediaInput:
     """With at most so many tiles along its longer side."""
-    (rows, columns), merge, edge = (
-        smaller_cells(vision, cells_of(vision, image), tiles),
-        vision.spatial_merge_size,
-        vision.patch_size,
-    )
+    rows, columns = smaller_cells(vision, cells_of(vision, image), tiles)
+    merge, edge = vision.spatial_merge_size, vision.patch_size
     if (rows, columns) == cells_of(vision, image):
         return image
     with own_precision(image.pixels.device):

@@ -39,7 +39,7 @@ def wide(family, **options):
                 config.vision_start_token_id, config.vision_end_token_id, vision.hidden_size = 5, 6, 64
                 vision.out_hidden_size = text.hidden_size
             if family == "qwen3_5":
-                text.linear_key_head_dim = text.linear_value_head_dim = 32
+                text.linear_key_head_dim = text.linear_value_head_dim = 128
             return config
 
     return Wide(depth=4, **options)
@@ -96,8 +96,9 @@ def test_a_converted_toy(family, pruning, tmp_path):
     requests = [([first], long), ([first], f"{long} w30"), ([noise(30, 60)], "w40"), ([], "w41 w42")]
     if family != "llava":  # there the engine has one budget for all of a prompt's images
         requests.append(([page(40, 90, 1), first, noise(20, 20)], "w43"))
-    with in_vllm(folder, block_size=32) as llm:
-        outputs = assert_as_the_engine(llm, leanvlm.Engine(folder, dtype="float32"), requests)
+    dtype, tokens = ("bfloat16", 1) if family == "qwen3_5" else ("float32", TOKENS)  # as its linear attention needs
+    with in_vllm(folder, block_size=32, dtype=dtype) as llm:
+        outputs = assert_as_the_engine(llm, leanvlm.Engine(folder, dtype="float32"), requests, tokens)
         if family == "llava":
             both = {"prompt": "w10 <image> w11 <image> w12", "multi_modal_data": {"image": [first, noise(30, 60)]}}
             (output,) = llm.generate(both, SamplingParams(max_tokens=1), use_tqdm=False)

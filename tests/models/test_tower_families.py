@@ -7,6 +7,7 @@ from PIL import Image
 
 from leanvlm.evaluation.drawing import panels
 from leanvlm.models.families import FAMILIES
+from leanvlm.models.qwen_vl.downscaling import downscaled
 from leanvlm.models.vision import group_encoding
 from leanvlm.processors.chat_inputs import chat_inputs
 from tests.toy_families import TOYS, only_on
@@ -81,6 +82,20 @@ def test_fewer_tiles_give_what_the_processor_gives_for_a_smaller_image(toy):
     assert (tiles[1:] - smaller["pixel_values"][0, 1:]).abs().mean() < 0.03
     expected = generate(toy.stock(), {**smaller, "pixel_values": tiles[None]}, 3)
     assert_close(step_logits(generate(model, inputs, 3)), step_logits(expected))
+
+
+@only_on("qwen2_5_vl", "qwen3_vl", "qwen3_5")
+def test_downscale_on_qwen_gives_the_stock_result_for_a_smaller_image(toy, monkeypatch):
+    monkeypatch.setattr("leanvlm.models.qwen_vl.downscaling.TILE_PIXELS", 16)
+    model, large, small = toy.lean({"method": "downscale", "tiles": 1}), waves(16, 32), speckles(8, 8)
+    inputs, smaller = (inputs_for(toy, one, small) for one in (large, large.resize((8, 16))))
+    encoder, settings = model.model, model.config.resolve_pruning().encoder
+    image, _ = encoder.split_media(encoder.separate_media(inputs)[1]["image"])
+    pixels = downscaled(model.config.vision_config, image, 1).pixels
+    assert (pixels - smaller["pixel_values"][: len(pixels)]).abs().mean() < 0.03
+    assert encoder.tile_pixels(image, settings).shape[2:] == (16, 8)
+    smaller["pixel_values"][: len(pixels)] = pixels
+    assert_close(step_logits(generate(model, inputs, 3)), step_logits(generate(toy.stock(), smaller, 3)))
 
 
 @on_each

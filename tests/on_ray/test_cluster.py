@@ -111,17 +111,17 @@ def test_map_batches_resumes_from_rays_checkpoint(cluster, request):
     options = {"model": model, "question": "w20", "options": {"max_new_tokens": 3}, "dtype": "float32"}
     with ray.init(cluster.address):
         context, folder = ray.data.DataContext.get_current(), Path.cwd()
-        ray.data.from_items(rows).write_parquet(folder / "rows")
+        ray.data.from_items(rows).write_parquet(f"{folder}/rows")
         kept = {"checkpoint_path": str(folder / "checkpoint"), "delete_checkpoint_on_success": False}
         context.checkpoint_config = CheckpointConfig(id_column="id", **kept)
         for count in (5, 12):
-            shares = ray.data.read_parquet(folder / "rows").filter(lambda row, count=count: row["id"] < count)
+            shares = ray.data.read_parquet(f"{folder}/rows").filter(lambda row, count=count: row["id"] < count)
             answered = shares.map_batches(
                 Answerer, fn_constructor_kwargs=options, batch_size=4, num_cpus=0.5, concurrency=1
             )
-            answered.write_parquet(folder / "answers")
+            answered.write_parquet(f"{folder}/answers")
         context.checkpoint_config = None
-        written = sorted(ray.data.read_parquet(folder / "answers").take_all(), key=lambda row: row["id"])
+        written = sorted(ray.data.read_parquet(f"{folder}/answers").take_all(), key=lambda row: row["id"])
     expected = Answerer(**options)({name: [row[name] for row in rows] for name in rows[0]})
     assert [row["id"] for row in written] == [*range(12)] and written[0]["error"]
     assert [row["answer"] for row in written] == [*expected["answer"]]

@@ -54,11 +54,11 @@ def asking(seed, question="w20 w21"):
     return [{"role": "user", "content": content}]
 
 
-def save_speller(folder):
-    """A toy LLaVA whose tokens are characters, so that it can write JSON. `</s>` ends its answers."""
+def save_speller(folder, tags=(), template=None, **tokenizer_options):
+    """A toy LLaVA whose tokens are characters and up to five `tags`, so that it can write JSON. `</s>` ends that."""
     letters = [letter for letter in sorted(pre_tokenizers.ByteLevel.alphabet()) if "!" <= letter <= "~"]
     letters = ["Ġ", *(letter for letter in letters if letter not in "#$%&*;=@^`|~")]  # the first is a space
-    words = [*SPECIAL, *letters, *(f"<unused{index}>" for index in range(VOCABULARY))][:VOCABULARY]
+    words = [*SPECIAL, *letters, *tags, *(f"<unused{index}>" for index in range(VOCABULARY))][:VOCABULARY]
     backend = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, [], unk_token="<unk>"))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     named = {"pad_token": "<pad>", "unk_token": "<unk>", "eos_token": "</s>", "extra_special_tokens": SPECIAL[3:]}
@@ -66,7 +66,10 @@ def save_speller(folder):
     model = toy.stock()
     model.generation_config.eos_token_id = words.index("</s>")
     model.save_pretrained(folder)
-    toy.processor(PreTrainedTokenizerFast(tokenizer_object=backend, **named)).save_pretrained(folder)
+    processor = toy.processor(PreTrainedTokenizerFast(tokenizer_object=backend, **named, **tokenizer_options))
+    processor.tokenizer.add_tokens([*tags])
+    processor.chat_template = template or processor.chat_template
+    processor.save_pretrained(folder)
     return folder
 
 

@@ -38,3 +38,16 @@ def watched_passes():
 def times_by(seconds):
     """In place of `Evaluator.times`: each candidate takes `seconds(candidate)` for every question."""
     return lambda _, candidates, questions: {one.name: [seconds(one)] * len(questions) for one in candidates}
+
+
+@contextmanager
+def saying(engine, text):
+    """The model favours the tokens of this text and then its end, one after each pass. For one request at a time."""
+    tokenizer = engine.processor.tokenizer
+    ids = iter(tokenizer(text, add_special_tokens=False).input_ids)
+
+    def favour(module, arguments, scores):
+        scores[..., next(ids, tokenizer.eos_token_id)] += 1000
+
+    with engine.model.lm_head.register_forward_hook(favour):
+        yield

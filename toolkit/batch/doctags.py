@@ -4,16 +4,18 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from leanvlm.utils.checks import InputError
 
 from ..engine.replies import CUT_BY
 
+if TYPE_CHECKING:
+    from docling_core.types.doc.document import DoclingDocument
+
+# The tags that docling reads.
 BLOCKS = "title|document_index|checkbox_(?:un)?selected|text|page_header|page_footer|inline|formula|caption|picture"
-BLOCKS += (
-    r"|footnote|code|section_header_level_[1-6]|(?:un)?ordered_list|key_value_region|chart|otsl"  # docling reads these
-)
+BLOCKS += r"|footnote|code|section_header_level_[1-6]|(?:un)?ordered_list|key_value_region|chart|otsl"
 INNER = r"doctag|list_item|(?:loc|link|key|value)_\d+|[felux]cel|nl|[cr]hed|srow|page_break|paragraph|references|group"
 BLOCK = re.compile(rf"<({BLOCKS})>(.*?)(?:</\1>|\Z)", re.DOTALL)
 TAG = re.compile(rf"</?(?:{BLOCKS}|{INNER}|smiles|form)>")
@@ -45,9 +47,23 @@ def exported(name: str, pages: Sequence[Page], suffix: str) -> str:
         return json.dumps(values, ensure_ascii=False, indent=2) + "\n"
     document = DoclingDocument.model_validate(values)
     if suffix == ".md":
+        _disarm_tags(document)
         return document.export_to_markdown() + "\n"
     # As MathML, a formula could carry markup and links of its own.
     return document.export_to_html(formula_to_mathml=False).replace("<head>", f"<head>\n{NO_SCRIPTS}", 1) + "\n"
+
+
+def _disarm_tags(document: "DoclingDocument") -> None:
+    """In Markdown, docling escapes HTML only in plain text. A formula, or code that could close its fence, takes no
+    escape, so there a space keeps "<" from opening a tag.
+    """
+    tables = [table.data for table in document.tables]
+    tables += [one.meta.tabular_chart.chart_data for one in document.pictures if one.meta and one.meta.tabular_chart]
+    for cell in (cell for table in tables for cell in table.table_cells):
+        cell.text = cell.text.replace("<", "&lt;")
+    for item in document.texts:
+        if item.label == "formula" or (item.label == "code" and "`" in item.text):
+            item.text = re.sub("<(?=[A-Za-z/!?])", "< ", item.text)
 
 
 def _doctags(page: Page) -> str:
@@ -67,8 +83,10 @@ def _doctags(page: Page) -> str:
 
 def _block(name: str, content: str) -> str:
     """docling drops a block or an item that is not closed, and a picture without a place."""
-    if name in ("picture", "chart"):  # their other tags name their kind
-        return f"<{name}>{content if '<loc_' in content else WHOLE_PAGE + content}</{name}>"
+    if name in ("picture", "chart"):  # the tags before a caption or a table name their kind
+        head, *rest = re.split("(?=<caption>|<[fe]cel>|<ched>)", content, maxsplit=1)
+        content = head + OWN_LESS_THAN.sub(LESS_THAN, "".join(rest))
+        return f"<{name}>{content if '<loc_' in head else WHOLE_PAGE + content}</{name}>"
     content += "</list_item>" * (content.count("<list_item>") > content.count("</list_item>"))
     return f"<{name}>{OWN_LESS_THAN.sub(LESS_THAN, content)}</{name}>"
 

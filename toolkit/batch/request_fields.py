@@ -27,17 +27,8 @@ BASIC_FIELDS = ("id", "question", "prompt", *(name for names in MEDIA_FIELDS.val
 FIELDS = (*BASIC_FIELDS, *SYSTEM_FIELDS, *OPTION_FIELDS, *LAYOUT_FIELDS, *UNSUPPORTED, "messages", "model")
 TEXT_FIELDS = {"draft", "prediction", "reasoning_effort"}
 JSON_FIELDS = ({*OPTION_FIELDS, *UNSUPPORTED} - TEXT_FIELDS) | {"messages", "conversations"}  # in a table's cells
-COUNTS = (
-    "max_new_tokens",
-    "max_tokens",
-    "max_completion_tokens",
-    "top_k",
-    "seed",
-    "n",
-    "top_logprobs",
-    "min_tokens",
-    "max_pixels",
-)
+COUNTS = ["max_new_tokens", "max_tokens", "max_completion_tokens", "min_tokens"]
+COUNTS += ["top_k", "seed", "n", "top_logprobs", "max_pixels"]
 EXAMPLE = '{"image": "a.png", "question": "..."}'
 LEAST_LETTERS = 9  # a user's own field may resemble a shorter option by chance, as "speed" does "seed"
 

@@ -49,10 +49,8 @@ def answer_batch(arguments: Namespace, processes: ProcessGroup, cluster: Cluster
 def answer_documents(
     words: Sequence[str], arguments: Namespace, processes: ProcessGroup, cluster: Cluster | None
 ) -> int:
-    defaults, questions = (
-        chosen_defaults(arguments),
-        arguments.questions or [DOCTAGS_PROMPT if arguments.question is None else arguments.question],
-    )
+    defaults = chosen_defaults(arguments)
+    questions = arguments.questions or [DOCTAGS_PROMPT if arguments.question is None else arguments.question]
     if len({*questions}) < len(questions):
         raise InputError("A --question is given twice. Give each once.")
     out = _output(words, arguments)

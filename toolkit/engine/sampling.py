@@ -29,10 +29,8 @@ class Sampler:
 
     def __init__(self, completion: Completion, tokenizer: Callable[[], "LLTokenizer"], ends: Sequence[int]) -> None:
         self.options, self.thought, self.ends = completion.options, completion.thought, [*ends]
-        self.note_allowed, self.generator = (
-            completion.note_allowed,
-            torch.Generator().manual_seed(completion.seed % 2**64),
-        )
+        self.note_allowed = completion.note_allowed
+        self.generator = torch.Generator().manual_seed(completion.seed % 2**64)
         self.schema, self.tokenizer = self.options.answer_schema, tokenizer
         self.matcher: SchemaMatcher | None = None
 

@@ -13,13 +13,13 @@ from leanvlm.utils.checks import InputError
 
 from ..batch.batching import BatchRunner
 from ..batch.request import Request
+from ..batch.table import Outcomes
 from ..defaults import BATCH_SIZE
 from ..engine.engine import Engine
 from ..engine.messages import parse_messages, with_question
 from ..engine.options import OPTION_FIELDS, RequestOptions
 from ..runtime.cluster import keep_usage_private
 from ..runtime.hardware import cause_of
-from ..storage.files import Json
 
 NO_REPLY = {"answer": "", "finish_reason": "", "prompt_tokens": 0, "new_tokens": 0, "error": ""}  # Arrow needs types
 
@@ -53,7 +53,7 @@ class Answerer:
 
     def __call__(self, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         rows = [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
-        outcomes: dict[int, Json] = {}
+        outcomes: Outcomes = {}
         for some in self.runner.answer([self._request(*pair) for pair in enumerate(rows)]):
             outcomes |= some
         by_row = [{**NO_REPLY, **outcomes[number]} for number in range(len(rows))]

@@ -89,7 +89,7 @@ def test_each_line_has_its_own_options_over_the_flags(cli, llava, engine):
         ({"messages": talk()[:2], "image": "1.png", "question": "w50"}, engine.answer([SYSTEM, *talk()], **sampling)),
     ]
     bad = [
-        ({"n": 2}, "'n' is not supported"),
+        ({"best_of": 2}, "'best_of' is not supported"),
         ({"temprature": 1}, "Did you mean 'temperature'"),
         ({"Seed": 1}, "Did you mean 'seed'"),
         ({"top_p": 2}, "top_p must be"),

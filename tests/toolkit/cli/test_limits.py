@@ -62,9 +62,9 @@ def test_far_too_many_images_are_refused_before_all_are_processed(cli, llava, mo
     picture(0).save("0.png")
     counts, real = [], preprocessing.dialogue_inputs
 
-    def counting(processor, dialogues, **options):
+    def counting(processor, dialogues, *rest, **options):
         counts.append(len(media_in(dialogues[0])))
-        return real(processor, dialogues, **options)
+        return real(processor, dialogues, *rest, **options)
 
     monkeypatch.setattr(preprocessing, "dialogue_inputs", counting)
     monkeypatch.setattr("leanvlm.runtime.loader.load", None)

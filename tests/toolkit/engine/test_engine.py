@@ -136,7 +136,7 @@ def test_a_later_question_reuses_the_images_features(monkeypatch):
         ([], "list of one or more messages"),
         ([asking(0)], "use answer_batch"),
         ([{"role": "user"}], "role and content"),
-        ([{"role": "tool", "content": "w20"}], "Unknown role 'tool'"),
+        ([{"role": "robot", "content": "w20"}], "Unknown role 'robot'"),
         ([{"role": "user", "content": " "}], "nothing to answer"),
         ([*asking(0), {"role": "assistant", "content": "w20"}], "nothing to answer"),
         ([{"role": "user", "content": None}], "a string, or a list of typed parts"),

@@ -57,11 +57,14 @@ def test_a_seed_decides_the_sample_and_do_sample_alone_is_transformers_own(engin
         ({"temperature": 0.5}, [25, 9, 2.25, 0.25]),
         ({"top_k": 2}, [5, 3, 0, 0]),
         ({"top_p": 0.9}, [5, 3, 1.5, 0]),
+        ({"min_p": 0.5}, [5, 3, 0, 0]),
+        ({"temperature": 1, "logit_bias": {"3": 2}}, [5, 3, 1.5, 0.5 * torch.e**2]),
         ({"temperature": 1, "presence_penalty": 1, "frequency_penalty": 0.5}, [5 / torch.e**2, 3, 1.5, 0.5]),
     ],
 )
 def test_draws_follow_the_distribution(options, weights):
-    sampler, scores = Sampler(RequestOptions.read(options), 0, None), torch.tensor([5, 3, 1.5, 0.5]).log()
+    sampler = Sampler(Completion(RequestOptions.read(options | {"seed": 1})), None, ())
+    scores = torch.tensor([5, 3, 1.5, 0.5]).log()
     counts = torch.stack([sampler([0, 0], scores).argmax() for _ in range(2000)]).bincount(minlength=4)
     assert (counts / 2000).tolist() == pytest.approx([one / sum(weights) for one in weights], abs=0.03)
 
@@ -119,9 +122,19 @@ def test_markup_stays_and_only_the_end_and_padding_go(engine):
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"n": 2}, "'n' is not supported"),
-        ({"tools": [{"type": "function"}]}, "'tools' is not supported"),
-        ({"logprobs": True}, "'logprobs' is not supported"),
+        ({"best_of": 2}, "'best_of' is not supported"),
+        ({"n": 17}, "n must be"),
+        ({"tools": [{"type": "function"}]}, "A tool is like"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"logit_bias": {"96": 1}}, "the ids end at 95"),
+        ({"logit_bias": {"the": 1}}, "id in logit_bias"),
+        ({"min_tokens": 3, "max_tokens": 2}, "over the limit"),
+        ({"reasoning_effort": "high"}, "does not think"),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, "cannot take 'enable_thinking'"),
+        ({"chat_template_kwargs": {"chat_template": ""}}, "cannot take 'chat_template'"),
+        ({"mm_processor_kwargs": {"min_pixels": 4}}, "only .*max_pixels"),
+        ({"continue_final_message": True}, "ends with an assistant's text"),
         ({"temprature": 1}, "Did you mean 'temperature'"),
         ({"temperature": "hot"}, "temperature must be a number"),
         ({"temperature": float("nan")}, "temperature must be a number"),

@@ -63,7 +63,7 @@ def test_all_texts_of_a_message_are_written_or_it_is_refused(llava, role):
         prompt_of(llava, messages, template("(m['content'] if loop.last else [])"))
 
 
-@pytest.mark.parametrize("field", [{"max_pixels": 1000}, {"resized_height": 28}, {"detail": "low"}], ids=str)
+@pytest.mark.parametrize("field", [{"max_pixels": 1000}, {"resized_height": 28}, {"detail": "medium"}], ids=str)
 def test_a_field_of_a_part_is_not_dropped_in_silence(llava, field):
     (message,) = asking(0)
     message["content"][0] |= field

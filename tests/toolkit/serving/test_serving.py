@@ -150,7 +150,14 @@ def test_a_caller_who_hangs_up_frees_its_work(server, stream):
     assert [len(one.token_ids) for one in server.engine.added] == [2, 0, 4]
 
 
-@pytest.mark.parametrize(("fault", "code"), [(MemoryError, "out_of_memory"), (ValueError, "internal_error")])
+def in_cudas_words(text):
+    return RuntimeError(f"CUDA error: out of memory\n{text}")
+
+
+@pytest.mark.parametrize(
+    ("fault", "code"),
+    [(MemoryError, "out_of_memory"), (in_cudas_words, "out_of_memory"), (ValueError, "internal_error")],
+)
 def test_a_fault_fails_its_request_alone(server, alone, passes, fault, code):
     def fail(_, width):
         if width == 1 and any(one.completion.options.seed == 13 for one in server.engine.scheduler.running):
@@ -162,6 +169,7 @@ def test_a_fault_fails_its_request_alone(server, alone, passes, fault, code):
         first, bad, last = together(server, pool, *requests)
     assert [first.result(), last.result()] == [alone(about(seed)).text for seed in (1, 3)]
     assert (bad.exception().code, "secret" in bad.exception().message) == (code, False)
+    assert fault is ValueError or bad.exception().response.headers["x-should-retry"] == "false"
 
 
 def test_a_prompt_that_is_too_long_fails_alone_and_before_its_stream(server, alone):

@@ -5,7 +5,9 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from transformers import BatchFeature
 from vllm.model_executor.models import idefics3, smolvlm
@@ -24,7 +26,9 @@ from leanvlm.processors.grid_choice import NOT_CHOSEN
 from leanvlm.processors.processing_idefics3 import choosing_tiles
 from leanvlm.utils.checks import InputError
 
-from .common import NoisyImages, PruningInfo, PruningModel
+from .common import PruningInfo, PruningModel
+
+SPECKS = 0.02  # of the pixels
 
 
 class TileProcessor:
@@ -33,10 +37,8 @@ class TileProcessor:
     info: Any
 
     def _call_hf_processor(self, hf_data: Mapping[str, Any], hf_kwargs: Mapping[str, object]) -> BatchFeature:
-        tower, edge = (
-            self.info.pruning.settings.tower or TowerSettings(),
-            self.info.get_hf_config().vision_config.image_size,
-        )
+        tower = self.info.pruning.settings.tower or TowerSettings()
+        edge = self.info.get_hf_config().vision_config.image_size
         stock, images = self.info.get_hf_processor(**hf_kwargs), []
         processor = choosing_tiles(stock, tower if tower.in_processor else None, edge)
         for image in hf_data["images"]:
@@ -119,8 +121,12 @@ class Processor(TileProcessor, idefics3.Idefics3MultiModalProcessor):
     pass
 
 
-class DummyInputs(NoisyImages, idefics3.Idefics3DummyInputsBuilder):
-    pass
+class DummyInputs(idefics3.Idefics3DummyInputsBuilder):
+    def _get_dummy_images(self, *, width: int, height: int, **options: object) -> list[Image.Image]:
+        """vLLM sizes its memory by these. A large page with specks all over keeps every tile and every patch."""
+        edge = self.info.get_hf_processor().image_processor.size["longest_edge"]
+        plain, random = super()._get_dummy_images(width=edge, height=edge, **options), np.random.default_rng(0)
+        return [Image.fromarray(random.random((one.height, one.width)) > SPECKS).convert("RGB") for one in plain]
 
 
 @MULTIMODAL_REGISTRY.register_processor(Processor, info=Idefics3Info, dummy_inputs=DummyInputs)
