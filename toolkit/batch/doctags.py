@@ -28,6 +28,7 @@ NO_SCRIPTS = """<meta http-equiv="Content-Security-Policy" content="default-src 
 class Page(NamedTuple):
     number: int
     outcome: Mapping[str, Any]  # the fields of its reply, or an `error`
+    prompt: str = ""
 
 
 def require_docling() -> None:
@@ -69,6 +70,8 @@ def _disarm_tags(document: "DoclingDocument") -> None:
 def _doctags(page: Page) -> str:
     """All of the answer as whole blocks, and then the mark of a page that failed or was cut."""
     answer, blocks, end = page.outcome.get("answer", ""), [], 0
+    if answer.startswith("<loc_") and TAG.fullmatch(page.prompt):  # a prompt such as <otsl> has opened the block
+        answer = page.prompt + answer
     for match in BLOCK.finditer(answer):
         blocks += [_as_text(answer[end : match.start()]), _block(match[1], match[2])]
         end = match.end()

@@ -46,5 +46,8 @@ class DocumentFiles(Output):
     def write(self, table: Table, outcomes: Outcomes) -> None:
         files = self.files(table)
         for name, rows in groupby(table.rows, lambda row: row.keys["file"]):
-            pages = [Page(row.keys["page"] or 1, outcomes.get(row.requests[0].number, PENDING)) for row in rows]
+            pages = [
+                Page(row.keys["page"] or 1, outcomes.get(row.requests[0].number, PENDING), row.requests[0].question)
+                for row in rows
+            ]
             files[name].write(exported(Path(name).stem, pages, self.suffix).encode(errors="backslashreplace"))

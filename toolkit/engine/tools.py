@@ -67,10 +67,12 @@ def required_tools(tools: Sequence[Json], choice: str | Json) -> list[Json]:
 
 
 def call_schema(functions: Sequence[Json]) -> Json:
-    """An object with the name of one of them, and then its arguments."""
+    """An object with the name of one of them, and then its arguments. It invents none unless allowed to."""
     calls = []
     for index, function in enumerate(functions):
-        arguments = _moved({"type": "object", **(function.get("parameters") or NO_PARAMETERS)}, f"#/$defs/{index}")
+        parameters = function.get("parameters") or NO_PARAMETERS
+        usual = NO_PARAMETERS if "properties" in parameters else {"type": "object"}
+        arguments = _moved({**usual, **parameters}, f"#/$defs/{index}")
         properties = {"name": {"const": function["name"]}, "arguments": {"$ref": f"#/$defs/{index}"}}
         calls.append((arguments, NO_PARAMETERS | {"properties": properties, "required": [*properties]}))
     return {"anyOf": [call for _, call in calls], "$defs": {str(index): own for index, (own, _) in enumerate(calls)}}

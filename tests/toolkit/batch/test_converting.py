@@ -32,6 +32,11 @@ def test_headings_tables_and_pages_keep_their_order():
     assert ([*stored["pages"]], stored["texts"][-1]["prov"][0]["page_no"]) == (["1", "2", "3"], 3)
 
 
+def test_a_prompt_that_is_a_tag_opens_its_block():
+    short = Page(1, {"answer": TABLE.removeprefix("<otsl>"), "finish_reason": "stop"}, "<otsl>")
+    assert exported("a", [short], ".md") == exported("a", [page(1, TABLE)], ".md")
+
+
 def test_a_page_that_failed_or_was_cut_is_marked_and_keeps_what_it_has():
     pages = [page(1, f"<text>{AT}Half a sente", "length"), Page(2, {"error": "It is damaged."})]
     text = exported("a", pages, ".md")

@@ -25,8 +25,9 @@ TEMPLATE = (
 )
 PARSING = next(template for names, template in _RESPONSE_TEMPLATE_FALLBACKS.items() if "qwen3_vl" in names)
 HELLO = {"role": "user", "content": "Hello"}
+PARAMETERS = {name: value for name, value in SCHEMA.items() if name != "additionalProperties"}
 TOOLS = [
-    {"type": "function", "function": {"name": "note", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "note", "parameters": PARAMETERS}},
     {"type": "function", "function": {"name": "wait"}},
 ]
 CALL = '<tool_call>{"name": "note", "arguments": {"name": "x"}}</tool_call>'
