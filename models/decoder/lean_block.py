@@ -10,9 +10,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from .step_attention import attend_by_key_head
 
-Attend = Callable[
-    [Tensor, Tensor, Tensor], Tensor
-]  # from (batch, heads, width, head_dim) to (batch, width, heads, ...)
+# From (batch, heads, width, head_dim) to (batch, width, heads, head_dim).
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 class Turn(NamedTuple):
