@@ -133,10 +133,8 @@ def test_devices(smolvlm):
 def test_quantization(smolvlm):
     pytest.importorskip("bitsandbytes")
     assert run("deploying.md", "Quantized weights")["model"].is_loaded_in_4bit
-    assert [main([*words, "--max-new-tokens", "2"]) for words in commands("deploying.md", "Quantized weights")] == [
-        0,
-        0,
-    ]
+    (words,) = commands("deploying.md", "Quantized weights")
+    assert main([*words, "--max-new-tokens", "2"]) == 0
 
 
 @torch.enable_grad()

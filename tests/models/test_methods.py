@@ -282,7 +282,7 @@ def test_random_choice_follows_its_seed_alone(toy):
 
 @pytest.mark.parametrize("name", METHODS)
 def test_settings_survive_their_dict(name):
-    one = read_settings({"method": name, "tower": {"tiles": 2}})
+    one = read_settings({"method": name, "tower": {"reuse_below": 0.1} if name == "pixelprune" else {"tiles": 2}})
     assert read_settings(one.to_dict()) == one
 
 
