@@ -23,6 +23,7 @@ from leanvlm.cli import terminal
 from leanvlm.evaluation.questions import Question, spread_sample
 from leanvlm.evaluation.shapes import Qwen3VLShape
 from leanvlm.runtime.hardware import describe, pick_device
+from leanvlm.storage.files import Json
 from leanvlm.storage.work_folder import WorkFolder
 
 QWEN_TOKENS = ["<pad>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -31,7 +32,7 @@ QWEN_TEMPLATE = "<|vision_start|><|image_pad|><|vision_end|>{{ messages[0].conte
 
 def save_qwen(folder: Path) -> Path:
     shape = Qwen3VLShape(depth=5, tower_depth=4).config().to_dict()
-    ids = {"vision_start_token_id": 1, "vision_end_token_id": 2, "image_token_id": 3, "video_token_id": 4}
+    ids: Json = {"vision_start_token_id": 1, "vision_end_token_id": 2, "image_token_id": 3, "video_token_id": 4}
     parts = {"text_config": shape["text_config"] | {"vocab_size": 1024}, "vision_config": shape["vision_config"]}
     transformers.Qwen3VLForConditionalGeneration(transformers.Qwen3VLConfig(**parts, **ids)).save_pretrained(folder)
     backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate([*QWEN_TOKENS, "?"])}, "?"))
@@ -83,7 +84,7 @@ def main() -> None:
         }
         processor, rows = leanvlm.load_processor(lean), []
     for name, (texts, seconds) in done.items():
-        right = sum(one.is_right(as_scored(processor, text)) for one, text in zip(questions, texts, strict=True))
+        right = sum(one.is_right(as_scored(processor, text), "") for one, text in zip(questions, texts, strict=True))
         times = f"{seconds / len(questions):.1f}", f"{done['stock'][1] / seconds:.2f}x"
         rows.append([name, "-" if arguments.first_token else str(right), *times])
     print(f"{hardware}; {arguments.dtype}; {len(questions)} questions\n")
