@@ -15,7 +15,7 @@ from tests.toolkit.requesting import model_flags
 from tests.toys import SAMPLE_IMAGE, LlavaToy
 
 ROOT = Path(__file__).parents[2]
-SOURCES = ("conversions", "generation", "models", "processors", "toolkit")
+SOURCES = ("conversions", "generation", "models", "processors", "toolkit", "utils")
 
 
 def run(*command, folder):
@@ -28,7 +28,7 @@ def run(*command, folder):
 def committed_copy(folder):
     for name in SOURCES:
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+    for name in ("pyproject.toml", "README.md", "leanvlm_command.py", "leanvlm_vllm.py"):
         shutil.copy(ROOT / name, folder)
     author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
     for command in (["init"], ["add", "."], [*author, "commit", "-m", "Copy"]):
