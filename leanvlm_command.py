@@ -14,9 +14,7 @@ INTERRUPTED = 130
 
 def main() -> int:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(
-            signal.SIGINT, lambda *_: os._exit(INTERRUPTED)
-        )  # before a command's work, nothing is to clean up
+        signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))  # there is nothing to clean up yet
     spec = find_spec("leanvlm")
     assert spec is not None and spec.loader is not None
     package, loader = module_from_spec(spec), spec.loader

@@ -37,10 +37,8 @@ Replies = Mapping[Question, Reply]
 def engine_replies(evaluator: Evaluator, candidate: Candidate, questions: Sequence[Question]) -> list[Reply]:
     engine, replies = evaluator.engine_of(candidate), list[Reply]()
     for one in questions:
-        scores, options = (
-            list[Tensor](),
-            leanvlm.RequestOptions(METRICS[one.metric].new_tokens, pruning=candidate.settings),
-        )
+        scores = list[Tensor]()
+        options = leanvlm.RequestOptions(METRICS[one.metric].new_tokens, pruning=candidate.settings)
         completion = leanvlm.Completion(options, on_scores=scores.append)
         ids = [*engine.complete([engine.dialogue(messages(one.image, one.prompt))], [completion])[0].token_ids]
         text, likely = scored_text(engine.processor, ids), [*map(likely_tokens, scores)]

@@ -62,11 +62,8 @@ def peak_at_end(process: Popen[str]) -> int:
 
 
 def speed_table(arguments: Namespace, pages: Sequence[Question]) -> str:
-    work, hardware, processor = (
-        WorkFolder(arguments.work),
-        describe(pick_device()),
-        leanvlm.load_processor(arguments.model),
-    )
+    work, hardware = WorkFolder(arguments.work), describe(pick_device())
+    processor = leanvlm.load_processor(arguments.model)
     sides = {name: (command, partial(by_peer, command)) for name, command in peer_commands(arguments).items()}
     sides["leanvlm"] = [arguments.model], partial(by_command, arguments.model)
     rows, results = [], []

@@ -71,10 +71,8 @@ def main() -> int:
     report = Report(arguments.folder, SECONDS)
     versions = ", ".join(f"{name} {version(name)}" for name in ("leanvlm", "torch", "transformers", "accelerate"))
     report.add(f"# GPU report{': a dry run on the CPU' * dry}\n\nPython {python_version()}, {versions}")
-    pytest, backend = (
-        ["-m", "pytest", "-q", "--tb=short", *["--collect-only", "-q"] * dry],
-        ["--backend", "eager"] * dry,
-    )
+    pytest = ["-m", "pytest", "-q", "--tb=short", *["--collect-only", "-q"] * dry]
+    backend = ["--backend", "eager"] * dry
     report.run("tests", [*pytest, *TESTS], TEST_SECONDS)
     sizes = ["--device", "cpu", "--rounds", "1", "--new-tokens", "2"] if dry else ["--device", "cuda", "--rounds", "3"]
     for shape, flags, batches in DRY_TIMINGS if dry else TIMINGS:

@@ -60,11 +60,8 @@ def main() -> None:
     arguments = parser.parse_args()
     everything = read_sets(arguments.sets, arguments.half, arguments.sample)
     questions, commands = spread_sample(everything, arguments.timed), peer_commands(arguments)
-    work, hardware, processor = (
-        WorkFolder(arguments.work),
-        describe(pick_device()),
-        leanvlm.load_processor(arguments.model),
-    )
+    work, hardware = WorkFolder(arguments.work), describe(pick_device())
+    processor = leanvlm.load_processor(arguments.model)
     with ExitStack() as stack:
         answers: dict[str, Answer] = {
             name: partial(peer_answers, stack.enter_context(started(own))) for name, own in commands.items()

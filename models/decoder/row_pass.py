@@ -45,9 +45,7 @@ class RowPass:
         self.plan, self.visual = self.row.plans[0], int((self.row.group_ids != TEXT).sum())
         length = len(self.row.columns)
         self.lengths = [length, *(length - self.visual + step.remaining for step in self.plan)]  # after each stage
-        self.stages = [
-            sum(step.layer < layer for step in self.plan) for layer in range(self.depth)
-        ]  # before each layer
+        self.stages = [sum(step.layer < layer for step in self.plan) for layer in range(self.depth)]  # before each
         is_short = len(self.row.question) <= LONGEST_QUESTION or not (self.plan and searches_raters(pruning.settings))
         self.graphs = pruning.graphs if pruning.graphs and is_short else UNCOMPILED
 

@@ -6,12 +6,18 @@ from ..common.configuration_pruned import PrunedConfigMixin, auto_names, has_fie
 from ..pruning.settings import Fields
 
 MERGING = {"merge_tiles_below": 0.1, "keep_marks": True}
+GRANITE_VOCABULARY = 100352
 
 
 def has_256m_shape(config: PreTrainedConfig) -> bool:
     """That of SmolVLM-256M and SmolVLM2-256M, on which `MERGING` has been scored, and of granite-docling-258M."""
     has_tower = has_fields(config.vision_config, hidden_size=768, num_hidden_layers=12, image_size=512, patch_size=16)
     return has_tower and has_fields(config.text_config, hidden_size=576, num_hidden_layers=30)
+
+
+def _is_granite(config: PreTrainedConfig) -> bool:
+    """granite-docling keeps the stock arithmetic: it has lost a whole page to merging, to int8 and to mere rounding."""
+    return has_fields(config.text_config, vocab_size=GRANITE_VOCABULARY)
 
 
 class LeanIdefics3Config(PrunedConfigMixin, Idefics3Config):
@@ -25,8 +31,10 @@ class LeanIdefics3Config(PrunedConfigMixin, Idefics3Config):
 
     @property
     def keeps_score_in_int8(self) -> bool:
-        return has_256m_shape(self)
+        return has_256m_shape(self) and not _is_granite(self)
 
     @property
     def auto_recipe(self) -> Fields | None:
-        return {"tower": MERGING} if has_256m_shape(self) else None
+        if not has_256m_shape(self):
+            return None
+        return {"tower": None if _is_granite(self) else MERGING}

@@ -36,6 +36,15 @@ def test_smolvlm_256m_keeps_its_grid_and_its_tokens():
     assert not any((tower.tiles, tower.detail_loss, tower.scene_tiles, tower.in_processor))
 
 
+def test_granite_docling_keeps_the_stock_arithmetic():
+    settings = auto_of("smolvlm-256m", text_config={"vocab_size": 100352})
+    assert (settings.tower, settings.drops_tokens) == (None, False)
+    config = SHAPES["smolvlm-256m"].config()
+    assert config.keeps_score_in_int8
+    config.text_config.vocab_size = 100352
+    assert not config.keeps_score_in_int8
+
+
 def test_llava_15_7b_gets_what_its_paper_scores():
     settings = auto_of("llava-1.5-7b")
     assert (settings.plan(576, 32), settings.renumber_positions) == (leanvlm.SparseVLM().plan(576, 32), True)

@@ -53,11 +53,8 @@ def chosen_loader(arguments: Namespace, processes: ProcessGroup = ALONE) -> Load
 
 def chosen_engine(arguments: Namespace, processes: ProcessGroup = ALONE, pruning: Pruning | None = None) -> Engine:
     """Its weights are read when they are first needed."""
-    named = {
-        key: value
-        for key in ("max_new_tokens", "frames", "allow_urls", "max_pixels")
-        if (value := vars(arguments).get(key))
-    }
+    keys = "max_new_tokens", "frames", "allow_urls", "max_pixels"
+    named = {key: value for key in keys if (value := vars(arguments).get(key))}
     named["compile"] = vars(arguments).get("compile")
     source, loader = chosen_source(arguments), chosen_loader(arguments, processes)
     if pruning is None:

@@ -52,10 +52,8 @@ class CompiledDecoder:
 
 class CachingGraph:
     def __init__(self, graph: ov.CompiledModel, rotary: Any) -> None:
-        self.request, self.ports = (
-            graph.create_infer_request(),
-            [one for one in graph.inputs if "_cache." in one.any_name],
-        )
+        self.request = graph.create_infer_request()
+        self.ports = [one for one in graph.inputs if "_cache." in one.any_name]
         self.frequencies, self.scale = rotary.inv_freq.float().repeat(2).numpy(), np.float32(rotary.attention_scaling)
 
     def run(self, cache: BlockCache, embeddings: Tensor, positions: np.ndarray, counts: Sequence[int]) -> Tensor:
