@@ -5,6 +5,7 @@ It needs Linux, for the peak memory. A runtime that is done is not run again.
 
 import json
 import os
+import shlex
 import shutil
 import sys
 from argparse import ArgumentParser, Namespace
@@ -66,6 +67,8 @@ def speed_table(arguments: Namespace, pages: Sequence[Question]) -> str:
     processor = leanvlm.load_processor(arguments.model)
     sides = {name: (command, partial(by_peer, command)) for name, command in peer_commands(arguments).items()}
     sides["leanvlm"] = [arguments.model], partial(by_command, arguments.model)
+    for name, flags in arguments.variant:
+        sides[name] = [arguments.model, flags], partial(by_command, arguments.model, flags=shlex.split(flags))
     rows, results = [], []
     for name, (command, convert) in sides.items():
         done = work.value(
@@ -104,10 +107,14 @@ def main() -> None:
     parser.add_argument(
         "--memory", type=int, metavar="N", help="only compare the memory for one page, all, and N of each"
     )
+    parser.add_argument(
+        "--variant", nargs=2, action="append", default=[], metavar=("NAME", "FLAGS"), help="for one more leanvlm ask"
+    )
     add_peer_arguments(parser)
     arguments = parser.parse_args()
     pages = read_questions([arguments.questions])
-    by_command(arguments.model, pages[:1], ["--max-new-tokens", "1"])  # the encoder's graph is built once
+    for _, flags in arguments.variant:  # the encoder's graph is built once
+        by_command(arguments.model, pages[:1], [*shlex.split(flags), "--max-new-tokens", "1"])
     table = (memory_table if arguments.memory else speed_table)(arguments, pages)
     print(f"{describe(pick_device())}; {len(pages)} pages", table, sep="\n\n")
 
