@@ -102,10 +102,9 @@ def test_index(cluster, request):
 
 
 def test_map_batches_resumes_from_rays_checkpoint(cluster, request):
-    model, rows = (
-        str(request.getfixturevalue("llava")),
-        [{"id": n, "image": str(Path.cwd() / f"{n}.png")} for n in range(12)],
-    )
+    cluster.add_node(**NODE | {"num_cpus": 3})  # the checkpoint's actor and ours must leave room for Ray's tasks
+    model = str(request.getfixturevalue("llava"))
+    rows = [{"id": n, "image": str(Path.cwd() / f"{n}.png")} for n in range(12)]
     for row in rows[1:]:
         picture(row["id"]).save(row["image"])
     options = {"model": model, "question": "w20", "options": {"max_new_tokens": 3}, "dtype": "float32"}
@@ -116,9 +115,7 @@ def test_map_batches_resumes_from_rays_checkpoint(cluster, request):
         context.checkpoint_config = CheckpointConfig(id_column="id", **kept)
         for count in (5, 12):
             shares = ray.data.read_parquet(f"{folder}/rows").filter(lambda row, count=count: row["id"] < count)
-            answered = shares.map_batches(
-                Answerer, fn_constructor_kwargs=options, batch_size=4, num_cpus=0.5, concurrency=1
-            )
+            answered = shares.map_batches(Answerer, fn_constructor_kwargs=options, batch_size=4, concurrency=1)
             answered.write_parquet(f"{folder}/answers")
         context.checkpoint_config = None
         written = sorted(ray.data.read_parquet(f"{folder}/answers").take_all(), key=lambda row: row["id"])
