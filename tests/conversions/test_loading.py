@@ -1,5 +1,6 @@
 import json
 import shutil
+from copy import deepcopy
 
 import pytest
 import torch
@@ -34,7 +35,8 @@ def test_a_stock_checkpoint_opens_as_it_is(toy, checkpoint):
     assert all(isinstance(layer, kind) for layer in model.get_decoder().layers)
     torch.testing.assert_close(model.state_dict(), toy.stock().state_dict(), atol=0, rtol=0)
     inputs = toy.inputs(toy.prompt())
-    assert torch.equal(model(**inputs).logits, toy.lean({"keep": 0.4})(**inputs).logits)
+    # A product may round by where its weights lie in memory, and these lie in the mapped file.
+    assert torch.equal(deepcopy(model)(**inputs).logits, toy.lean({"keep": 0.4})(**inputs).logits)
 
 
 def test_the_default_is_auto_unless_the_config_has_settings(toy, checkpoint, tmp_path):
