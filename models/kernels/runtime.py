@@ -1,4 +1,4 @@
-"""Handing an int8 model's hot loops to OpenVINO, where the extra `cpu` is installed and has graphs for the model."""
+"""Handing a model's hot loops to OpenVINO, where the extra `cpu` is installed and has graphs for the model."""
 
 import os
 import platform
@@ -14,7 +14,7 @@ from ..vision.group_encoding import FusedLayers
 from .int8 import Model, is_int8, shallow_copy
 
 if TYPE_CHECKING:
-    from .openvino.compiled_decoder import CompiledDecoder
+    from .openvino.compiled_decoder import CompiledDecoder, ExactSteps
 
 OPENVINO = "2026.5."  # as the extra names it
 MOST_PARAMETERS = 3e9  # a graph takes memory and disk space beside the weights
@@ -38,13 +38,12 @@ class Runtime(Generic[Model]):
 
     Attributes:
         model: On the same tensors, with the vision encoder's graph if there is one.
+        is_used: Whether the model is in int8, and has graphs for that.
     """
 
     def __init__(self, model: Model) -> None:
         self.model, self.is_used = model, False
-        tower = getattr(getattr(model, "model", None), "vision_model", None)
-        is_known = isinstance(tower, Idefics3VisionTransformer) and _is_plain(model)
-        if has_runtime() and is_known and sum(one.numel() for one in model.parameters()) <= MOST_PARAMETERS:
+        if _suits(model) and is_int8(model):
             self.model, self.is_used = _with_compiled_layers(model), True
 
     def build(self, encoder: bool, decoder: bool) -> None:
@@ -63,10 +62,25 @@ class Runtime(Generic[Model]):
 
         return CompiledDecoder(model.get_decoder(), model.lm_head)
 
+    @cached_property
+    def has_exact_steps(self) -> bool:
+        model: Any = self.model
+        return _suits(model) and not is_int8(model) and _has_graph(model.get_decoder())
 
-def _is_plain(model: nn.Module) -> bool:
-    """All in int8, and without adapters."""
-    return is_int8(model) and not any(hasattr(module, "merged_adapters") for module in model.modules())
+    @cached_property
+    def exact_steps(self) -> "ExactSteps":
+        from .openvino.compiled_decoder import ExactSteps
+
+        model: Any = self.model
+        return ExactSteps(model.get_decoder(), model.lm_head)
+
+
+def _suits(model: nn.Module) -> bool:
+    tower = getattr(getattr(model, "model", None), "vision_model", None)
+    if not (has_runtime() and isinstance(tower, Idefics3VisionTransformer)):
+        return False
+    has_adapters = any(hasattr(module, "merged_adapters") for module in model.modules())
+    return not has_adapters and sum(one.numel() for one in model.parameters()) <= MOST_PARAMETERS
 
 
 def _with_compiled_layers(model: Any) -> Any:

@@ -15,6 +15,8 @@ from leanvlm.models.kernels.int8 import is_int8
 from leanvlm.models.pruning.settings import PruningSettings
 
 from ..runtime.hardware import device_of
+from .decoders import Decoder
+from .exact_decoder import ExactDecoder
 
 LONG_ANSWER = 64  # the least `max_new_tokens` at which an answer is likely to repeat itself
 DRAFT_CHARACTERS = 100_000  # more are not searched
@@ -24,7 +26,12 @@ NO_TOKEN = -1
 
 
 def draft_ids(
-    model: PrunedHead, tokenizer: PreTrainedTokenizerBase, settings: PruningSettings, draft: str | None, limit: int
+    model: PrunedHead,
+    decoder: Decoder,
+    tokenizer: PreTrainedTokenizerBase,
+    settings: PruningSettings,
+    draft: str | None,
+    limit: int,
 ) -> list[int] | None:
     """The tokens to look in beside the answer's own. None if the request gets no drafts.
 
@@ -38,8 +45,8 @@ def draft_ids(
         text = " " + " ".join(draft[:DRAFT_CHARACTERS].split())  # an answer does not break its lines as a page does
         ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
         return [token for token in ids if token < model.config.text_config.vocab_size]
-    is_worthwhile = limit >= LONG_ANSWER and device_of(model).type == "cpu" and (settings.prunes or is_int8(model))
-    return [] if is_worthwhile else None
+    is_stock = not (settings.prunes or is_int8(model) or isinstance(decoder, ExactDecoder))
+    return [] if limit >= LONG_ANSWER and device_of(model).type == "cpu" and not is_stock else None
 
 
 def continuation(answer: Sequence[int], draft_ids: Sequence[int]) -> list[int]:

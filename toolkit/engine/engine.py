@@ -1,12 +1,10 @@
 """The engine: one loaded model that answers conversations."""
 
 import os
-import warnings
-from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from time import perf_counter
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -16,12 +14,10 @@ from leanvlm.conversions.adapters import base_and_adapter
 from leanvlm.conversions.hub_source import HUB_OPTIONS, Source, with_options
 from leanvlm.conversions.loading import load_config, load_processor
 from leanvlm.generation.model_facts import as_ids, end_ids
-from leanvlm.models.common.compiling import compile_obstacle, graphs_of
 from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.graphs import UNCOMPILED, Graphs
-from leanvlm.models.kernels.int8 import is_int8, with_int8
-from leanvlm.models.kernels.runtime import Runtime
+from leanvlm.models.kernels.int8 import with_int8
 from leanvlm.models.kernels.weight_stamps import model_stamp
 from leanvlm.models.pruning.methods import Pruning
 from leanvlm.models.pruning.report import RowReport
@@ -39,11 +35,10 @@ from ..runtime.hardware import device_of
 from ..runtime.loader import Loader
 from .answer_text import TextStream
 from .completions import Completion
-from .decoders import TorchDecoder, has_own_kernels
 from .drafts import draft_ids
 from .generating import is_pruned_class
-from .graph_decoder import LONG_ANSWER, GraphDecoder, gains_by_compiling
 from .input_cache import cached_inputs
+from .kernel_choice import KernelChoice
 from .locking import in_turn
 from .messages import parse_messages
 from .options import OPTION_FIELDS, UNSUPPORTED, RequestOptions, split_options
@@ -53,7 +48,6 @@ from .replies import Reply
 from .request import EngineRequest, Prepared
 from .sampling import Sampler
 from .scheduler import READ_AHEAD, Scheduler
-from .steps import has_stages
 from .streaming import stream_text
 from .structured_output import grammar_tokenizer
 from .thoughts import Thought
@@ -66,7 +60,7 @@ Request = Sequence[MessageDict] | Mapping[str, object]  # a conversation, or {"m
 Prompt = Dialogue | BatchFeature  # a checked conversation, or one row that the processor has made of it
 
 
-class Engine(Preprocessor):
+class Engine(Preprocessor, KernelChoice):
     """Loads a model with its processor, and answers conversations. Threads may share it. docs/python.md has examples.
 
     Args:
@@ -115,12 +109,11 @@ class Engine(Preprocessor):
         kwargs |= {"adapter": adapter} if adapter else {}
         name = model if isinstance(model, str | os.PathLike) else model.name_or_path or ""
         self.source = with_options(name, **{key: kwargs.pop(key) for key in HUB_OPTIONS if key in kwargs})
-        self.loader, self.feature_cache = loader or Loader(quantize=quantize, **kwargs), FeatureCache(cache_bytes)
-        self.compile = _checked_compile(compile, self.loader)
+        super().__init__(loader or Loader(quantize=quantize, **kwargs), compile)
+        self.feature_cache = FeatureCache(cache_bytes)
         if isinstance(model, str | os.PathLike):
             self.config = load_config(self.source, pruning)
-            self.dtype, self._may_quantize = self.loader.dtype_for(self.config), self.loader.may_quantize(self.config)
-            self.device = self.loader.device
+            self.dtype, self.device = self.loader.dtype_for(self.config), self.loader.device
         elif kwargs:
             raise InputError(f"The model is loaded already, so {min(kwargs)} cannot apply. Give it to leanvlm.load.")
         elif not hasattr(model.config, "resolve_pruning") or not model.can_generate():
@@ -129,59 +122,15 @@ class Engine(Preprocessor):
             self.model = with_int8(model) if self.loader.quantize else model
             self.config, self.dtype = cast(PrunedConfigMixin, model.config), model.dtype
             self.device = device_of(model)
-            self._may_quantize = loader is not None and loader.may_quantize(self.config)
+        if isinstance(model, str | os.PathLike) or loader is not None:  # the caller's own model runs as it is
+            self._may_use_runtime = self.loader.may_use_runtime(self.config)
+            self._may_quantize = self.loader.may_quantize(self.config)
         self.pruning = self.config.pruning_settings(pruning)
         self.processor = processor or load_processor(self.source)
         self.scheduler = Scheduler(self._free_memory)
         self._readers = None if self.device.type == "cpu" else ThreadPoolExecutor(READ_AHEAD, "leanvlm-reader")
-        self._graph_decoder: GraphDecoder | None = None
-        self._runtimes: dict[Hashable, Runtime[PrunedHead]] = {}  # only that of the latest weights
         if not lazy:
             self.load()
-
-    @cached_property
-    def model(self) -> PrunedHead:
-        return self.loader.load(self.source, self.dtype, self.pruning)
-
-    @in_turn
-    def load(self) -> PrunedHead:
-        """Read the weights and build the graphs that the engine's own settings need, if that is still to do."""
-        runtime, start = self.runtime_for(self.pruning), perf_counter()
-        runtime.build(encoder=self.pruning.tower is not None, decoder=not self.pruning.drops_tokens)
-        self.loader.seconds += perf_counter() - start
-        return self.model
-
-    def quantize_for(self, settings: PruningSettings) -> str | None:
-        """Unless told, int8 only where it is known to keep the score, and the encoder is not the stock one."""
-        if self.loader.is_quantize_given:
-            return self.loader.quantize
-        return "int8" if self._may_quantize and settings.tower is not None and not self.compile else None
-
-    @in_turn
-    def runtime_for(self, settings: PruningSettings) -> Runtime[PrunedHead]:
-        """What encodes and decodes such a request. It follows changes to `model`."""
-        is_default = not self.loader.is_quantize_given and self.quantize_for(settings)
-        if not is_default and not is_int8(self.model):
-            return Runtime(self.model)
-        if (stamp := model_stamp(self.model)) not in self._runtimes:
-            runtime = Runtime(with_int8(self.model))
-            self._runtimes = {stamp: runtime if runtime.is_used else Runtime(self.model)}
-        return self._runtimes[stamp]
-
-    def _decoder_with_graphs(self, request: EngineRequest) -> GraphDecoder | None:
-        """Only a limit that the caller gives is a sign of an answer long enough to compile for."""
-        limit = request.completion.options.max_new_tokens or request.options.get("max_new_tokens") or 0
-        is_worthwhile = self.compile is None and limit >= LONG_ANSWER and gains_by_compiling(self.device)
-        if not (self.compile or is_worthwhile) or not is_pruned_class(self.model):
-            return None
-        if cause := compile_obstacle(self.model):
-            if self.compile:
-                warnings.warn(f"The model runs uncompiled, since {cause}.", stacklevel=2)
-            return None
-        graphs = graphs_of(self.model, self.compile if isinstance(self.compile, CompileConfig) else CompileConfig())
-        if (own := self._graph_decoder) is None or own.graphs is not graphs or own.model is not self.model:
-            self._graph_decoder = GraphDecoder(self.model, graphs)
-        return self._graph_decoder
 
     def _free_memory(self) -> None:
         self.feature_cache.clear()
@@ -293,8 +242,7 @@ class Engine(Preprocessor):
             return own.graphs if (own := compiled()) else UNCOMPILED
 
         inputs, store = self._encoded_inputs(reading.result(), request.settings, completion.options, graphs)
-        model, runtime = self.model, self.runtime_for(request.settings)
-        decoder = compiled() or (None if has_stages(model, request.settings, inputs) else runtime.decoder)
+        model, decoder = self.model, compiled() or self._decoder_for(request.settings, inputs)
         stored = request.options.get("generation_config") or self.model.generation_config
         ends = end_ids(stored.eos_token_id, tokenizer)
         ends = as_ids(request.options["eos_token_id"]) if "eos_token_id" in request.options else ends
@@ -318,13 +266,13 @@ class Engine(Preprocessor):
         )
         return Prepared(
             model=model,
-            decoder=decoder or TorchDecoder(model, not has_own_kernels(model, request.settings)),
+            decoder=decoder,
             graphs=graphs(),
             inputs=inputs,
             ends=ends,
             pad_token_id=tokenizer.pad_token_id or 0,
             new_sampler=partial(Sampler, completion, partial(self._grammar_tokenizer, ends), ends),
-            draft_ids=draft_ids(model, tokenizer, request.settings, completion.options.draft, limit or 0),
+            draft_ids=draft_ids(model, decoder, tokenizer, request.settings, completion.options.draft, limit or 0),
             store=store,
         )
 
@@ -390,14 +338,6 @@ class Engine(Preprocessor):
             media = {kind: replace(own, graphs=graphs) for kind, own in media.items()}
         encoded = {kind: cache.encode(backbone, own, resolved.encoder_for(kind), store) for kind, own in media.items()}
         return BatchFeature(rest | ({"mm_encoder_outputs": encoded} if encoded else {}))
-
-
-def _checked_compile(compile: object, loader: Loader) -> bool | CompileConfig | None:
-    if not isinstance(compile, bool | CompileConfig | None):
-        raise InputError(f"compile is True, False or a transformers.CompileConfig; got {compile!r:.80}.")
-    if compile and loader.quantize:
-        raise InputError("int8 has kernels of its own, which do not compile. Leave out compile or quantize.")
-    return compile
 
 
 def _cancel(requests: Sequence[EngineRequest]) -> None:

@@ -75,7 +75,8 @@ class Evaluator:
         self.processes, self.stock = processes, Candidate("stock", stock_twin(model))
         self._new_engine = partial(Engine, processor=processor, limits=limits)
         self._engines: dict[tuple[PrunedHead, str | None, int], Engine] = {}
-        self.loader, self.engine = loader, self.engine_of(Candidate("", model, NoPruning()))
+        self.loader = loader
+        self.engine = self.engine_of(Candidate("", model, NoPruning()))
         self.greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": new_tokens}
         self.setup: dict[str, object] = {
             "model": str(source),
@@ -128,7 +129,9 @@ class Evaluator:
 
     def engine_of(self, candidate: Candidate, cache_bytes: int = CACHE_BYTES) -> Engine:
         if (key := (candidate.model, candidate.quantize, cache_bytes)) not in self._engines:
-            loader = None if candidate.quantize else self.loader
+            loader = self.loader
+            if loader and candidate.quantize:
+                loader = loader.with_quantize(candidate.quantize)
             self._engines[key] = self._new_engine(
                 candidate.model, quantize=candidate.quantize, loader=loader, cache_bytes=cache_bytes, lazy=True
             )
@@ -137,7 +140,8 @@ class Evaluator:
     def setup_of(self, candidate: Candidate) -> Json:
         """By default, a method's stages stay in the model's dtype."""
         if candidate.quantize == "none":
-            return self.setup
+            has_graph = candidate.settings and self.engine_of(candidate).allows_exact_steps(candidate.settings)
+            return self.setup | ({"openvino": True} if has_graph else {})
         has_plain_stages = candidate.quantize is None and candidate.settings and candidate.settings.drops_tokens
         return self.setup | {"quantize": "encoder" if has_plain_stages else "int8", "openvino": has_runtime()}
 

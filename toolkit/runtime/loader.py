@@ -1,10 +1,11 @@
 """Picking a device and a dtype, and loading a checkpoint there. The engine and every command load through this."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
 import torch
 from accelerate.utils import check_device_map
@@ -77,15 +78,20 @@ class Loader:
             raise InputError(f"{name} does not take float32. Give --dtype bfloat16, or use sdpa.")
         return dtype
 
-    def may_quantize(self, config: PrunedConfigMixin) -> bool:
-        """Whether int8 is the default. A dtype or a placement that the caller gives is followed to the letter.
+    def may_use_runtime(self, config: PreTrainedConfig) -> bool:
+        """Whether OpenVINO may run steps in float32. A dtype or a placement that is given is followed to the letter."""
+        is_plain = not (self.options.keys() & PLACING or quant_method(config) or self.adapter)
+        return is_plain and self.dtype in ("auto", "float32") and self.device.type == "cpu" and has_runtime()
 
-        The score has been measured only with OpenVINO's graphs, and with the weights of 8 bits that VNNI allows.
-        """
-        is_plain = (
-            self.dtype == "auto" and not self.options.keys() & PLACING and not (quant_method(config) or self.adapter)
-        )
-        return is_plain and self.device.type == "cpu" and config.keeps_score_in_int8 and has_runtime() and has_vnni()
+    def may_quantize(self, config: PrunedConfigMixin) -> bool:
+        """Whether int8 is the default. It is scored only with OpenVINO, and without VNNI its encoder is no faster."""
+        return self.dtype == "auto" and self.may_use_runtime(config) and config.keeps_score_in_int8 and has_vnni()
+
+    def with_quantize(self, quantize: str) -> Self:
+        """As if that had been given."""
+        twin = copy(self)
+        twin.quantize, twin.is_quantize_given = read_quantize(quantize), True
+        return twin
 
     @cached_property
     def adapter_digest(self) -> str | None:

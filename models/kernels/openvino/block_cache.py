@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, chain
+from operator import attrgetter
 
 import numpy as np
+from torch.nn.functional import pad
+
+from ...decoder.slot_cache import SlotCache
 
 BLOCK = 32  # tokens
 SPARE_BLOCKS = 8  # for each row, when the pool grows
@@ -37,13 +41,26 @@ class BlockCache:
 
     def join(self, other: "BlockCache") -> None:
         """Its rows come after these."""
-        self.tables += [[] for _ in other.tables]
-        self.lengths = np.append(self.lengths, other.lengths)
-        self.positions = np.append(self.positions, other.positions)
-        self._reserve(self.lengths)
-        for own, theirs in zip(self.tables[-len(other.tables) :], other.tables, strict=True):
+        for own, theirs in zip(self._add_rows(other.lengths, other.positions), other.tables, strict=True):
             for pool, source in zip(self.pools, other.pools, strict=True):
                 pool[own] = source[theirs[: len(own)]]
+
+    def join_slots(self, other: SlotCache) -> None:
+        """As `join`, for pools in float32. All layers of `other` have the same tokens."""
+        lengths = other.lengths[0]
+        tables = self._add_rows(lengths, other.positions[0])
+        parts = [part for layer in other.layers for part in attrgetter("keys", "values")(layer)]
+        for row, (table, length) in enumerate(zip(tables, lengths, strict=True)):
+            for pool, part in zip(self.pools, parts, strict=True):
+                padded = pad(part[row, :, :length].float(), (0, 0, 0, -length % BLOCK))
+                pool[table] = padded.unflatten(1, (-1, BLOCK)).transpose(0, 1).numpy()
+
+    def _add_rows(self, lengths: np.ndarray, positions: np.ndarray) -> list[list[int]]:
+        """Their blocks."""
+        self.tables += [[] for _ in lengths]
+        self.lengths, self.positions = np.append(self.lengths, lengths), np.append(self.positions, positions)
+        self._reserve(self.lengths)
+        return self.tables[-len(lengths) :]
 
     def keep_rows(self, rows: Sequence[int]) -> None:
         """The blocks of the others become free."""

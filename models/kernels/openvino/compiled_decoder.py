@@ -8,23 +8,47 @@ import torch
 from torch import Tensor, nn
 
 from .block_cache import BLOCK, BlockCache
-from .compiling import compiled
+from .compiling import compiled, compiled_in_float32
 from .decoder_graph import prefill_graph, step_graph
 from .library import ov
+from .nodes import exact_weight, int8_weight
 
 
-class CompiledDecoder:
+class CompiledSteps:
     """For one thread at a time."""
 
-    def __init__(self, decoder: Any, head: nn.Linear) -> None:
-        self.decoder, dtype = decoder, head.weight.dtype
-        self._weights = [one.detach() for one in decoder.parameters()]  # `stored_weight` shares their memory
-        self.prompts = CachingGraph(compiled(prefill_graph(decoder), dtype), decoder.rotary_emb)
-        self.steps = CachingGraph(compiled(step_graph(decoder, head), dtype), decoder.rotary_emb)
+    def __init__(self, decoder: Any, head: nn.Linear, graph: ov.CompiledModel) -> None:
+        self.decoder, self.steps = decoder, CachingGraph(graph, decoder.rotary_emb)
+        # `stored_weight` shares their memory.
+        self._weights = [one.detach() for one in (*decoder.parameters(), head.weight)]
 
     def empty_cache(self) -> BlockCache:
         shape = 0, self.decoder.config.num_key_value_heads, BLOCK, self.decoder.config.head_dim
-        return BlockCache([np.zeros(shape, np.float16) for _ in self.steps.ports])
+        return BlockCache([np.zeros(shape, f"float{port.element_type.bitwidth}") for port in self.steps.ports])
+
+    def decode(self, cache: BlockCache, rows: Sequence[np.ndarray]) -> Tensor:
+        """The scores after each token of each row."""
+        positions = np.concatenate(
+            [first + np.arange(len(row)) for first, row in zip(cache.positions, rows, strict=True)]
+        )
+        embeddings = torch.stack([self.decoder.embed_tokens.weight[token] for row in rows for token in row])
+        return self.steps.run(cache, embeddings, positions, [*map(len, rows)])
+
+
+class ExactSteps(CompiledSteps):
+    """With the weights as they are, and all else in float32."""
+
+    def __init__(self, decoder: Any, head: nn.Linear) -> None:
+        super().__init__(decoder, head, compiled_in_float32(step_graph(decoder, head, exact_weight)))
+
+
+class CompiledDecoder(CompiledSteps):
+    """Its steps have weights in int8, and it runs the prefill too."""
+
+    def __init__(self, decoder: Any, head: nn.Linear) -> None:
+        dtype = head.weight.dtype
+        super().__init__(decoder, head, compiled(step_graph(decoder, head, int8_weight), dtype))
+        self.prompts = CachingGraph(compiled(prefill_graph(decoder), dtype), decoder.rotary_emb)
 
     def new_batch(self, cache: BlockCache) -> BlockCache:
         return cache
@@ -40,14 +64,6 @@ class CompiledDecoder:
         scores = self.steps.run(cache, embeddings[-1:], places[-1:], [1])
         cache.advance([-count])
         return scores
-
-    def decode(self, cache: BlockCache, rows: Sequence[np.ndarray]) -> Tensor:
-        """The scores after each token of each row."""
-        positions = np.concatenate(
-            [first + np.arange(len(row)) for first, row in zip(cache.positions, rows, strict=True)]
-        )
-        embeddings = torch.stack([self.decoder.embed_tokens.weight[token] for row in rows for token in row])
-        return self.steps.run(cache, embeddings, positions, [*map(len, rows)])
 
 
 class CachingGraph:

@@ -27,6 +27,12 @@ def compiled(graph: ov.Model, dtype: torch.dtype) -> ov.CompiledModel:
     return ov.Core().compile_model(graph, "CPU", _precisions(dtype) | _threads())
 
 
+def compiled_in_float32(graph: ov.Model) -> ov.CompiledModel:
+    """Its KV cache too."""
+    precisions = dict[str, object].fromkeys(("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION"), "f32")
+    return ov.Core().compile_model(graph, "CPU", precisions | _threads())
+
+
 def compiled_once(
     build: Callable[[], ov.Model], dtype: torch.dtype, weights: Iterable[Tensor], config: str
 ) -> ov.CompiledModel:

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import LlamaModel
 
 from .library import PagedAttention, ops, ov
-from .nodes import Value, floats, int8_weight, integers, product, reshaped, stored_weight
+from .nodes import Value, floats, integers, product, reshaped, stored_weight
 
 LAYOUT = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
 
@@ -20,10 +20,10 @@ def prefill_graph(decoder: LlamaModel) -> ov.Model:
     return ov.Model([ops.gather(mixed, np.int32(0), np.int32(0))], inputs)
 
 
-def step_graph(decoder: LlamaModel, head: nn.Linear) -> ov.Model:
-    """It gives the scores after each token. A step waits for its weights, so they are in int8."""
-    inputs, _, states = _layers(decoder, int8_weight)
-    return ov.Model([product(_normalized(states, decoder.norm), int8_weight(head.weight))], inputs)
+def step_graph(decoder: LlamaModel, head: nn.Linear, weight_of: Callable[..., ov.Node]) -> ov.Model:
+    """It gives the scores after each token. A step waits for its weights, so `weight_of` keeps them small."""
+    inputs, _, states = _layers(decoder, weight_of)
+    return ov.Model([product(_normalized(states, decoder.norm), weight_of(head.weight))], inputs)
 
 
 def _layers(decoder: LlamaModel, weight_of: Callable[..., ov.Node]) -> tuple[list[ov.Node], ov.Node, ov.Node]:

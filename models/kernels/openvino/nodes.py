@@ -30,15 +30,24 @@ def transposed(states: Value, *order: int) -> ov.Node:
     return ops.transpose(states, integers(*order))
 
 
-def stored_weight(*parts: Tensor) -> ov.Node:
+def stored_weight(*parts: Tensor, may_share: bool = True) -> ov.Node:
     """The weights of products that have one input. A single one is not copied, so it must outlive the graph."""
-    is_shared = len(parts) == 1 and parts[0].is_contiguous()
+    is_shared = may_share and len(parts) == 1 and parts[0].is_contiguous()
     weight = (parts[0] if is_shared else torch.cat(parts).contiguous()).detach()
     bits = weight.view(torch.float16) if weight.dtype == torch.bfloat16 else weight  # numpy has no bfloat16
     stored = ov.Tensor(bits.numpy(), ov.Shape([*weight.shape]), TYPES[weight.dtype])
     widened = ops.convert(ops.constant(stored, shared_memory=is_shared), np.float32)
     widened.rt_info["decompression_0"] = ""  # or OpenVINO would keep a copy in float32
     return widened
+
+
+def exact_weight(*parts: Tensor) -> ov.Node:
+    """In 16 bits if that loses nothing, as when a checkpoint in half precision is loaded in float32."""
+    for dtype in (torch.bfloat16, torch.float16) if parts[0].dtype == torch.float32 else ():
+        rows = (rows for part in parts for rows in part.split(ROWS_AT_ONCE))
+        if all(torch.equal(own, own.to(dtype).float()) for own in rows):
+            return stored_weight(*(part.to(dtype) for part in parts), may_share=False)
+    return stored_weight(*parts)
 
 
 def int8_weight(*parts: Tensor, limit: int = 127) -> ov.Node:

@@ -10,10 +10,12 @@ from random import Random
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 
 from leanvlm import Engine
 from leanvlm.cli import terminal
 from leanvlm.cli.main import main
+from leanvlm.engine.exact_decoder import TORCH_STEPS
 from leanvlm.evaluation.evaluator import Evaluator
 from leanvlm.models.kernels.int8 import with_int8
 from leanvlm.models.kernels.runtime import Runtime, _is_installed
@@ -223,3 +225,66 @@ def test_the_converter_which_reports_usage_is_never_imported():
         [sys.executable, "-c", stand_in + code], capture_output=True, text=True, check=True
     ).stdout.split()
     assert "openvino.opset13" in names and not [name for name in names if name.startswith("openvino.tools.ovc")]
+
+
+@pytest.mark.parametrize("stored_in", [torch.float32, torch.bfloat16, torch.float16])
+def test_long_answers_move_to_the_graph_and_keep_the_stock_models_probabilities(model, stored_in, tmp_path):
+    """Rows of several lengths run when it takes over, and others join later."""
+    deepcopy(model).to(stored_in).save_pretrained(TOY.save(tmp_path))
+    engine, asked = Engine(tmp_path, {"method": "auto"}), [asking(0), TEXT, asking(1), asking(2), TEXT]
+    options = {"ignore_eos": True, "logprobs": True}
+    limited = [{"messages": one, "max_new_tokens": 66 + 9 * index} for index, one in enumerate(asked)]
+    with watched_passes() as passes:
+        replies = engine.answer_batch(limited, 3, **options)
+        again = engine.answer(limited[0], **options)
+    prefills = 2 * (len(asked) + 1)  # at most
+    assert TORCH_STEPS < len(passes) <= TORCH_STEPS + prefills and again.token_ids == replies[0].token_ids
+    stock = AutoModelForImageTextToText.from_pretrained(TOY.save(tmp_path / "stock"), dtype=torch.float32)
+    stock.load_state_dict(engine.model.state_dict())
+    for one, reply in zip(asked, replies, strict=True):
+        inputs, tokens = engine.inputs([engine.dialogue(one)]), torch.tensor(reply.token_ids)
+        outputs = stock.generate(
+            **inputs, max_new_tokens=len(tokens), eos_token_id=None, output_logits=True, return_dict_in_generate=True
+        )
+        expected = torch.cat(outputs.logits).log_softmax(1).max(1)
+        assert torch.equal(tokens, expected.indices)
+        found = torch.tensor([own.logprob for own in reply.logprobs])
+        torch.testing.assert_close(found, expected.values, atol=2e-4, rtol=0)
+
+
+def test_in_half_precision_a_long_answer_is_the_same_each_time(saved, monkeypatch):
+    monkeypatch.setattr("leanvlm.runtime.loader.pick_dtype", lambda *_: torch.bfloat16)
+    engine = Engine(saved, MERGING, max_new_tokens=50)
+    with watched_passes() as passes:
+        first, second = (engine.answer(asking(1), ignore_eos=True, logprobs=True) for _ in range(2))
+    assert first.logprobs == second.logprobs and len(passes.steps) == 2 * TORCH_STEPS
+    inputs = engine.inputs([engine.dialogue(asking(1))]).to(torch.bfloat16)
+    inputs["input_ids"] = torch.hstack([inputs["input_ids"], torch.tensor([first.token_ids[:-1]])])
+    del inputs["attention_mask"]
+    expected = engine.model(**inputs).logits[0, -50:].float().log_softmax(1)[range(50), first.token_ids]
+    assert error(torch.tensor([one.logprob for one in first.logprobs]), expected) < 0.1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pruning": NONE},
+        {"dtype": "bfloat16"},
+        {"device_map": "cpu"},
+        {"pruning": {"method": "fastv", "pruning_loc": [0]}},
+    ],
+)
+def test_the_stock_model_stages_and_what_the_caller_has_chosen_stay_in_torch(saved, options):
+    engine = Engine(saved, **{"pruning": MERGING} | options)
+    with watched_passes() as passes:
+        engine.answer(asking(1), max_new_tokens=TORCH_STEPS + 4, ignore_eos=True)
+    assert len(passes.steps) == TORCH_STEPS + 3
+
+
+def test_the_graph_of_long_answers_follows_changed_weights(saved):
+    def answer(engine):
+        return engine.answer(asking(1), max_new_tokens=TORCH_STEPS + 8, ignore_eos=True).token_ids
+
+    before = answer(engine := Engine(saved, MERGING))
+    engine.model.get_decoder().layers[0].self_attn.v_proj.weight.data.neg_()
+    assert before != answer(engine) == answer(engine_of(engine.model, pruning=MERGING))

@@ -67,7 +67,7 @@ def test_by_default_only_long_answers_on_an_accelerator_wait_for_the_compiler(mo
         return bool(replays)
 
     assert not is_compiled(512)
-    monkeypatch.setattr("leanvlm.engine.engine.gains_by_compiling", lambda _: True)
+    monkeypatch.setattr("leanvlm.engine.kernel_choice.gains_by_compiling", lambda _: True)
     assert is_compiled(512) and not is_compiled(511)
     engine.compile = False
     assert not is_compiled(512)

@@ -1,0 +1,107 @@
+"""Which kernels run a request: torch's, int8, OpenVINO's graphs or the compiler's."""
+
+import warnings
+from collections.abc import Hashable
+from functools import cached_property
+from time import perf_counter
+
+import torch
+from transformers import BatchFeature, CompileConfig
+
+from leanvlm.conversions.hub_source import Source
+from leanvlm.models.common.compiling import compile_obstacle, graphs_of
+from leanvlm.models.common.modeling_pruned import PrunedHead
+from leanvlm.models.kernels.int8 import is_int8, with_int8
+from leanvlm.models.kernels.runtime import Runtime
+from leanvlm.models.kernels.weight_stamps import model_stamp
+from leanvlm.models.pruning.settings import PruningSettings
+from leanvlm.utils.checks import InputError
+
+from ..runtime.loader import Loader
+from .decoders import Decoder, TorchDecoder, has_own_kernels
+from .exact_decoder import ExactDecoder
+from .generating import is_pruned_class
+from .graph_decoder import LONG_ANSWER, GraphDecoder, gains_by_compiling
+from .locking import in_turn
+from .request import EngineRequest
+from .steps import has_stages
+
+
+class KernelChoice:
+    """The part of the engine that holds the weights, and all that is built from them."""
+
+    source: Source
+    device: torch.device
+    dtype: torch.dtype
+    pruning: PruningSettings
+    _may_use_runtime = _may_quantize = False
+
+    def __init__(self, loader: Loader, compile: bool | CompileConfig | None) -> None:
+        if not isinstance(compile, bool | CompileConfig | None):
+            raise InputError(f"compile is True, False or a transformers.CompileConfig; got {compile!r:.80}.")
+        if compile and loader.quantize:
+            raise InputError("int8 has kernels of its own, which do not compile. Leave out compile or quantize.")
+        self.loader, self.compile = loader, compile
+        self._graph_decoder: GraphDecoder | None = None
+        self._stamp: Hashable = None  # of the weights that the runtimes are for
+        self._runtimes: dict[bool, Runtime[PrunedHead]] = {}  # by whether it is in int8
+
+    @cached_property
+    def model(self) -> PrunedHead:
+        return self.loader.load(self.source, self.dtype, self.pruning)
+
+    @in_turn
+    def load(self) -> PrunedHead:
+        """Read the weights and build the graphs that the engine's own settings need, if that is still to do."""
+        runtime, start = self.runtime_for(self.pruning), perf_counter()
+        runtime.build(encoder=self.pruning.tower is not None, decoder=not self.pruning.drops_tokens)
+        self.loader.seconds += perf_counter() - start
+        return self.model
+
+    def quantize_for(self, settings: PruningSettings) -> str | None:
+        """Unless told, int8 only where it is known to keep the score, and the encoder is not the stock one."""
+        if self.loader.is_quantize_given:
+            return self.loader.quantize
+        return "int8" if self._may_quantize and settings.tower is not None and not self.compile else None
+
+    def allows_exact_steps(self, settings: PruningSettings) -> bool:
+        """The stock model keeps its own steps."""
+        is_stock = settings.method == "none" and not settings.prunes
+        return self._may_use_runtime and not (is_stock or self.compile or self.quantize_for(settings))
+
+    @in_turn
+    def runtime_for(self, settings: PruningSettings) -> Runtime[PrunedHead]:
+        """What encodes and decodes such a request. It follows changes to `model`."""
+        takes_int8 = is_int8(self.model) or bool(not self.loader.is_quantize_given and self.quantize_for(settings))
+        if not takes_int8 and not self.allows_exact_steps(settings):
+            return Runtime(self.model)
+        if (stamp := model_stamp(self.model)) != self._stamp:
+            self._stamp, self._runtimes = stamp, {}
+        if takes_int8 not in self._runtimes:
+            runtime = Runtime(with_int8(self.model) if takes_int8 else self.model)
+            self._runtimes[takes_int8] = runtime if runtime.is_used else Runtime(self.model)
+        return self._runtimes[takes_int8]
+
+    def _decoder_for(self, settings: PruningSettings, inputs: BatchFeature) -> Decoder:
+        """For a request that is not compiled."""
+        runtime, plain = self.runtime_for(settings), TorchDecoder(self.model, not has_own_kernels(self.model, settings))
+        if has_stages(self.model, settings, inputs):
+            return plain
+        if self.allows_exact_steps(settings) and runtime.has_exact_steps:
+            return ExactDecoder(plain, runtime)
+        return runtime.decoder or plain
+
+    def _decoder_with_graphs(self, request: EngineRequest) -> GraphDecoder | None:
+        """Only a limit that the caller gives is a sign of an answer long enough to compile for."""
+        limit = request.completion.options.max_new_tokens or request.options.get("max_new_tokens") or 0
+        is_worthwhile = self.compile is None and limit >= LONG_ANSWER and gains_by_compiling(self.device)
+        if not (self.compile or is_worthwhile) or not is_pruned_class(self.model):
+            return None
+        if cause := compile_obstacle(self.model):
+            if self.compile:
+                warnings.warn(f"The model runs uncompiled, since {cause}.", stacklevel=2)
+            return None
+        graphs = graphs_of(self.model, self.compile if isinstance(self.compile, CompileConfig) else CompileConfig())
+        if (own := self._graph_decoder) is None or own.graphs is not graphs or own.model is not self.model:
+            self._graph_decoder = GraphDecoder(self.model, graphs)
+        return self._graph_decoder
