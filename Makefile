@@ -7,7 +7,11 @@ VENV ?= .venv
 WORKERS ?= 2
 BIN := $(VENV)/bin
 OLDEST := $(VENV)/transformers-$(OLDEST_TRANSFORMERS)
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
+# pip compiles no module, since few are ever imported. Python keeps those that it compiles, for the tests' subprocesses.
+unexport PYTHONDONTWRITEBYTECODE
+# glibc keeps freed memory, or each large tensor would wait for fresh pages.
+MALLOC := MALLOC_MMAP_THRESHOLD_=1073741824 MALLOC_TRIM_THRESHOLD_=1073741824
+PYTEST := $(MALLOC) OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
 # A strict editable install links file by file, so it is repeated whenever a source folder gains or loses one.
 SOURCE_FOLDERS := $(shell find models processors generation conversions toolkit utils -type d -not -name __pycache__)
@@ -102,9 +106,9 @@ install: $(VENV)/.installed
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --no-compile "$(TORCH)"
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.torch pyproject.toml $(SOURCE_FOLDERS)
-	$(BIN)/pip install --quiet --editable ".[dev]" --config-settings editable_mode=strict
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]" --config-settings editable_mode=strict
 	touch $@

@@ -5,8 +5,9 @@ import subprocess
 import sys
 
 WITHOUT_LEANVLM = """
-import sys
+import gc, sys
 sys.modules["leanvlm"] = None  # any import of it now fails
+gc.disable()  # it would take a quarter of the imports' time
 """
 
 

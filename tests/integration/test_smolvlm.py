@@ -31,7 +31,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def processor():
-    return AutoProcessor.from_pretrained(DEFAULT_MODEL, size={"longest_edge": 1024})  # five tiles, to be quick
+    return AutoProcessor.from_pretrained(DEFAULT_MODEL, size={"longest_edge": 1024})  # few tiles, to be quick
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +74,7 @@ def test_a_batch_answers_as_its_rows_do_alone(model, one_tile, image):
 
 @pytest.mark.slow
 def test_fewer_tiles_give_the_logits_of_the_processors_smaller_prompt(model, processor, image):
+    image = image.crop(STRIP)
     inputs = chat_inputs(AutoProcessor.from_pretrained(DEFAULT_MODEL), [([image], QUESTION)])
     outputs = model(**inputs, pruning={"method": "downscale"})
     smaller = chat_inputs(processor, [([image], QUESTION)])
@@ -107,8 +108,10 @@ def test_the_demo(monkeypatch):
 def test_the_model_cards_example_answers_without_leanvlm(tmp_path):
     repository = leanvlm.convert(DEFAULT_MODEL, tmp_path / "smol", {"keep": 0.5})
     settings = json.loads((repository / "processor_config.json").read_text())
-    settings["image_processor"]["size"]["longest_edge"] = 512  # one tile: all 13 take minutes in emulated bfloat16
+    settings["image_processor"]["size"]["longest_edge"] = 512  # one tile, to be quick
     (repository / "processor_config.json").write_text(json.dumps(settings))
+    config = repository / "config.json"
+    config.write_text(config.read_text().replace('"bfloat16"', '"float32"'))  # many CPUs only emulate it
     card = (repository / "README.md").read_text()
     assert f"base_model: {DEFAULT_MODEL}" in card
     assert "license: apache-2.0" in card
