@@ -14,6 +14,7 @@ from second_question import messages
 import leanvlm
 from leanvlm.cli.terminal import markdown_table
 from leanvlm.defaults import QUANTIZATIONS
+from leanvlm.engine.exact_decoder import TORCH_STEPS
 from leanvlm.runtime.hardware import describe, pick_device
 
 STEPS, ROUNDS = 12, 5  # an answer that is this short gets no drafts
@@ -21,7 +22,7 @@ Round = Callable[[], list[float]]
 
 
 def own_steps(engine: leanvlm.Engine, page: Path, rows: int) -> list[float]:
-    """Only those that all rows take."""
+    """Only those that all rows take. In half precision without int8, they are torch's."""
     dialogue = engine.dialogue(messages(page, "Convert this page to docling."))
     for _ in range(rows):
         engine.add_request(dialogue, leanvlm.Completion(leanvlm.RequestOptions(rows + STEPS + 2)), rows)
@@ -49,11 +50,9 @@ def main() -> None:
     parser.add_argument("--gguf", help="the language model's file for llama.cpp")
     arguments = parser.parse_args()
     engines = {kind: leanvlm.Engine(arguments.model, quantize=kind) for kind in QUANTIZATIONS}
-    tokens = (
-        engines["int8"]
-        .answer(messages(arguments.page, "Convert this page to docling."), max_new_tokens=1)
-        .prompt_tokens
-    )
+    asked = messages(arguments.page, "Convert this page to docling.")
+    for engine in engines.values():  # long enough to build the graphs
+        tokens = engine.answer(asked, max_new_tokens=TORCH_STEPS + STEPS).prompt_tokens
     sides: dict[str, Round] = {
         f"quantize {kind}, batch of {rows}": partial(own_steps, engine, arguments.page, rows)
         for kind, engine in engines.items()

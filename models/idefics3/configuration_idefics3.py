@@ -16,7 +16,7 @@ def has_256m_shape(config: PreTrainedConfig) -> bool:
 
 
 def _is_granite(config: PreTrainedConfig) -> bool:
-    """granite-docling keeps the stock arithmetic: it has lost a whole page to merging, to int8 and to mere rounding."""
+    """granite-docling keeps the stock encoder: it has lost a whole page to merging, to int8 and to mere rounding."""
     return has_fields(config.text_config, vocab_size=GRANITE_VOCABULARY)
 
 

@@ -1,6 +1,7 @@
 """What `auto` means for a checkpoint, on every way of opening it."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ import leanvlm
 from leanvlm.evaluation.shapes import SHAPES
 from leanvlm.models.families import find_family
 from leanvlm.models.pruning.auto_recipe import lacks_evidence
+from tests.toolkit.requesting import asking
 from tests.toy_families import only_on
-from tests.toys import RETILED, assert_close, generate, step_logits
+from tests.toys import RETILED, Idefics3Toy, assert_close, generate, step_logits, tokenizer
 
 
 def auto_of(shape, **parts):
@@ -36,7 +38,7 @@ def test_smolvlm_256m_keeps_its_grid_and_its_tokens():
     assert not any((tower.tiles, tower.detail_loss, tower.scene_tiles, tower.in_processor))
 
 
-def test_granite_docling_keeps_the_stock_arithmetic():
+def test_granite_docling_keeps_the_stock_encoder_and_takes_no_int8():
     settings = auto_of("smolvlm-256m", text_config={"vocab_size": 100352})
     assert (settings.tower, settings.drops_tokens) == (None, False)
     config = SHAPES["smolvlm-256m"].config()
@@ -84,3 +86,16 @@ def test_a_saved_model_keeps_its_recipe_when_the_default_changes(toy, checkpoint
     monkeypatch.setattr(type(model.config), "auto_recipe", {"tower": RETILED["tower"]})
     assert torch.equal(leanvlm.load(tmp_path)(**inputs).logits, expected)
     assert leanvlm.load(checkpoint).config.pruning["tower"]["scene_tiles"] == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_recipe_without_savings_takes_our_encoder_only_where_it_rounds_little(dtype, monkeypatch):
+    monkeypatch.setattr(leanvlm.LeanIdefics3Config, "auto_recipe", {"tower": None})
+    toy = Idefics3Toy()
+    engine = leanvlm.Engine(toy.lean({"method": "auto"}).to(dtype), processor=toy.processor(tokenizer()))
+    tower = type(engine.model.model.vision_model)
+    with mock.patch.object(tower, "run_groups", autospec=True, side_effect=tower.run_groups) as ours:
+        stock = engine.answer(asking(1), pruning={"method": "none"}, max_new_tokens=8)
+        assert not ours.called
+        assert engine.answer(asking(1), max_new_tokens=8).token_ids == stock.token_ids
+    assert ours.called == (dtype == torch.float32)

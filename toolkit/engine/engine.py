@@ -80,8 +80,6 @@ class Engine(Preprocessor, KernelChoice):
         **kwargs: `device` and `dtype`, by default as the commands choose them. All others go to `from_pretrained`.
     """
 
-    config: PrunedConfigMixin
-
     def __init__(
         self,
         model: Source | PrunedHead,
@@ -210,11 +208,12 @@ class Engine(Preprocessor, KernelChoice):
         if not isinstance(prompt, BatchFeature):
             completion.options = completion.options.for_dialogue(prompt)
             prompt = self.with_max_pixels(prompt, completion.options)
+        settings = self.settings_of(completion.options)
         limit = {"max_new_tokens": self.max_new_tokens} if self.max_new_tokens else {}
         reading: Reading[Prompt] = Reading(partial(self._read, prompt), self._readers)
         request = EngineRequest(
             completion=completion,
-            settings=self.settings_of(completion.options),
+            settings=settings if isinstance(prompt, BatchFeature) else self._with_fast_encoder(settings),
             options=limit | options | completion.options.overrides,
             batch_size=batch_size,
             report=RowReport(torch.zeros(0, dtype=torch.long), (), self.config.text_config.num_hidden_layers),

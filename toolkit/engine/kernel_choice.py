@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Hashable
+from dataclasses import replace
 from functools import cached_property
 from time import perf_counter
 
@@ -10,10 +11,12 @@ from transformers import BatchFeature, CompileConfig
 
 from leanvlm.conversions.hub_source import Source
 from leanvlm.models.common.compiling import compile_obstacle, graphs_of
+from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.kernels.int8 import is_int8, with_int8
 from leanvlm.models.kernels.runtime import Runtime
 from leanvlm.models.kernels.weight_stamps import model_stamp
+from leanvlm.models.pruning.auto_recipe import LOSSLESS
 from leanvlm.models.pruning.settings import PruningSettings
 from leanvlm.utils.checks import InputError
 
@@ -30,6 +33,7 @@ from .steps import has_stages
 class KernelChoice:
     """The part of the engine that holds the weights, and all that is built from them."""
 
+    config: PrunedConfigMixin
     source: Source
     device: torch.device
     dtype: torch.dtype
@@ -81,6 +85,13 @@ class KernelChoice:
             runtime = Runtime(with_int8(self.model) if takes_int8 else self.model)
             self._runtimes[takes_int8] = runtime if runtime.is_used else Runtime(self.model)
         return self._runtimes[takes_int8]
+
+    def _with_fast_encoder(self, settings: PruningSettings) -> PruningSettings:
+        """A recipe that has no `tower` avoids the rounding of `lossless`, which matters only in half precision."""
+        is_exact = (self.device.type, self.dtype) == ("cpu", torch.float32)
+        if is_exact and self.config.tiled and settings.method == "auto" and settings.tower is None:
+            return replace(settings, tower=LOSSLESS)
+        return settings
 
     def _decoder_for(self, settings: PruningSettings, inputs: BatchFeature) -> Decoder:
         """For a request that is not compiled."""
