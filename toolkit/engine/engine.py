@@ -80,6 +80,8 @@ class Engine(Preprocessor, KernelChoice):
         **kwargs: `device` and `dtype`, by default as the commands choose them. All others go to `from_pretrained`.
     """
 
+    config: PrunedConfigMixin
+
     def __init__(
         self,
         model: Source | PrunedHead,
