@@ -36,7 +36,7 @@ def committed_copy(folder):
     return folder
 
 
-@pytest.mark.slow(cases=0)
+@pytest.mark.slow
 def test_a_wheel_and_a_git_address(tmp_path, capfd):
     source = committed_copy(tmp_path / "source")
     ask = ["ask", SAMPLE_IMAGE, "w20", *map(str, model_flags(LlavaToy().save(tmp_path / "model"))), "--json"]

@@ -54,7 +54,7 @@ def test_logits_equal_the_stock_model_and_the_plain_version(model, one_tile, ima
     torch.testing.assert_close(model(**inputs).logits[0], expected, atol=5e-3, rtol=1e-3)
 
 
-@pytest.mark.slow(cases=0)
+@pytest.mark.slow
 def test_a_batch_answers_as_its_rows_do_alone(model, one_tile, image):
     requests = [
         ([image.crop(STRIP)], QUESTION),
@@ -72,7 +72,7 @@ def test_a_batch_answers_as_its_rows_do_alone(model, one_tile, image):
     assert "Paris" in together[1]
 
 
-@pytest.mark.slow(cases=0)
+@pytest.mark.slow
 def test_fewer_tiles_give_the_logits_of_the_processors_smaller_prompt(model, processor, image):
     image = image.crop(STRIP)
     inputs = chat_inputs(AutoProcessor.from_pretrained(DEFAULT_MODEL), [([image], QUESTION)])

@@ -14,7 +14,7 @@ from tests.toys import SAMPLE_IMAGE
 NAME, QUESTION = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "What color is the roof of the house?"
 
 
-@pytest.mark.slow(cases=0)
+@pytest.mark.slow
 def test_it_equals_the_stock_model_and_answers_when_pruned():
     model, processor = leanvlm.load(NAME, {"method": "auto"}, dtype=torch.float32), leanvlm.load_processor(NAME)
     processor.image_processor.size = {"longest_edge": 1024}  # five tiles, to be quick

@@ -176,7 +176,7 @@ def test_models_that_answer_refuse_to_skip_blank_regions(stock_toy):
 
 
 @torch.enable_grad()
-@pytest.mark.slow(cases=0)
+@pytest.mark.slow
 def test_the_example_finds_pages_and_bands(tmp_path):
     results = runpy.run_path(str(EXAMPLE))["main"]([str(tmp_path / "out"), "--steps", "150", "--shelves", "1"])
     for shares in results.values():

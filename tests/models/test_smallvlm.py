@@ -149,7 +149,7 @@ def test_trainer_evaluates_saves_and_resumes(processor, tmp_path):
 
 
 @torch.enable_grad()
-@pytest.mark.slow(cases=0)
+@pytest.mark.slow
 def test_the_example_learns_with_a_toy_language_model(tmp_path):
     example = runpy.run_path(str(EXAMPLE))
     words = ["<pad>", "<unk>", *example["COLOURS"], *example["SHAPES"]]
