@@ -52,6 +52,11 @@ def pad_rows(rows: Sequence[np.ndarray], filler: int = 0) -> np.ndarray:
     return padded
 
 
+def concatenated(parts: Sequence[Tensor]) -> Tensor:
+    """As `torch.cat`, but a single part is not copied."""
+    return parts[0] if len(parts) == 1 else torch.cat([*parts])
+
+
 def take(states: Tensor, indices: Tensor) -> Tensor:
     """From (batch, length, ...), each row's own `indices` (batch, count)."""
     return states[torch.arange(len(states), device=states.device)[:, None], indices.to(states.device)]

@@ -21,7 +21,7 @@ class GroupedStates(NamedTuple):
     """The fields of `PatchStates`."""
 
     last: Tensor
-    before_last: Tensor  # the input of the last layer
+    before_last: Tensor | None  # the input of the last layer
     work: Tensor
 
 
@@ -46,20 +46,25 @@ class RunsGroups:
         positions = self.embeddings.position_embedding(torch.arange(side * side, device=device))
         return find_anchors(positions.view(side, side, -1)).to(device)
 
-    def run_groups(self, tiles: Tensor, group_ids: Tensor, graphs: Graphs = UNCOMPILED) -> GroupedStates:
+    def run_groups(
+        self, tiles: Tensor, group_ids: Tensor, graphs: Graphs = UNCOMPILED, with_before_last: bool = False
+    ) -> GroupedStates:
         """`group_ids` are those of `encode_groups`."""
         side, depth, group_ids = self.embeddings.num_patches_per_side, len(self.encoder.layers), group_ids.cpu()
-        parts = tiles.split(1) if tiles.is_cpu else [tiles]  # one tile's values stay in the cache
+        # One tile's values stay in a CPU's cache, and with its channels last the convolution needs no reordering.
+        parts = (own.to(memory_format=torch.channels_last) for own in tiles.split(1)) if tiles.is_cpu else [tiles]
         embedded = [self.embeddings(own, own.new_ones((len(own), side, side), dtype=torch.bool)) for own in parts]
         states, work = encode_groups(
             self.encoder.layers,
             torch.cat(embedded) if tiles.is_cpu else embedded[0],
             group_ids,
-            (depth - 1, depth),
+            (depth - 1, depth) if with_before_last else (depth,),
             graphs,
         )
         last = self.post_layernorm(states[depth])
-        return GroupedStates(last * (group_ids != NOT_COMPUTED)[..., None].to(last), states[depth - 1], work)
+        if (group_ids == NOT_COMPUTED).any():
+            last = last * (group_ids != NOT_COMPUTED)[..., None].to(last)
+        return GroupedStates(last, states.get(depth - 1), work)
 
 
 class MergingTower(RunsGroups, Idefics3VisionTransformer):

@@ -15,7 +15,7 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector
 
 from ...processors.grid_choice import OVERVIEW_ALONE, Grid
 from ...utils.checks import InputError
-from ..batching import send
+from ..batching import concatenated, send
 from ..graphs import UNCOMPILED, Graphs
 from ..vision.attention_stats import compute_attention_stats
 from ..vision.image_output import LeanImageOutput
@@ -58,7 +58,8 @@ class TileEncoder:
         whole = real if pixel_mask is None else pixel_mask.flatten(2).all(2)
         is_real, is_whole = torch.stack([real, whole.to(real)]).cpu().numpy()
         if pixel_values.shape[-2:] == (edge, edge) and is_whole[is_real].all():
-            tiles = pixel_values.flatten(0, 1).index_select(0, send(np.flatnonzero(is_real), pixel_values.device))
+            tiles = pixel_values.flatten(0, 1)
+            tiles = tiles if is_real.all() else tiles.index_select(0, send(np.flatnonzero(is_real), tiles.device))
             return [*tiles.to(self.vision_model.dtype).split(is_real.sum(1).tolist())]
         cause = (
             f"Tower savings need whole tiles of {edge} x {edge} pixels; got {tuple(pixel_values.shape[-2:])} or "
@@ -128,7 +129,7 @@ class TileEncoder:
         states = self._run_tower(images, np.concatenate(needed), continues, anchors)
         features = self.connector(states.last)
         attention_stats = features.new_zeros(*features.shape[:2], 0)
-        if self.settings.attention_stats:
+        if states.before_last is not None:
             attention_stats = self.attention_stats(states.before_last)
         shown = features.new_ones(features.shape[:2], dtype=torch.bool)
         fields = features, shown, self.by_token(states.work[..., None])[..., 0], attention_stats
@@ -140,13 +141,14 @@ class TileEncoder:
     def _run_tower(
         self, images: list[Retiled], needed: np.ndarray, continues: list[bool], anchors: Tensor | None
     ) -> GroupedStates:
-        tower, tiles = self.vision_model, torch.cat([image.tiles for image in images])
+        tower, tiles = self.vision_model, concatenated([image.tiles for image in images])
         own = torch.arange(tower.embeddings.num_patches, device="cpu")
         saves = anchors is not None or any(continues)
         group_ids = self._group_ids(images, tiles, continues, anchors).cpu() if saves else own.expand(len(tiles), -1)
         patches = self.by_token(own[None, :, None]).flatten()  # token by token
         wanted = torch.from_numpy(needed).repeat_interleave(len(patches) // needed.shape[1], dim=1)
-        return tower.run_groups(tiles, group_ids.masked_fill(~wanted[:, patches.argsort()], NOT_COMPUTED), self.graphs)
+        group_ids = group_ids.masked_fill(~wanted[:, patches.argsort()], NOT_COMPUTED)
+        return tower.run_groups(tiles, group_ids, self.graphs, self.settings.attention_stats)
 
     def _group_ids(self, images: list[Retiled], tiles: Tensor, continues: list[bool], anchors: Tensor | None) -> Tensor:
         """An overview is always merged finely, since large objects and large print are recognised from it."""

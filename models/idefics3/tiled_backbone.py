@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from ...processors.grid_choice import NOT_CHOSEN, OVERVIEW_ALONE, checksum
-from ..batching import send
+from ..batching import concatenated, send
 from ..common.modeling_pruned import LeanModelOutput, PrunedBackbone
 from ..decoder.modeling_llama import LeanLlamaModel
 from ..graphs import UNCOMPILED, Graphs
@@ -59,7 +59,7 @@ class TiledBackbone(PrunedBackbone):
         encoder = self._tile_encoder(settings, media.graphs)
         if (rows := encoder.real_tiles(media.pixels, media.options.get("pixel_attention_mask"))) is None:
             return encoder.without_savings(super().encode_batch(media, settings))
-        return encoder.encode(torch.cat(rows), _layouts(media, [*map(len, rows)], self.image_seq_len))
+        return encoder.encode(concatenated(rows), _layouts(media, [*map(len, rows)], self.image_seq_len))
 
     def shown_tokens(self, media: MediaInput, settings: EncoderSettings) -> Tensor | None:
         media, encoder = _without_other_choices(media, settings.tower), self._tile_encoder(settings)
@@ -82,7 +82,7 @@ class TiledBackbone(PrunedBackbone):
         per_tile = (media.pixels.shape[-1] // self.config.vision_config.patch_size // self.config.scale_factor) ** 2
         layouts = [image for row in _layouts(media, real.sum(1).tolist(), per_tile) for image in row]
         sizes = [image.given for image in layouts]
-        masks = [None] * len(sizes) if mask is None else mask[None, real.to(mask.device)].split(sizes, 1)
+        masks = [None] * len(sizes) if mask is None else mask.bool()[None, real.to(mask.device)].split(sizes, 1)
         entries = [image.choice and torch.tensor([[image.entry]]) for image in layouts]
         options = [dict(zip(self.image_options, own, strict=True)) for own in zip(masks, entries, strict=True)]
         items = zip(media.pixels[None, real].split(sizes, 1), options, layouts, strict=True)

@@ -43,14 +43,14 @@ class Runtime(Generic[Model]):
 
     def __init__(self, model: Model) -> None:
         self.model, self.is_used = model, False
-        if _suits(model) and is_int8(model):
+        if is_int8(model) and _suits(model):
             self.model, self.is_used = _with_compiled_layers(model), True
 
     def build(self, encoder: bool, decoder: bool) -> None:
         """Now, and not for the first request."""
         for module in self.model.modules() if self.is_used and encoder else ():
             if isinstance(module, FusedLayers):
-                _ = module.request
+                module.build()
         _ = decoder and self.decoder
 
     @cached_property

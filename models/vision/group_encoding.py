@@ -3,7 +3,7 @@
 As in Token Merging (Bolya et al., ICLR 2023), a group draws as much attention as its patches would together.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -28,12 +28,30 @@ class PatchStates(NamedTuple):
     work: Tensor  # one over the size of the group, or 0 if the patch was not computed for this tile
 
 
+class TileGroups(NamedTuple):
+    states: Tensor  # (groups, hidden)
+    bias: Tensor  # (1, 1, 1, groups), on their keys
+
+
 class FusedLayers(nn.ModuleList):
     """An encoder's layers that have a faster way through all of them."""
 
-    def run_tile(self, states: Tensor, bias: Tensor, depths: Collection[int]) -> dict[int, Tensor]:
-        """From one tile's groups (groups, hidden) and the bias on their keys, the states at the last two `depths`."""
+    def build(self) -> None:
+        """Now, and not for the first tile."""
         raise NotImplementedError
+
+    def run_tiles(self, tiles: Sequence[TileGroups], depths: Collection[int]) -> list[dict[int, Tensor]]:
+        """Each tile's states at `depths`, which are among the last two."""
+        raise NotImplementedError
+
+
+class Groups(NamedTuple):
+    """Those of some tiles that run together."""
+
+    states: Tensor  # (groups, hidden)
+    batches: TileBatches | FrameBatches | None  # None if there is no group
+    slots: np.ndarray  # (tiles, patches): the group of each, or the number of groups
+    work: np.ndarray
 
 
 def encode_groups(
@@ -64,18 +82,18 @@ def encode_groups(
         states = {depth: one[send(spread, one.device)] for depth, one in states.items()}
         return PatchStates(states, work[send(spread, work.device)] * send(~is_repeat[:, None], work.device))
     starts = np.flatnonzero((on_host != REUSED).all(1)).tolist() if embedded.is_cpu else [0]
-    parts = [_encode(layers, embedded[a:b], on_host[a:b], depths, graphs) for a, b in pairwise([*starts, len(on_host)])]
-    hidden_states = {depth: torch.cat([part.hidden_states[depth] for part in parts]) for depth in depths}
-    return PatchStates(hidden_states, torch.cat([part.work for part in parts]))
+    parts = [_grouped(embedded[a:b], on_host[a:b], graphs) for a, b in pairwise([*starts, len(on_host)])]
+    found = _run_parts(layers, parts, depths, graphs)
+    hidden_states = {depth: _by_patch([own[depth] for own in found], parts) for depth in depths}
+    return PatchStates(
+        hidden_states, send(np.concatenate([part.work for part in parts]), hidden_states[max(depths)].device)
+    )
 
 
-def _encode(
-    layers: Iterable[nn.Module], embedded: Tensor, group_ids: np.ndarray, depths: Collection[int], graphs: Graphs
-) -> PatchStates:
+def _grouped(embedded: Tensor, group_ids: np.ndarray, graphs: Graphs) -> Groups:
     (count, patches), computed = group_ids.shape, np.flatnonzero(group_ids >= 0)
     if not len(computed):
-        nothing = torch.zeros_like(embedded)
-        return PatchStates(dict.fromkeys(depths, nothing), nothing[..., 0].float())
+        return Groups(embedded[0, :0], None, np.zeros_like(group_ids), np.zeros(group_ids.shape, np.float32))
     names = (group_ids + patches * np.arange(count)[:, None]).flatten()[computed]
     names, group, sizes = np.unique(names, return_inverse=True, return_counts=True)
     per_tile, slots = np.bincount(names // patches, minlength=count), np.full(count * patches, len(sizes))
@@ -85,32 +103,46 @@ def _encode(
     batches: TileBatches | FrameBatches
     if (group_ids == REUSED).any():
         batches = FrameBatches.plan(per_tile.tolist(), [own[own < len(sizes)] for own in slots], embedded.device)
-        graphs = UNCOMPILED
     else:
         batches = TileBatches.plan(sizes, per_tile[per_tile > 0], patches, embedded, graphs.config is not None)
-    states = _group_means(embedded.flatten(0, 1), computed[group.argsort(kind="stable")], sizes)[None]
-    hidden_states = {
-        depth: pad(own, (0, 0, 0, 1))[send(slots, own.device)]
-        for depth, own in _run(layers, states, batches, depths, graphs).items()
-    }
-    return PatchStates(hidden_states, send(work, hidden_states[max(depths)].device))
+    states = _group_means(embedded.flatten(0, 1), computed[group.argsort(kind="stable")], sizes)
+    return Groups(states, batches, slots, work)
 
 
-def _run(
-    layers: Iterable[nn.Module],
-    states: Tensor,
-    batches: TileBatches | FrameBatches,
-    depths: Collection[int],
-    graphs: Graphs,
-) -> dict[int, Tensor]:
-    if isinstance(layers, FusedLayers) and isinstance(batches, TileBatches):  # on a CPU, that is a single tile
-        return layers.run_tile(states[0], batches.biases[0], depths)
-    found = {0: states[0]} if 0 in depths else {}
+def _run_parts(
+    layers: Iterable[nn.Module], parts: Sequence[Groups], depths: Collection[int], graphs: Graphs
+) -> list[dict[int, Tensor]]:
+    """The states of each part's groups."""
+    found: dict[int, dict[int, Tensor]] = {}
+    if isinstance(layers, FusedLayers):  # on a CPU, a part with `TileBatches` is a single tile
+        tiles = {
+            index: TileGroups(part.states, part.batches.biases[0])
+            for index, part in enumerate(parts)
+            if isinstance(part.batches, TileBatches)
+        }
+        found = dict(zip(tiles, layers.run_tiles([*tiles.values()], depths), strict=True)) if tiles else {}
+    return [found.get(index) or _run(layers, part, depths, graphs) for index, part in enumerate(parts)]
+
+
+def _run(layers: Iterable[nn.Module], part: Groups, depths: Collection[int], graphs: Graphs) -> dict[int, Tensor]:
+    if part.batches is None:
+        return dict.fromkeys(depths, part.states)
+    graphs = UNCOMPILED if isinstance(part.batches, FrameBatches) else graphs
+    states, found = part.states[None], {0: part.states} if 0 in depths else {}
     for depth, layer in enumerate(layers, 1):
-        states = graphs.call(_run_layer, layer, states, batches)
+        states = graphs.call(_run_layer, layer, states, part.batches)
         if depth in depths:
             found[depth] = states[0]
     return found
+
+
+def _by_patch(states: Sequence[Tensor], parts: Sequence[Groups]) -> Tensor:
+    """From the states of each part's groups to (tiles, patches, hidden)."""
+    zeros = states[0].new_zeros(1, states[0].shape[1])
+    firsts = np.cumsum([0, *(len(own) + 1 for own in states[:-1])])
+    slots = np.concatenate([first + part.slots for first, part in zip(firsts, parts, strict=True)])
+    table = torch.cat([rows for own in states for rows in (own, zeros)])
+    return table.index_select(0, send(slots.flatten(), table.device)).unflatten(0, slots.shape)
 
 
 def _run_layer(layer: nn.Module, states: Tensor, batches: TileBatches | FrameBatches) -> Tensor:
@@ -119,6 +151,8 @@ def _run_layer(layer: nn.Module, states: Tensor, batches: TileBatches | FrameBat
 
 def _group_means(states: Tensor, members: np.ndarray, sizes: np.ndarray) -> Tensor:
     """`members` lists the patches group by group. They are added in turn, since scattered sums vary on a GPU."""
+    if sizes.max() == 1:
+        return states.index_select(0, send(members, states.device))
     table = np.full((len(sizes), sizes.max()), len(states))  # the padding is a row of zeros
     table[length_mask(sizes, sizes.max())] = members
     padded, counts = pad(states, (0, 0, 0, 1)), send(sizes[:, None].clip(max=MOST_MEMBERS), states.device)

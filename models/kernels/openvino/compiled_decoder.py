@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .block_cache import BLOCK, BlockCache
-from .compiling import compiled, compiled_in_float32
+from .compiling import compiled
 from .decoder_graph import prefill_graph, step_graph
 from .library import ov
 from .nodes import exact_weight, int8_weight
@@ -39,7 +39,7 @@ class ExactSteps(CompiledSteps):
     """With the weights as they are, and all else in float32."""
 
     def __init__(self, decoder: Any, head: nn.Linear) -> None:
-        super().__init__(decoder, head, compiled_in_float32(step_graph(decoder, head, exact_weight)))
+        super().__init__(decoder, head, compiled(step_graph(decoder, head, exact_weight), torch.float32, "f32"))
 
 
 class CompiledDecoder(CompiledSteps):

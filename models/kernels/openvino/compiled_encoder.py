@@ -1,20 +1,22 @@
 """A vision encoder's layers that run each tile through one graph."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property, partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import PreTrainedConfig
 
-from ...vision.group_encoding import FusedLayers
-from .compiling import compiled_once
+from ...vision.group_encoding import FusedLayers, TileGroups
+from .compiling import exported_once, imported, working_dtype
 from .encoder_graph import encoder_graph
 from .library import ov
+from .nodes import shared_tensor
 
 GROUPS = 32  # a tile is padded to a multiple of this, since each new length takes kernels of its own
 HIDDEN = -1e9  # the bias on padding
+STREAMS = 2  # tiles that run side by side. Threads that share a tile wait for each other after every operation
 
 
 class CompiledLayers(FusedLayers):
@@ -22,19 +24,47 @@ class CompiledLayers(FusedLayers):
 
     def __init__(self, layers: Iterable[nn.Module], config: PreTrainedConfig) -> None:
         super().__init__(layers)
-        self.config = config
-        self._weights = [one.detach() for one in self.parameters()]  # `stored_weight` shares their memory
+        self.config, self._dtype = config, working_dtype(next(self.parameters()).dtype)
+        self._graphs: dict[int, ov.CompiledModel] = {}  # by their number of streams
 
     @cached_property
-    def request(self) -> ov.InferRequest:
-        build, weights = partial(encoder_graph, self, self.config), self._weights
-        return compiled_once(build, weights[0].dtype, weights, self.config.to_json_string()).create_infer_request()
+    def _exported(self) -> ov.Tensor:
+        build = partial(encoder_graph, self, self.config, self._dtype)
+        return exported_once(build, self._dtype, self.parameters(), self.config.to_json_string())
 
-    def run_tile(self, states: Tensor, bias: Tensor, depths: Collection[int]) -> dict[int, Tensor]:
-        count, spare = len(states), -len(states) % GROUPS
-        inputs = np.pad(states.float().numpy(), ((0, spare), (0, 0)))
-        hidden = np.pad(bias.float().numpy(), [(0, 0)] * 3 + [(0, spare)], constant_values=HIDDEN)
-        outputs = self.request.infer([inputs, hidden], share_inputs=True, share_outputs=True)
-        return {
-            depth: torch.from_numpy(outputs[depth - len(self) + 1][:count]).to(states, copy=True) for depth in depths
-        }
+    def build(self) -> None:
+        self._graph_for(STREAMS)
+
+    def _graph_for(self, tiles: int) -> ov.CompiledModel:
+        if (streams := min(tiles, STREAMS, torch.get_num_threads())) not in self._graphs:
+            self._graphs[streams] = imported(self._exported, self._dtype, streams)
+        return self._graphs[streams]
+
+    def run_tiles(self, tiles: Sequence[TileGroups], depths: Collection[int]) -> list[dict[int, Tensor]]:
+        """The longest start first, so that the streams end together."""
+        graph = self._graph_for(len(tiles))
+        runs = [TileRun(graph, tile, self._dtype) for tile in tiles]
+        try:
+            for run in sorted(runs, key=lambda run: -run.count):
+                run.request.start_async()
+            return [{depth: run.states()[depth - len(self) + 1] for depth in depths} for run in runs]
+        finally:  # the graph must not write to tensors that have been freed
+            for run in runs:
+                run.request.wait()
+
+
+class TileRun:
+    """A request, and the tensors that it reads and writes."""
+
+    def __init__(self, graph: ov.CompiledModel, tile: TileGroups, dtype: torch.dtype) -> None:
+        self.count, self.dtype, spare = len(tile.states), tile.states.dtype, -len(tile.states) % GROUPS
+        states = pad(tile.states.to(dtype), (0, 0, 0, spare)).contiguous()
+        self.inputs = states, pad(tile.bias.float(), (0, spare), value=HIDDEN)
+        self.outputs = [torch.empty_like(states) for _ in graph.outputs]
+        self.request = graph.create_infer_request()
+        for port, values in zip([*graph.inputs, *graph.outputs], [*self.inputs, *self.outputs], strict=True):
+            self.request.set_tensor(port, shared_tensor(values))
+
+    def states(self) -> list[Tensor]:
+        self.request.wait()
+        return [own[: self.count].to(self.dtype) for own in self.outputs]

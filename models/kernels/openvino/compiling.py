@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from zlib import crc32
 
+import numpy as np
 import torch
 from huggingface_hub import constants
 from torch import Tensor
@@ -22,35 +23,40 @@ def graph_folder() -> Path:
     return Path(constants.HF_ASSETS_CACHE) / "leanvlm" / "openvino"
 
 
-def compiled(graph: ov.Model, dtype: torch.dtype) -> ov.CompiledModel:
-    """What is not in int8 runs in `dtype`."""
-    return ov.Core().compile_model(graph, "CPU", _precisions(dtype) | _threads())
-
-
-def compiled_in_float32(graph: ov.Model) -> ov.CompiledModel:
-    """Its KV cache too."""
-    precisions = dict[str, object].fromkeys(("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION"), "f32")
+def compiled(graph: ov.Model, dtype: torch.dtype, cache_type: str | None = None) -> ov.CompiledModel:
+    """What is not in int8 runs in `dtype`. By default a KV cache has 16 bits."""
+    precisions = _precisions(dtype) | ({"KV_CACHE_PRECISION": cache_type} if cache_type else {})
     return ov.Core().compile_model(graph, "CPU", precisions | _threads())
 
 
-def compiled_once(
+def exported_once(
     build: Callable[[], ov.Model], dtype: torch.dtype, weights: Iterable[Tensor], config: str
-) -> ov.CompiledModel:
+) -> ov.Tensor:
     """The graph that `build` makes of these weights and this config, from the disk if an earlier run has made it."""
     core = ov.Core()
     processor = [core.get_property("CPU", name) for name in ("FULL_DEVICE_NAME", "OPTIMIZATION_CAPABILITIES")]
     file = graph_folder() / _digest(weights, config, processor, dtype, weight_limit(), ov.get_version())
     with suppress(OSError):
         if (stored := _read(file)) is not None:
-            return core.import_model(stored, "CPU", _precisions(dtype) | _threads())
-    graph = compiled(build(), dtype)
+            return stored
+    exported = compiled(build(), dtype).export_model().getbuffer()
     with suppress(OSError):  # then each run builds it
-        _keep(graph, file)
-    return graph
+        _keep(exported, file)
+    return ov.Tensor(np.frombuffer(exported, np.uint8), shared_memory=False)
+
+
+def imported(exported: ov.Tensor, dtype: torch.dtype, streams: int) -> ov.CompiledModel:
+    """It runs so many requests at once, each on its share of the threads. Its weights stay in `exported`."""
+    return ov.Core().import_model(exported, "CPU", _precisions(dtype) | _threads() | {"NUM_STREAMS": streams})
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    is_half = dtype == torch.bfloat16 and "BF16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return dtype if is_half else torch.float32
 
 
 def _precisions(dtype: torch.dtype) -> dict[str, object]:
-    is_half = dtype == torch.bfloat16 and "BF16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    is_half = working_dtype(dtype) == torch.bfloat16
     return {
         "INFERENCE_PRECISION_HINT": "bf16" if is_half else "f32",
         "KV_CACHE_PRECISION": "bf16" if is_half else "f16",
@@ -73,7 +79,7 @@ def _digest(weights: Iterable[Tensor], *facts: object) -> str:
 
 
 def _read(file: Path) -> ov.Tensor | None:
-    """None if it is damaged, which OpenVINO would not notice. The graph's weights stay in the tensor."""
+    """None if it is damaged, which OpenVINO would not notice."""
     with file.open("rb") as stream:
         checksum = stream.read(4)
         stored = ov.Tensor(ov.Type.u8, [file.stat().st_size - len(checksum)])
@@ -86,11 +92,10 @@ def _checksum(data: memoryview) -> bytes:
     return crc32(data).to_bytes(4)
 
 
-def _keep(graph: ov.CompiledModel, file: Path) -> None:
+def _keep(exported: memoryview, file: Path) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     for old in sorted(file.parent.iterdir(), key=os.path.getmtime, reverse=True)[KEPT - 1 :]:
         old.unlink()
-    exported = graph.export_model().getbuffer()
     with NamedTemporaryFile(dir=file.parent, delete=False) as staged:
         staged.writelines([_checksum(exported), exported])
     Path(staged.name).replace(file)

@@ -1,7 +1,8 @@
 """The graph of a SigLIP encoder's layers, for the groups of patches of one tile.
 
 Its products are those of `Int8Weight`: inputs are rotated, and each token has its own scale. Fixed scales would be
-no faster, and would need a calibration that some image exceeds.
+no faster, and would need a calibration that some image exceeds. The exact GELU is faster than its tanh
+approximation, and within 0.001 of it.
 """
 
 from collections.abc import Iterable
@@ -9,14 +10,13 @@ from math import gcd
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from ..int8_linear import TINY, hadamard, rotated, weight_limit
+from ..int8_linear import ROTATED, TINY, hadamard, rotated, weight_limit
 from .library import ops, ov
-from .nodes import Value, floats, int8_weight, integers, product, reshaped, stored_weight, transposed
-
-ROTATED = 64  # channels that are rotated together
+from .nodes import TYPES, Value, floats, int8_weight, integers, product, reshaped, transposed
 
 
 class Rounded(NamedTuple):
@@ -28,27 +28,30 @@ class Rounded(NamedTuple):
     shift: Tensor | None
 
 
-def encoder_graph(layers: Iterable[Any], config: PreTrainedConfig) -> ov.Model:
-    """From states (groups, hidden) and a bias (1, 1, 1, groups) on the keys, to the last layer's input and output."""
-    inputs = [ops.parameter([-1, config.hidden_size], np.float32), ops.parameter([1, 1, 1, -1], np.float32)]
-    states, bias = inputs
+def encoder_graph(layers: Iterable[Any], config: PreTrainedConfig, dtype: torch.dtype) -> ov.Model:
+    """From states (groups, hidden) and a bias (1, 1, 1, groups) on the keys, to the last layer's input and output.
+
+    The states come and go in `dtype`. With outputs in float32, OpenVINO would widen every sum that leads to them.
+    """
+    inputs = [ops.parameter([-1, config.hidden_size], TYPES[dtype]), ops.parameter([1, 1, 1, -1], np.float32)]
+    states, bias = ops.convert(inputs[0], np.float32), inputs[1]
     for layer in layers:
         before = states
         states = ops.add(states, _attention(_normalized(states, layer.layer_norm1), bias, layer.self_attn))
-        inner = ops.gelu(_product(_normalized(states, layer.layer_norm2), layer.mlp.fc1), "tanh")
+        inner = ops.gelu(_product(_normalized(states, layer.layer_norm2), layer.mlp.fc1), "erf")
         states = ops.add(states, _product(_rounded(inner, config.intermediate_size), layer.mlp.fc2))
-    return ov.Model([before, states], inputs)
+    return ov.Model([ops.convert(one, TYPES[dtype]) for one in (before, states)], inputs)
 
 
 def _attention(states: Rounded, bias: Value, attention: Any) -> ov.Node:
-    """Its last product is small, and would lose the most in int8."""
-    shape = 1, -1, attention.num_heads, attention.head_dim
-    queries = reshaped(_product(states, attention.q_proj, attention.scale), *shape)
-    keys, values = (reshaped(_product(states, one), *shape) for one in (attention.k_proj, attention.v_proj))
-    scores = ops.matmul(transposed(queries, 0, 2, 1, 3), transposed(keys, 0, 2, 3, 1), False, False)
-    mixed = ops.matmul(ops.softmax(ops.add(scores, bias), 3), transposed(values, 0, 2, 1, 3), False, False)
-    mixed = reshaped(transposed(mixed, 0, 2, 1, 3), -1, attention.embed_dim)
-    return product(mixed, stored_weight(attention.out_proj.weight), attention.out_proj.bias)
+    projections = (attention.q_proj, attention.scale), (attention.k_proj, 1.0), (attention.v_proj, 1.0)
+    queries, keys, values = (
+        transposed(reshaped(_product(states, *one), 1, -1, attention.num_heads, attention.head_dim), 0, 2, 1, 3)
+        for one in projections
+    )
+    weights = ops.softmax(ops.add(ops.matmul(queries, keys, False, True), bias), 3)
+    mixed = reshaped(transposed(ops.matmul(weights, values, False, False), 0, 2, 1, 3), -1, attention.embed_dim)
+    return _product(_rounded(mixed, attention.embed_dim), attention.out_proj)
 
 
 def _normalized(states: Value, norm: nn.LayerNorm) -> Rounded:

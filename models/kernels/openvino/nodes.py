@@ -30,13 +30,17 @@ def transposed(states: Value, *order: int) -> ov.Node:
     return ops.transpose(states, integers(*order))
 
 
+def shared_tensor(values: Tensor) -> ov.Tensor:
+    """On the memory of `values`, which are contiguous."""
+    bits = values.view(torch.float16) if values.dtype == torch.bfloat16 else values  # numpy has no bfloat16
+    return ov.Tensor(bits.numpy(), ov.Shape([*values.shape]), TYPES[values.dtype])
+
+
 def stored_weight(*parts: Tensor, may_share: bool = True) -> ov.Node:
     """The weights of products that have one input. A single one is not copied, so it must outlive the graph."""
     is_shared = may_share and len(parts) == 1 and parts[0].is_contiguous()
     weight = (parts[0] if is_shared else torch.cat(parts).contiguous()).detach()
-    bits = weight.view(torch.float16) if weight.dtype == torch.bfloat16 else weight  # numpy has no bfloat16
-    stored = ov.Tensor(bits.numpy(), ov.Shape([*weight.shape]), TYPES[weight.dtype])
-    widened = ops.convert(ops.constant(stored, shared_memory=is_shared), np.float32)
+    widened = ops.convert(ops.constant(shared_tensor(weight), shared_memory=is_shared), np.float32)
     widened.rt_info["decompression_0"] = ""  # or OpenVINO would keep a copy in float32
     return widened
 

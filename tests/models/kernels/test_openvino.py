@@ -92,6 +92,19 @@ def test_the_encoder_stays_near_the_float_one(model, settings, dtype, monkeypatc
     assert all(0 < error(found[name], expected[name]) < 0.08 for name in found.keys() - {"patch_work", "shown"})
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tiles_side_by_side_get_what_each_gets_alone(model, dtype, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    tower = Runtime(with_int8(deepcopy(model).to(dtype))).model.model.vision_model
+    patches, random = torch.arange(tower.embeddings.num_patches), torch.Generator().manual_seed(0)
+    group_ids = torch.stack([patches // 4 * 4, patches, torch.full_like(patches, -1), patches // 2 * 2, patches])
+    tiles = torch.randn(len(group_ids), 3, *[tower.config.image_size] * 2, generator=random).to(dtype)
+    together = tower.run_groups(tiles, group_ids, with_before_last=True)
+    alone = [tower.run_groups(tiles[[one]], group_ids[[one]], with_before_last=True) for one in range(len(tiles))]
+    assert all(torch.equal(own, torch.cat(parts)) for own, *parts in zip(together, *alone, strict=True))
+    assert together.last.flatten(1).any(1).tolist() == [True, True, False, True, True]
+
+
 @pytest.mark.parametrize(("dtype", "most_error"), [(torch.float32, 0.05), (torch.bfloat16, 0.12)])
 def test_rows_that_join_leave_and_take_back_tokens_get_their_own_scores(model, dtype, most_error):
     decoder, random, rows, cache = Runtime(with_int8(deepcopy(model).to(dtype))).decoder, Random(0), [], None
