@@ -22,6 +22,7 @@ from workers import add_peer_arguments, as_scored, peer_answers, peer_commands, 
 
 import leanvlm
 from leanvlm.cli import terminal
+from leanvlm.evaluation.metrics import METRICS
 from leanvlm.evaluation.questions import Question, read_questions
 from leanvlm.runtime.hardware import describe, pick_device
 from leanvlm.storage.work_folder import WorkFolder
@@ -48,6 +49,7 @@ def by_command(model: str, pages: Sequence[Question], flags: Sequence[str] = ())
         for number, page in enumerate(pages):
             shutil.copy(page.image, Path(folder, f"{number:05}{page.image.suffix}"))
         command = [sys.executable, "-m", "leanvlm", "ask", folder, pages[0].prompt, "--model", model, "--json", *flags]
+        command += [] if "--max-new-tokens" in flags else ["--max-new-tokens", str(METRICS[pages[0].metric].new_tokens)]
         start, process = perf_counter(), Popen(command, stdout=PIPE, text=True)
         texts, peak = [json.loads(line)["answer"] for line in process.stdout or ()], peak_at_end(process)
         return {"texts": texts, "seconds": perf_counter() - start, "loading": None, "peak_bytes": peak}
@@ -113,8 +115,7 @@ def main() -> None:
     add_peer_arguments(parser)
     arguments = parser.parse_args()
     pages = read_questions([arguments.questions])
-    for _, flags in arguments.variant:  # the encoder's graph is built once
-        by_command(arguments.model, pages[:1], [*shlex.split(flags), "--max-new-tokens", "1"])
+    by_command(arguments.model, pages[:1], ["--max-new-tokens", "1"])  # the encoder's graph is built once
     table = (memory_table if arguments.memory else speed_table)(arguments, pages)
     print(f"{describe(pick_device())}; {len(pages)} pages", table, sep="\n\n")
 

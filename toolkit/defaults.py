@@ -1,6 +1,7 @@
 """The defaults and choices that `--help` shows, which it must read without importing torch."""
 
-BATCH_SIZE = 8
+BATCH_SIZE = 16  # a step reads the weights once for all rows
+SERVER_BATCH_SIZE = 8  # there, each caller also waits for the others' tokens
 NEW_TOKENS = 4096  # a dense page, with its markup
 USUAL_LIMIT = f"default: what the context allows, up to {NEW_TOKENS}"
 QUEUE_LENGTH, BODY_BYTES = 64, 32 << 20  # of the server

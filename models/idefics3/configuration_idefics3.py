@@ -16,7 +16,6 @@ def has_256m_shape(config: PreTrainedConfig) -> bool:
 
 
 def _is_granite(config: PreTrainedConfig) -> bool:
-    """granite-docling keeps the stock encoder: it has lost a whole page to merging, to int8 and to mere rounding."""
     return has_fields(config.text_config, vocab_size=GRANITE_VOCABULARY)
 
 
@@ -31,10 +30,11 @@ class LeanIdefics3Config(PrunedConfigMixin, Idefics3Config):
 
     @property
     def keeps_score_in_int8(self) -> bool:
-        return has_256m_shape(self) and not _is_granite(self)
+        return has_256m_shape(self)
 
     @property
     def auto_recipe(self) -> Fields | None:
+        """granite-docling keeps the stock encoder, since plain `generate` can lose a page to any change in it."""
         if not has_256m_shape(self):
             return None
         return {"tower": None if _is_granite(self) else MERGING}

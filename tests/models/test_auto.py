@@ -38,12 +38,13 @@ def test_smolvlm_256m_keeps_its_grid_and_its_tokens():
     assert not any((tower.tiles, tower.detail_loss, tower.scene_tiles, tower.in_processor))
 
 
-def test_granite_docling_keeps_the_stock_encoder_and_takes_no_int8():
+def test_granite_docling_is_not_pruned_and_may_run_in_int8():
     settings = auto_of("smolvlm-256m", text_config={"vocab_size": 100352})
     assert (settings.tower, settings.drops_tokens) == (None, False)
     config = SHAPES["smolvlm-256m"].config()
-    assert config.keeps_score_in_int8
     config.text_config.vocab_size = 100352
+    assert config.keeps_score_in_int8
+    config.text_config.hidden_size *= 2
     assert not config.keeps_score_in_int8
 
 
@@ -88,14 +89,14 @@ def test_a_saved_model_keeps_its_recipe_when_the_default_changes(toy, checkpoint
     assert leanvlm.load(checkpoint).config.pruning["tower"]["scene_tiles"] == 2
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_recipe_without_savings_takes_our_encoder_only_where_it_rounds_little(dtype, monkeypatch):
+def test_a_recipe_without_savings_takes_our_encoder_only_in_the_engine(monkeypatch):
     monkeypatch.setattr(leanvlm.LeanIdefics3Config, "auto_recipe", {"tower": None})
     toy = Idefics3Toy()
-    engine = leanvlm.Engine(toy.lean({"method": "auto"}).to(dtype), processor=toy.processor(tokenizer()))
+    engine = leanvlm.Engine(toy.lean({"method": "auto"}), processor=toy.processor(tokenizer()))
     tower = type(engine.model.model.vision_model)
     with mock.patch.object(tower, "run_groups", autospec=True, side_effect=tower.run_groups) as ours:
         stock = engine.answer(asking(1), pruning={"method": "none"}, max_new_tokens=8)
+        generate(engine.model, engine.inputs([engine.dialogue(asking(1))]))
         assert not ours.called
         assert engine.answer(asking(1), max_new_tokens=8).token_ids == stock.token_ids
-    assert ours.called == (dtype == torch.float32)
+    assert ours.called and engine.pruning.tower == leanvlm.TowerSettings(lossless=True)

@@ -113,7 +113,8 @@ def report(result: Json, arguments: Namespace) -> None:
             **result, precision=result["quantize"] or result["dtype"]
         )
     )
-    advise_tuning(read_settings(result["pruning"]))
+    if not result["quantize"]:
+        advise_tuning(read_settings(result["pruning"]))
     if "audio_tokens" in result:
         say("{audio_tokens} audio tokens, {audio_keep:.0%} kept on average".format(**result))
     if result["finish_reason"] == "length":

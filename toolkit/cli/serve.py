@@ -37,7 +37,8 @@ def run(arguments: Namespace) -> None:
         # Once the requests have finished, uvicorn raises the signal again. That is how a server ends, not a failure.
         with _logging_as_text(), open_server(engine, settings) as server, suppress(KeyboardInterrupt):
             say(f"Serving {settings.model_name} at {listen(listener)}/v1")
-            advise_tuning(engine.pruning)
+            if not engine.quantize_for(engine.pruning):
+                advise_tuning(engine.pruning)
             server.run([listener])
 
 

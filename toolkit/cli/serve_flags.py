@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, ArgumentTypeError
 
-from ..defaults import BATCH_SIZE, BODY_BYTES, CACHE_BYTES, FRAMES, QUEUE_LENGTH, USUAL_LIMIT
+from ..defaults import BODY_BYTES, CACHE_BYTES, FRAMES, QUEUE_LENGTH, SERVER_BATCH_SIZE, USUAL_LIMIT
 from .options import (
     add_adapter_flag,
     add_compile_flag,
@@ -30,7 +30,7 @@ def add_serve_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--allow-urls", action="store_true", help="fetch media from public http or https addresses")
     add_count(parser, "--max-new-tokens", meaning=f"for a request that gives no limit; {USUAL_LIMIT}")
     add_count(parser, "--frames", FRAMES, "of each video")
-    add_count(parser, "--batch-size", BATCH_SIZE, "requests that run together")
+    add_count(parser, "--batch-size", SERVER_BATCH_SIZE, "requests that run together")
     add_count(parser, "--max-queue", QUEUE_LENGTH, "requests that wait or run; more get status 429")
     add_count(parser, "--max-body-bytes", BODY_BYTES, "of a request, and of its downloads; more get status 413")
     meaning = "of the feature cache; 0 turns it off (default: %(default)s)"

@@ -18,7 +18,6 @@ from leanvlm.models.common.configuration_pruned import PrunedConfigMixin
 from leanvlm.models.common.modeling_pruned import PrunedHead
 from leanvlm.models.graphs import UNCOMPILED, Graphs
 from leanvlm.models.kernels.int8 import with_int8
-from leanvlm.models.kernels.weight_stamps import model_stamp
 from leanvlm.models.pruning.methods import Pruning
 from leanvlm.models.pruning.report import RowReport
 from leanvlm.models.pruning.settings import PruningSettings
@@ -52,6 +51,7 @@ from .streaming import stream_text
 from .structured_output import grammar_tokenizer
 from .thoughts import Thought
 from .tool_replies import RequiredCallReader, TemplateReader, TextReader
+from .unfilled_blocks import TextBlocks
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -125,7 +125,7 @@ class Engine(Preprocessor, KernelChoice):
         if isinstance(model, str | os.PathLike) or loader is not None:  # the caller's own model runs as it is
             self._may_use_runtime = self.loader.may_use_runtime(self.config)
             self._may_quantize = self.loader.may_quantize(self.config)
-        self.pruning = self.config.pruning_settings(pruning)
+        self.pruning = self._with_fast_encoder(self.config.pruning_settings(pruning))
         self.processor = processor or load_processor(self.source)
         self.scheduler = Scheduler(self._free_memory)
         self._readers = None if self.device.type == "cpu" else ThreadPoolExecutor(READ_AHEAD, "leanvlm-reader")
@@ -175,7 +175,7 @@ class Engine(Preprocessor, KernelChoice):
 
     def settings_for(self, pruning: Pruning | None) -> PruningSettings:
         """A request's pruning, checked against the model. No weights are needed."""
-        return self.config.pruning_settings(self.pruning if pruning is None else pruning)
+        return self._with_fast_encoder(self.config.pruning_settings(self.pruning if pruning is None else pruning))
 
     def complete(
         self,
@@ -215,7 +215,7 @@ class Engine(Preprocessor, KernelChoice):
         reading: Reading[Prompt] = Reading(partial(self._read, prompt), self._readers)
         request = EngineRequest(
             completion=completion,
-            settings=settings if isinstance(prompt, BatchFeature) else self._with_fast_encoder(settings),
+            settings=settings,
             options=limit | options | completion.options.overrides,
             batch_size=batch_size,
             report=RowReport(torch.zeros(0, dtype=torch.long), (), self.config.text_config.num_hidden_layers),
@@ -236,6 +236,7 @@ class Engine(Preprocessor, KernelChoice):
 
     @in_turn
     def _prepare(self, reading: Reading[Prompt], request: EngineRequest) -> Prepared:
+        self._forget_stamp()
         completion, tokenizer = request.completion, self.processor.tokenizer
         compiled = cache(partial(self._decoder_with_graphs, request))  # it needs the weights
 
@@ -274,6 +275,7 @@ class Engine(Preprocessor, KernelChoice):
             pad_token_id=tokenizer.pad_token_id or 0,
             new_sampler=partial(Sampler, completion, partial(self._grammar_tokenizer, ends), ends),
             draft_ids=draft_ids(model, decoder, tokenizer, request.settings, completion.options.draft, limit or 0),
+            blocks=None if self.is_stock(request.settings) else TextBlocks.of(tokenizer),
             store=store,
         )
 
@@ -316,11 +318,12 @@ class Engine(Preprocessor, KernelChoice):
         """What these weights made for this caller."""
         if not self.feature_cache.max_bytes:
             return self.feature_cache
-        return ScopedCache(self.feature_cache, (cache_salt, self.quantize_for(settings), model_stamp(self.model)))
+        return ScopedCache(self.feature_cache, (cache_salt, self.quantize_for(settings), self._stamp))
 
     @in_turn
     def encode(self, inputs: BatchFeature, settings: PruningSettings, store: Store | None = None) -> BatchFeature:
         """The processor's output with encoder outputs in place of its media, through the feature cache."""
+        self._forget_stamp()
         return self._encode(inputs, settings, self._cache_for(None, settings), UNCOMPILED, store)
 
     def _encode(
@@ -333,7 +336,7 @@ class Engine(Preprocessor, KernelChoice):
     ) -> BatchFeature:
         if not is_pruned_class(self.model):
             return inputs
-        resolved, backbone = self.config.resolve_pruning(settings), self.runtime_for(settings).model.model
+        resolved, backbone = self.config.resolve_pruning(settings), self._runtime_for(settings).model.model
         rest, media = backbone.separate_media(inputs)
         if settings.prunes or graphs.config is not None:
             media = {kind: replace(own, graphs=graphs) for kind, own in media.items()}

@@ -20,6 +20,7 @@ from .answer_text import LOOP_TOKENS
 from .cache_size import prefill_cache_bytes
 from .completions import Completion
 from .request import EngineRequest
+from .unfilled_blocks import BlockGuard
 
 GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True}  # whatever the checkpoint's generation config says
 NEUTRAL = GREEDY | {"no_repeat_ngram_size": 0, "min_new_tokens": 0, "min_length": 0, "num_return_sequences": 1}
@@ -59,7 +60,7 @@ def generate(requests: Sequence[EngineRequest]) -> None:
     """Answer them in one call. Each has its own end and its own sampler."""
     first, completions = requests[0], [one.completion for one in requests]
     model, inputs, limits = first.prepared.model, _collated(requests), [one.limit or 0 for one in completions]
-    options = GREEDY | first.options | {"return_dict_in_generate": True}
+    options: Json = GREEDY | first.options | {"return_dict_in_generate": True}
     options["max_new_tokens"] = max(limits) if all(limits) else None
     if any(one.options.ignore_eos for one in completions):
         options["eos_token_id"] = None  # each completion finds its own end
@@ -70,6 +71,8 @@ def generate(requests: Sequence[EngineRequest]) -> None:
     for completion in completions:
         completion.restart()
     prompt_length = inputs["input_ids"].shape[1]
+    if blocks := first.prepared.blocks:
+        options["logits_processor"] = [*(options.get("logits_processor") or ()), BlockGuard(blocks, prompt_length)]
     options |= _sampling_options(requests, prompt_length, options) | _following_options(completions, options)
     if is_pruned_class(model):
         options |= {"pruning": first.settings, "output_pruning": True}

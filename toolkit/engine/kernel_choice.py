@@ -47,7 +47,7 @@ class KernelChoice:
             raise InputError("int8 has kernels of its own, which do not compile. Leave out compile or quantize.")
         self.loader, self.compile = loader, compile
         self._graph_decoder: GraphDecoder | None = None
-        self._stamp: Hashable = None  # of the weights that the runtimes are for
+        self._built_for: Hashable = None  # the stamp of the runtimes' weights
         self._runtimes: dict[bool, Runtime[PrunedHead]] = {}  # by whether it is in int8
 
     @cached_property
@@ -68,34 +68,48 @@ class KernelChoice:
             return self.loader.quantize
         return "int8" if self._may_quantize and settings.tower is not None and not self.compile else None
 
+    def is_stock(self, settings: PruningSettings) -> bool:
+        """Whether such a request must get the stock model's own tokens."""
+        return settings.method == "none" and not settings.prunes and not self.quantize_for(settings)
+
     def allows_exact_steps(self, settings: PruningSettings) -> bool:
-        """The stock model keeps its own steps."""
-        is_stock = settings.method == "none" and not settings.prunes
-        return self._may_use_runtime and not (is_stock or self.compile or self.quantize_for(settings))
+        return self._may_use_runtime and not (self.is_stock(settings) or self.compile or self.quantize_for(settings))
 
     @in_turn
     def runtime_for(self, settings: PruningSettings) -> Runtime[PrunedHead]:
         """What encodes and decodes such a request. It follows changes to `model`."""
+        self._forget_stamp()
+        return self._runtime_for(settings)
+
+    @cached_property
+    def _stamp(self) -> Hashable:
+        """It takes as long as a decoding step, so a request takes it at most once."""
+        return model_stamp(self.model)
+
+    def _forget_stamp(self) -> None:
+        vars(self).pop("_stamp", None)
+
+    def _runtime_for(self, settings: PruningSettings) -> Runtime[PrunedHead]:
         takes_int8 = is_int8(self.model) or bool(not self.loader.is_quantize_given and self.quantize_for(settings))
         if not takes_int8 and not self.allows_exact_steps(settings):
             return Runtime(self.model)
-        if (stamp := model_stamp(self.model)) != self._stamp:
-            self._stamp, self._runtimes = stamp, {}
+        if self._stamp != self._built_for:
+            self._built_for, self._runtimes = self._stamp, {}
         if takes_int8 not in self._runtimes:
             runtime = Runtime(with_int8(self.model) if takes_int8 else self.model)
             self._runtimes[takes_int8] = runtime if runtime.is_used else Runtime(self.model)
         return self._runtimes[takes_int8]
 
     def _with_fast_encoder(self, settings: PruningSettings) -> PruningSettings:
-        """A recipe that has no `tower` avoids the rounding of `lossless`, which matters only in half precision."""
-        is_exact = (self.device.type, self.dtype) == ("cpu", torch.float32)
-        if is_exact and self.config.tiled and settings.method == "auto" and settings.tower is None:
+        """A recipe has no `tower` if `generate` can lose a page to mere rounding. The engine guards against that."""
+        if self.device.type == "cpu" and self.config.tiled and settings.method == "auto" and settings.tower is None:
             return replace(settings, tower=LOSSLESS)
         return settings
 
     def _decoder_for(self, settings: PruningSettings, inputs: BatchFeature) -> Decoder:
         """For a request that is not compiled."""
-        runtime, plain = self.runtime_for(settings), TorchDecoder(self.model, not has_own_kernels(self.model, settings))
+        runtime = self._runtime_for(settings)
+        plain = TorchDecoder(self.model, not has_own_kernels(self.model, settings))
         if has_stages(self.model, settings, inputs):
             return plain
         if self.allows_exact_steps(settings) and runtime.has_exact_steps:

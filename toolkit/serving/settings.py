@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from leanvlm.utils.checks import InputError
 
-from ..defaults import BATCH_SIZE, BODY_BYTES, QUEUE_LENGTH
+from ..defaults import BODY_BYTES, QUEUE_LENGTH, SERVER_BATCH_SIZE
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class ServerSettings:
     model_name: str
     api_key: str | None = field(default=None, repr=False)
     allow_urls: bool = False
-    batch_size: int = BATCH_SIZE
+    batch_size: int = SERVER_BATCH_SIZE
     max_queue: int = QUEUE_LENGTH
     max_body_bytes: int = BODY_BYTES
     is_loopback: bool = True
