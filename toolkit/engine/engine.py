@@ -51,7 +51,7 @@ from .streaming import stream_text
 from .structured_output import grammar_tokenizer
 from .thoughts import Thought
 from .tool_replies import RequiredCallReader, TemplateReader, TextReader
-from .unfilled_blocks import TextBlocks
+from .unread_text import TextGuard
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -275,7 +275,7 @@ class Engine(Preprocessor, KernelChoice):
             pad_token_id=tokenizer.pad_token_id or 0,
             new_sampler=partial(Sampler, completion, partial(self._grammar_tokenizer, ends), ends),
             draft_ids=draft_ids(model, decoder, tokenizer, request.settings, completion.options.draft, limit or 0),
-            blocks=None if self.is_stock(request.settings) else TextBlocks.of(tokenizer),
+            guard=None if self.is_stock(request.settings) else TextGuard.of(tokenizer),
             store=store,
         )
 

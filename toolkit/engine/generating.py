@@ -20,7 +20,7 @@ from .answer_text import LOOP_TOKENS
 from .cache_size import prefill_cache_bytes
 from .completions import Completion
 from .request import EngineRequest
-from .unfilled_blocks import BlockGuard
+from .unread_text import GuardProcessor
 
 GREEDY = {"do_sample": False, "num_beams": 1, "use_cache": True}  # whatever the checkpoint's generation config says
 NEUTRAL = GREEDY | {"no_repeat_ngram_size": 0, "min_new_tokens": 0, "min_length": 0, "num_return_sequences": 1}
@@ -71,8 +71,8 @@ def generate(requests: Sequence[EngineRequest]) -> None:
     for completion in completions:
         completion.restart()
     prompt_length = inputs["input_ids"].shape[1]
-    if blocks := first.prepared.blocks:
-        options["logits_processor"] = [*(options.get("logits_processor") or ()), BlockGuard(blocks, prompt_length)]
+    if guard := first.prepared.guard:
+        options["logits_processor"] = [*(options.get("logits_processor") or ()), GuardProcessor(guard, prompt_length)]
     options |= _sampling_options(requests, prompt_length, options) | _following_options(completions, options)
     if is_pruned_class(model):
         options |= {"pruning": first.settings, "output_pruning": True}

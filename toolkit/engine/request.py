@@ -21,7 +21,7 @@ from .decoders import Decoder
 from .drafts import continuation
 from .replies import Reply
 from .sampling import Sampler
-from .unfilled_blocks import TextBlocks
+from .unread_text import TextGuard
 
 
 class Prepared(NamedTuple):
@@ -35,7 +35,7 @@ class Prepared(NamedTuple):
     pad_token_id: int
     new_sampler: Callable[[], Sampler]
     draft_ids: Sequence[int] | None
-    blocks: TextBlocks | None  # those that are guarded against closing unfilled
+    guard: TextGuard | None
     store: LRUCache  # keeps the keys and values of earlier prompts
 
 
@@ -109,12 +109,12 @@ class EngineRequest:
             scores: (1 + drafted tokens, vocabulary), after its last token and after each of the draft's.
             best: The largest of each.
         """
-        blocks = self.prepared.blocks
+        guard = self.prepared.guard
         for count, token in enumerate(best, 1):
             if self.completion.on_scores:
                 self.completion.on_scores(scores[count - 1])
             self.completion.note_scores(scores[count - 1])
-            if self._penalty or self._sampler or (blocks and token in blocks.openings):
+            if self._penalty or self._sampler or (guard and token in guard.watched):
                 token = int(self._changed(scores[count - 1]).argmax())
             self.completion.extend([token])
             if self.completion.is_done or [token] != draft[count - 1 : count]:
@@ -126,8 +126,8 @@ class EngineRequest:
         if self._penalty:
             prompt = self.prepared.inputs["input_ids"].to(scores.device, torch.long)
             scores = self._penalty(torch.hstack([prompt, prompt.new_tensor([answer])]), scores[None])[0]
-        if blocks := self.prepared.blocks:
-            scores = blocks.guarded(answer, scores, int(scores.argmax()))
+        if guard := self.prepared.guard:
+            scores = guard.guarded(answer, scores, int(scores.argmax()))
         return self._sampler(answer, scores) if self._sampler else scores
 
     @cached_property

@@ -1,4 +1,4 @@
-"""A document model that is about to close a block, with a known lead over going on."""
+"""A document model that is about to pass over text, with a known lead over going on."""
 
 import pytest
 from tokenizers import decoders
@@ -9,6 +9,8 @@ from tests.toys import TAGS, Idefics3Toy, tokenizer
 
 LARGE, SMALL = "<loc_100><loc_100><loc_400><loc_400>", "<loc_100><loc_100><loc_150><loc_110>"
 DOCTAGS = ["<doctag>", "<code>", "</code>", "<text>", "</text>", "<picture>", "</picture>", "<_python_>", LARGE, SMALL]
+DOCTAGS += "<page_header>", "</page_header>", "<page_footer>"
+HEADER = "<page_header>", SMALL, "w22", "</page_header>", "\n"
 SAVING, STOCK = {"method": "none", "tower": {"lossless": True}}, {"method": "none"}
 BY_GENERATE = {"bad_words_ids": [[21]]}
 
@@ -58,11 +60,19 @@ def test_a_large_block_with_little_text_goes_on_at_a_near_tie(start, options):
         (["<picture>", LARGE], "</picture>", 0.5),
         (["<text>", "w22"], "</text>", 0.5),
         (["w22"], "</text>", 0.5),
+        (["<doctag>", *HEADER], "<page_footer>", 2.5),
+        (["<doctag>", *HEADER, "<picture>", LARGE, "</picture>", *HEADER], "<page_footer>", 0.5),
     ],
-    ids=["sure", "small", "filled", "picture", "no box", "never opened"],
+    ids=["sure", "small", "filled", "picture", "no box", "never opened", "only a footer", "footer after a body"],
 )
-def test_other_blocks_close_as_the_model_says(start, closing, lead, options):
+def test_all_else_is_as_the_model_says(start, closing, lead, options):
     assert last_token(start, closing, lead, **options) == closing
+
+
+@pytest.mark.parametrize("options", [{}, BY_GENERATE])
+@pytest.mark.parametrize("headers", [0, 1, 2])
+def test_a_page_does_not_skip_to_its_footer_at_a_near_tie(headers, options):
+    assert last_token(["<doctag>", *HEADER * headers], "<page_footer>", 0.5, **options) == "w20"
 
 
 def test_the_stock_model_and_models_without_doctags_are_left_alone():
