@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
@@ -36,6 +36,13 @@ def committed_copy(folder):
     return folder
 
 
+def link_torch(packages):
+    """Unpacking and compiling it again would take a minute. pip still fetches what it depends on."""
+    torch = distribution("torch")
+    for name in {file.parts[0] for file in torch.files} - {".."}:
+        (packages / name).symlink_to(torch.locate_file(name))
+
+
 @pytest.mark.slow
 def test_a_wheel_and_a_git_address(tmp_path, capfd):
     source = committed_copy(tmp_path / "source")
@@ -48,9 +55,11 @@ def test_a_wheel_and_a_git_address(tmp_path, capfd):
         run(sys.executable, "-m", "venv", "--without-pip", name, folder=tmp_path)
         (packages,) = (tmp_path / name).glob("lib/*/site-packages")
         pip = sys.executable, "-m", "pip", "--python", tmp_path / name / "bin" / "python"
-        if fetched:  # the dependencies that the wheel brought: fetching torch again would take a minute
+        if fetched:  # the dependencies that the wheel brought
             (packages / "dependencies.pth").write_text(str(fetched))
-        run(*pip, "install", "--no-compile", f"torch=={version('torch').partition('+')[0]}", package, folder=tmp_path)
+        else:
+            link_torch(packages)
+        run(*pip, "install", "--no-compile", package, folder=tmp_path)
         assert json.loads(run(tmp_path / name / "bin" / "leanvlm", *ask, folder=tmp_path))["answer"] == expected
         assert {path.name for path in packages.iterdir()} & {"leanvlm", "tests", *SOURCES} == {"leanvlm"}
         run(*pip, "uninstall", "--yes", "leanvlm", folder=tmp_path)
