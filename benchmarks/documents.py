@@ -10,6 +10,7 @@ import shutil
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -18,6 +19,7 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import TypedDict
 
+from PIL import Image, ImageDraw
 from workers import add_peer_arguments, as_scored, peer_answers, peer_commands, started
 
 import leanvlm
@@ -92,11 +94,20 @@ def speed_table(arguments: Namespace, pages: Sequence[Question]) -> str:
     return terminal.markdown_table(header, rows)
 
 
+def numbered(page: Question, number: int, folder: Path) -> Question:
+    """A copy with a number in its corner. A page that came twice would be taken from the cache."""
+    image = Image.open(page.image).convert("RGB")
+    ImageDraw.Draw(image).text((0, 0), str(number), "black")
+    image.save(file := folder / f"{number}.jpg")
+    return replace(page, image=file)
+
+
 def memory_table(arguments: Namespace, pages: list[Question]) -> str:
     """Each answer is cut short, to be quick."""
-    convert, folders = partial(by_command, arguments.model), [pages[:1], pages, pages * arguments.memory]
-    limit = "--max-new-tokens", str(SHORT_TOKENS)
-    peaks = {f"leanvlm, {len(own)}": convert(own, limit) for own in folders}
+    convert, limit = partial(by_command, arguments.model), ("--max-new-tokens", str(SHORT_TOKENS))
+    with TemporaryDirectory() as folder:
+        many = [numbered(page, number, Path(folder)) for number, page in enumerate(pages * arguments.memory)]
+        peaks = {f"leanvlm, {len(own)}": convert(own, limit) for own in (pages[:1], pages, many)}
     peaks["stock, 1"] = convert(pages[:1], (*limit, "--method", "none"))
     rows = [[name, f"{done['peak_bytes'] / 1e6:.0f}"] for name, done in peaks.items()]
     return terminal.markdown_table(["Pages", "Peak memory, MB"], rows)
