@@ -11,6 +11,7 @@ from transformers.models.idefics3.modeling_idefics3 import (
     Idefics3VisionTransformer,
 )
 
+from ..batching import concatenated
 from ..graphs import UNCOMPILED, Graphs
 from ..vision.group_encoding import NOT_COMPUTED, encode_groups
 from ..vision.group_layers import GroupAttentionMixin, GroupLayerMixin
@@ -56,7 +57,7 @@ class RunsGroups:
         embedded = [self.embeddings(own, own.new_ones((len(own), side, side), dtype=torch.bool)) for own in parts]
         states, work = encode_groups(
             self.encoder.layers,
-            torch.cat(embedded) if tiles.is_cpu else embedded[0],
+            concatenated(embedded),
             group_ids,
             (depth - 1, depth) if with_before_last else (depth,),
             graphs,

@@ -67,7 +67,7 @@ class TiledBackbone(PrunedBackbone):
             rows := encoder.real_tiles(media.pixels, media.options.get("pixel_attention_mask"))
         ):
             return None
-        return encoder.shown(torch.cat(rows), _layouts(media, [*map(len, rows)], self.image_seq_len))
+        return encoder.shown(concatenated(rows), _layouts(media, [*map(len, rows)], self.image_seq_len))
 
     def run_encoder(self, media: MediaInput) -> BaseModelOutputWithPooling:
         options = {name: value for name, value in media.options.items() if name != "tile_grids"}

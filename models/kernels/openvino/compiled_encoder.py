@@ -47,7 +47,7 @@ class CompiledLayers(FusedLayers):
         try:
             for run in sorted(runs, key=lambda run: -run.count):
                 run.request.start_async()
-            return [{depth: run.states()[depth - len(self) + 1] for depth in depths} for run in runs]
+            return [{depth: run.states(depth - len(self) + 1) for depth in depths} for run in runs]
         finally:  # the graph must not write to tensors that have been freed
             for run in runs:
                 run.request.wait()
@@ -65,6 +65,6 @@ class TileRun:
         for port, values in zip([*graph.inputs, *graph.outputs], [*self.inputs, *self.outputs], strict=True):
             self.request.set_tensor(port, shared_tensor(values))
 
-    def states(self) -> list[Tensor]:
+    def states(self, output: int) -> Tensor:
         self.request.wait()
-        return [own[: self.count].to(self.dtype) for own in self.outputs]
+        return self.outputs[output][: self.count].to(self.dtype)

@@ -65,6 +65,5 @@ def int8_weight(*parts: Tensor, limit: int = 127) -> ov.Node:
     return ops.multiply(ops.convert(ops.constant(constant, shared_memory=True), np.float32), floats(torch.cat(scales)))
 
 
-def product(states: Value, weight: ov.Node, bias: Tensor | None = None) -> ov.Node:
-    result = ops.matmul(states, weight, transpose_a=False, transpose_b=True)
-    return result if bias is None else ops.add(result, floats(bias[None]))
+def product(states: Value, weight: ov.Node) -> ov.Node:
+    return ops.matmul(states, weight, transpose_a=False, transpose_b=True)
