@@ -34,4 +34,4 @@ def cached_prefix(
     if (prefix := store.get(key := ("prefix", digest.digest()), type(empty))) is None:
         run(empty, slice(length))
         prefix = store.put(key, empty, empty.nbytes)
-    return prefix.shared()
+    return prefix.shared() if prefix.nbytes <= store.max_bytes else prefix  # else nothing keeps it

@@ -1,7 +1,9 @@
 """The KV cache in the layout of OpenVINO's attention: each row has a list of blocks, and there is no padding."""
 
+import mmap
 from collections.abc import Sequence
 from itertools import accumulate, chain
+from math import prod
 from operator import attrgetter
 
 import numpy as np
@@ -10,7 +12,7 @@ from torch.nn.functional import pad
 from ...decoder.slot_cache import SlotCache
 
 BLOCK = 32  # tokens
-SPARE_BLOCKS = 8  # for each row, when the pool grows
+SPARE_BLOCKS = 8  # when the pool of a single row grows
 
 
 class BlockCache:
@@ -87,13 +89,19 @@ class BlockCache:
             return
         used = {*chain(*self.tables)}
         if len(used) + sum(lacking) > len(self.pools[0]):
-            self._grow(len(used) + sum(lacking) + SPARE_BLOCKS * len(self.tables))
+            self._grow(len(used) + sum(lacking))
         free = (block for block in range(len(self.pools[0])) if block not in used)
         for table, count in zip(self.tables, lacking, strict=True):
             table += [next(free) for _ in range(count)]
 
     def _grow(self, blocks: int) -> None:
         """Pool by pool, so that only one is held twice."""
+        zeros, blocks = (_mapped_zeros, 2 * blocks) if len(self.tables) > 1 else (np.zeros, blocks + SPARE_BLOCKS)
         for index, pool in enumerate(self.pools):
-            self.pools[index] = np.zeros((blocks, *pool.shape[1:]), pool.dtype)
+            self.pools[index] = zeros((blocks, *pool.shape[1:]), pool.dtype)
             self.pools[index][: len(pool)] = pool
+
+
+def _mapped_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Only blocks that have been used take memory. On the heap, each outgrown pool would stay behind as a hole."""
+    return np.frombuffer(mmap.mmap(-1, prod(shape) * dtype.itemsize, access=mmap.ACCESS_COPY), dtype).reshape(shape)

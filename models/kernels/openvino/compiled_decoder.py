@@ -1,6 +1,7 @@
 """Running a Llama language model's graphs. A step wakes none of torch's threads, which would compete."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 
 from .block_cache import BLOCK, BlockCache
 from .compiling import compiled
-from .decoder_graph import prefill_graph, step_graph
+from .decoder_graph import layer_weights, prefill_graph, step_graph
 from .library import ov
-from .nodes import exact_weight, int8_weight
+from .nodes import exact_weight
+from .step_weights import StepWeights
 
 
 class CompiledSteps:
@@ -39,15 +41,18 @@ class ExactSteps(CompiledSteps):
     """With the weights as they are, and all else in float32."""
 
     def __init__(self, decoder: Any, head: nn.Linear) -> None:
-        super().__init__(decoder, head, compiled(step_graph(decoder, head, exact_weight), torch.float32, "f32"))
+        weights = starmap(exact_weight, [*layer_weights(decoder), (head.weight,)])
+        super().__init__(decoder, head, compiled(step_graph(decoder, weights), torch.float32, "f32"))
 
 
 class CompiledDecoder(CompiledSteps):
     """Its steps have weights in int8, and it runs the prefill too."""
 
     def __init__(self, decoder: Any, head: nn.Linear) -> None:
-        dtype = head.weight.dtype
-        super().__init__(decoder, head, compiled(step_graph(decoder, head, int8_weight), dtype))
+        dtype, self._int8 = head.weight.dtype, StepWeights([*layer_weights(decoder), (head.weight,)])
+        super().__init__(decoder, head, compiled(step_graph(decoder, self._int8.nodes()), dtype))
+        self._int8.stored.release()
+        self._is_packed = False
         self.prompts = CachingGraph(compiled(prefill_graph(decoder), dtype), decoder.rotary_emb)
 
     def new_batch(self, cache: BlockCache) -> BlockCache:
@@ -57,6 +62,7 @@ class CompiledDecoder(CompiledSteps):
         self, cache: BlockCache, embeddings: Tensor, positions: Tensor | None, deepstack: Tensor | None
     ) -> Tensor:
         """The scores (1, vocabulary) after one row's new tokens. No model with a graph has a `deepstack`."""
+        self._pack_steps()
         places = cache.positions + np.arange(len(embeddings)) if positions is None else positions.numpy()
         if count := len(places) - 1:
             self.prompts.run(cache, embeddings[:-1], places[:-1], [count])
@@ -64,6 +70,13 @@ class CompiledDecoder(CompiledSteps):
         scores = self.steps.run(cache, embeddings[-1:], places[-1:], [1])
         cache.advance([-count])
         return scores
+
+    def _pack_steps(self) -> None:
+        """For a moment their weights are held twice. Just before the first prefill, the least else is held."""
+        if not self._is_packed:
+            self.decode(self.empty_cache(), [np.zeros(1, int)])
+            self._int8.stored.release()
+            self._is_packed = True
 
 
 class CachingGraph:

@@ -13,6 +13,7 @@ from .compiling import exported_once, imported, working_dtype
 from .encoder_graph import encoder_graph
 from .library import ov
 from .nodes import shared_tensor
+from .store import Stored
 
 GROUPS = 32  # a tile is padded to a multiple of this, since each new length takes kernels of its own
 HIDDEN = -1e9  # the bias on padding
@@ -28,7 +29,7 @@ class CompiledLayers(FusedLayers):
         self._graphs: dict[int, ov.CompiledModel] = {}  # by their number of streams
 
     @cached_property
-    def _exported(self) -> ov.Tensor:
+    def _exported(self) -> Stored:
         build = partial(encoder_graph, self, self.config, self._dtype)
         return exported_once(build, self._dtype, self.parameters(), self.config.to_json_string())
 
@@ -51,6 +52,7 @@ class CompiledLayers(FusedLayers):
         finally:  # the graph must not write to tensors that have been freed
             for run in runs:
                 run.request.wait()
+            self._exported.release()
 
 
 class TileRun:

@@ -1,11 +1,11 @@
 """The graphs of a Llama language model, for the new tokens of several rows. Both write to the KV cache."""
 
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor
 from transformers import LlamaModel
 
 from .library import PagedAttention, ops, ov
@@ -14,19 +14,29 @@ from .nodes import Value, floats, integers, product, reshaped, stored_weight
 LAYOUT = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
 
 
+def layer_weights(decoder: LlamaModel) -> list[tuple[Tensor, ...]]:
+    """Those of each product, in the order that the graphs take them. A step joins its parts, a prefill shares them."""
+    products = list[tuple[Tensor, ...]]()
+    for layer in list[Any](decoder.layers):
+        attention, mlp = layer.self_attn, layer.mlp
+        products.append((attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight))
+        products += [(one.weight,) for one in (attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
+    return products
+
+
 def prefill_graph(decoder: LlamaModel) -> ov.Model:
     """It gives no scores. Its weights stay as they are: int8 would be no faster here, and would change more answers."""
-    inputs, mixed, _ = _layers(decoder, stored_weight)
+    inputs, mixed, _ = _layers(decoder, ([*map(stored_weight, parts)] for parts in layer_weights(decoder)))
     return ov.Model([ops.gather(mixed, np.int32(0), np.int32(0))], inputs)
 
 
-def step_graph(decoder: LlamaModel, head: nn.Linear, weight_of: Callable[..., ov.Node]) -> ov.Model:
-    """It gives the scores after each token. A step waits for its weights, so `weight_of` keeps them small."""
-    inputs, _, states = _layers(decoder, weight_of)
-    return ov.Model([product(_normalized(states, decoder.norm), weight_of(head.weight))], inputs)
+def step_graph(decoder: LlamaModel, weights: Iterator[ov.Node]) -> ov.Model:
+    """It gives the scores after each token. `weights` are the layers' and then the head's. A step waits for them."""
+    inputs, _, states = _layers(decoder, ([joined] for joined in weights))
+    return ov.Model([product(_normalized(states, decoder.norm), next(weights))], inputs)
 
 
-def _layers(decoder: LlamaModel, weight_of: Callable[..., ov.Node]) -> tuple[list[ov.Node], ov.Node, ov.Node]:
+def _layers(decoder: LlamaModel, weights: Iterator[Sequence[ov.Node]]) -> tuple[list[ov.Node], ov.Node, ov.Node]:
     """The inputs, the last attention's output, and the last layer's."""
     config = decoder.config
     inputs = {"states": ops.parameter([-1, 1, config.hidden_size], np.float32)}
@@ -37,14 +47,12 @@ def _layers(decoder: LlamaModel, weight_of: Callable[..., ov.Node]) -> tuple[lis
     for index, layer in enumerate(layers):
         caches = {f"{kind}_cache.{index}": ops.parameter([-1] * 4, ov.Type.dynamic) for kind in ("key", "value")}
         inputs |= caches
-        attention, mlp = layer.self_attn, layer.mlp
-        joined = weight_of(attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight)
-        projected = product(_normalized(states, layer.input_layernorm), joined)
-        mixed = _attention(projected, attention, inputs, [*caches.values()])
-        states = ops.add(states, product(mixed, weight_of(attention.o_proj.weight)))
+        projected = product(_normalized(states, layer.input_layernorm), *next(weights))
+        mixed = _attention(projected, layer.self_attn, inputs, [*caches.values()])
+        states = ops.add(states, product(mixed, *next(weights)))
         normalized = _normalized(states, layer.post_attention_layernorm)
-        gate, up = (product(normalized, weight_of(one.weight)) for one in (mlp.gate_proj, mlp.up_proj))
-        states = ops.add(states, product(ops.multiply(ops.swish(gate), up), weight_of(mlp.down_proj.weight)))
+        gate, up = product(normalized, *next(weights)), product(normalized, *next(weights))
+        states = ops.add(states, product(ops.multiply(ops.swish(gate), up), *next(weights)))
     for name, parameter in inputs.items():
         parameter.set_friendly_name(name)
         parameter.output(0).set_names({name})

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from ..int8_linear import ROTATED, TINY, hadamard, rotated, weight_limit
+from ..int8_linear import ROTATED, TINY, hadamard, quantized, rotated, weight_limit
 from .library import ops, ov
 from .nodes import TYPES, Value, floats, int8_weight, integers, product, reshaped, transposed
 
@@ -72,5 +72,6 @@ def _rounded(states: Value, size: int, shift: Tensor | None = None) -> Rounded:
 def _product(inputs: Rounded, linear: nn.Linear, factor: float = 1.0) -> ov.Node:
     weight, bias = factor * linear.weight.float(), factor * linear.bias.float()
     bias = bias if inputs.shift is None else bias + weight @ inputs.shift.float()
-    outputs = product(inputs.values, int8_weight(rotated(weight, inputs.rotation), limit=weight_limit()))
+    values, scales = quantized(rotated(weight.detach(), inputs.rotation), weight_limit())
+    outputs = product(inputs.values, int8_weight(values.numpy(), scales))
     return ops.add(ops.multiply(outputs, inputs.scales), floats(bias[None]))

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..int8_linear import quantized
 from .library import ops, ov
 
 Value: TypeAlias = ov.Node | ov.Output
@@ -54,16 +53,13 @@ def exact_weight(*parts: Tensor) -> ov.Node:
     return stored_weight(*parts)
 
 
-def int8_weight(*parts: Tensor, limit: int = 127) -> ov.Node:
+def int8_weight(values: np.ndarray, scales: Tensor, is_shared: bool = False) -> ov.Node:
     """With a scale for each output channel. OpenVINO keeps it in int8."""
-    constant = ov.Tensor(ov.Type.i8, [sum(map(len, parts)), parts[0].shape[1]])
-    values, scales, start = torch.from_numpy(constant.data), [], 0
-    for rows in (rows for part in parts for rows in part.detach().split(ROWS_AT_ONCE)):
-        values[start : start + len(rows)], own = quantized(rows.to(torch.float32, copy=True), limit)
-        scales.append(own)
-        start += len(rows)
-    return ops.multiply(ops.convert(ops.constant(constant, shared_memory=True), np.float32), floats(torch.cat(scales)))
+    constant = ops.constant(ov.Tensor(values, shared_memory=True), shared_memory=is_shared)
+    return ops.multiply(ops.convert(constant, np.float32), floats(scales))
 
 
-def product(states: Value, weight: ov.Node) -> ov.Node:
-    return ops.matmul(states, weight, transpose_a=False, transpose_b=True)
+def product(states: Value, *weights: ov.Node) -> ov.Node:
+    """With several weights, their outputs stand side by side."""
+    outputs = [ops.matmul(states, weight, transpose_a=False, transpose_b=True) for weight in weights]
+    return outputs[0] if len(outputs) == 1 else ops.concat(outputs, -1)
