@@ -104,12 +104,15 @@ def numbered(page: Question, number: int, folder: Path) -> Question:
 
 def memory_table(arguments: Namespace, pages: list[Question]) -> str:
     """Each answer is cut short, to be quick."""
-    convert, limit = partial(by_command, arguments.model), ("--max-new-tokens", str(SHORT_TOKENS))
+    work, hardware, rows = WorkFolder(arguments.work), describe(pick_device()), []
+    counts = sorted({1, len(pages), min(2, arguments.memory) * len(pages), arguments.memory * len(pages)})
     with TemporaryDirectory() as folder:
         many = [numbered(page, number, Path(folder)) for number, page in enumerate(pages * arguments.memory)]
-        peaks = {f"leanvlm, {len(own)}": convert(own, limit) for own in (pages[:1], pages, many)}
-    peaks["stock, 1"] = convert(pages[:1], (*limit, "--method", "none"))
-    rows = [[name, f"{done['peak_bytes'] / 1e6:.0f}"] for name, done in peaks.items()]
+        for name, count, flags in [("stock", 1, ["--method", "none"]), *(("leanvlm", count, []) for count in counts)]:
+            flags = [*flags, "--max-new-tokens", str(SHORT_TOKENS)]
+            key = hardware, arguments.model, flags, count, [one.image_digest for one in pages]
+            done = work.value("memory", key, partial(by_command, arguments.model, many[:count], flags))
+            rows.append([f"{name}, {count}", f"{done['peak_bytes'] / 1e6:.0f}"])
     return terminal.markdown_table(["Pages", "Peak memory, MB"], rows)
 
 
@@ -117,16 +120,15 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("questions", type=Path, help="one for each page, all with the same prompt")
     parser.add_argument("--model", default="ibm-granite/granite-docling-258M")
-    parser.add_argument(
-        "--memory", type=int, metavar="N", help="only compare the memory for one page, all, and N of each"
-    )
+    parser.add_argument("--memory", type=int, metavar="N", help="only compare the memory, for up to N of each page")
     parser.add_argument(
         "--variant", nargs=2, action="append", default=[], metavar=("NAME", "FLAGS"), help="for one more leanvlm ask"
     )
     add_peer_arguments(parser)
     arguments = parser.parse_args()
     pages = read_questions([arguments.questions])
-    by_command(arguments.model, pages[:1], ["--max-new-tokens", "1"])  # the encoder's graph is built once
+    for flags in ("", *(flags for _, flags in arguments.variant)):  # only a first run builds the graphs
+        by_command(arguments.model, pages[:1], [*shlex.split(flags), "--max-new-tokens", "1"])
     table = (memory_table if arguments.memory else speed_table)(arguments, pages)
     print(f"{describe(pick_device())}; {len(pages)} pages", table, sep="\n\n")
 

@@ -42,7 +42,8 @@ def run(arguments: Namespace) -> int:
         if kind == "chat":
             return chat(words, arguments)
         if processes.leads:
-            report(answer(words, arguments, arguments.audio, arguments.video).result, arguments)
+            done = answer(words, arguments, arguments.audio, arguments.video)
+            report(done.engine, done.result, arguments)
     return 0
 
 

@@ -10,7 +10,6 @@ from time import perf_counter
 from typing import NamedTuple
 
 from leanvlm.models.kernels.int8 import is_int8
-from leanvlm.models.pruning.methods import read_settings
 from leanvlm.processors.chat_message import Dialogue
 from leanvlm.processors.media.image_reading import header_size, read_image
 from leanvlm.utils.checks import InputError
@@ -25,7 +24,7 @@ from ..engine.options import RequestOptions
 from ..engine.replies import CUT_BY, Reply
 from ..runtime.hardware import device_of, dtype_name
 from ..storage.files import Json, read_text
-from .loading_flags import advise_tuning, chosen_engine, chosen_limits
+from .loading_flags import advise_on, chosen_engine, chosen_limits
 from .terminal import emit, say
 
 
@@ -103,7 +102,7 @@ def answer(
     return Answered(result_of(engine, arguments, reply, seconds), engine, dialogue, reply)
 
 
-def report(result: Json, arguments: Namespace) -> None:
+def report(engine: Engine, result: Json, arguments: Namespace) -> None:
     if arguments.json:
         emit(json.dumps(result))
     say(
@@ -113,8 +112,7 @@ def report(result: Json, arguments: Namespace) -> None:
             **result, precision=result["quantize"] or result["dtype"]
         )
     )
-    if not result["quantize"]:
-        advise_tuning(read_settings(result["pruning"]))
+    advise_on(engine)
     if "audio_tokens" in result:
         say("{audio_tokens} audio tokens, {audio_keep:.0%} kept on average".format(**result))
     if result["finish_reason"] == "length":

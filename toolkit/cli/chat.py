@@ -46,7 +46,7 @@ def chat(words: Sequence[str], arguments: Namespace) -> int:
             say(f"refused: {cause}" + f" {FORGET} forgets the earlier questions." * ("--max-prompt" in cause))
             status = SOME_FAILED
         else:
-            report(result_of(engine, arguments, reply, seconds), arguments)
+            report(engine, result_of(engine, arguments, reply, seconds), arguments)
     return status
 
 

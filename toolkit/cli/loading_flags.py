@@ -70,6 +70,12 @@ def advise_tuning(settings: PruningSettings) -> None:
         )
 
 
+def advise_on(engine: Engine) -> None:
+    """Where int8 has evidence, that is the checkpoint's recipe."""
+    if not (engine.config.keeps_score_in_int8 and engine.quantize_for(engine.pruning)):
+        advise_tuning(engine.pruning)
+
+
 def pruning_choice(arguments: Namespace) -> PruningChoice:
     def listed(name: str) -> list[Any]:
         value = getattr(arguments, name, None)

@@ -14,7 +14,7 @@ from leanvlm.utils.checks import InputError
 
 from ..serving.settings import ServerSettings
 from ..serving.sockets import bound_socket, listen
-from .loading_flags import advise_tuning, chosen_engine
+from .loading_flags import advise_on, chosen_engine
 from .serve_flags import KEY_VARIABLE
 from .terminal import say
 
@@ -37,8 +37,7 @@ def run(arguments: Namespace) -> None:
         # Once the requests have finished, uvicorn raises the signal again. That is how a server ends, not a failure.
         with _logging_as_text(), open_server(engine, settings) as server, suppress(KeyboardInterrupt):
             say(f"Serving {settings.model_name} at {listen(listener)}/v1")
-            if not engine.quantize_for(engine.pruning):
-                advise_tuning(engine.pruning)
+            advise_on(engine)
             server.run([listener])
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from threading import Condition, get_ident
+from time import perf_counter
 from traceback import clear_frames
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from leanvlm.utils.checks import InputError
 
 from ..runtime.hardware import is_device_fault, is_out_of_memory, without_cudnn_attention
+from ..runtime.heap import trim_heap
 from .decoders import BatchCache, Decoder
 from .generating import can_share_generate, generate, needs_generate
 from .request import EngineRequest
@@ -19,6 +21,7 @@ from .steps import by_request, decode, prefill
 
 READ_AHEAD = 4  # waiting requests whose files are decoded meanwhile
 TOKENS_PER_STEP = 64  # on a CPU, the prefill of so many takes at least as long as a decoding step
+LONG_START = 1.0  # seconds. Beside so many, it costs little to give the freed memory back and fetch it again
 
 
 class Scheduler:
@@ -108,7 +111,7 @@ class Scheduler:
         return bool(self._starting)
 
     def _start(self, requests: Sequence[EngineRequest]) -> None:
-        (request,) = requests
+        (request,), began = requests, perf_counter()
         if needs_generate(request):
             self._move(request, self.gathered)
             return
@@ -120,6 +123,8 @@ class Scheduler:
             self.running.pop().has_left = True
         elif (decoder := request.prepared.decoder) in self._caches:
             self._caches[decoder].join(cache)
+            if perf_counter() - began > LONG_START:
+                trim_heap()
         else:
             self._caches[decoder] = decoder.new_batch(cache)
 

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from transformers import PreTrainedConfig
 
 from ...vision.group_encoding import FusedLayers, TileGroups
-from .compiling import exported_once, imported, working_dtype
+from .compiling import exported_once, graph_dtype, imported
 from .encoder_graph import encoder_graph
 from .library import ov
 from .nodes import shared_tensor
@@ -25,7 +25,7 @@ class CompiledLayers(FusedLayers):
 
     def __init__(self, layers: Iterable[nn.Module], config: PreTrainedConfig) -> None:
         super().__init__(layers)
-        self.config, self._dtype = config, working_dtype(next(self.parameters()).dtype)
+        self.config, self._dtype = config, graph_dtype(next(self.parameters()).dtype)
         self._graphs: dict[int, ov.CompiledModel] = {}  # by their number of streams
 
     @cached_property

@@ -33,13 +33,14 @@ def imported(exported: Stored, dtype: torch.dtype, streams: int) -> ov.CompiledM
     return ov.Core().import_model(ov.Tensor(exported.data, shared_memory=True), "CPU", settings)
 
 
-def working_dtype(dtype: torch.dtype) -> torch.dtype:
+def graph_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Of the values between two products. OpenVINO has kernels for other CPUs than torch has."""
     is_half = dtype == torch.bfloat16 and "BF16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
     return dtype if is_half else torch.float32
 
 
 def _precisions(dtype: torch.dtype) -> dict[str, object]:
-    is_half = working_dtype(dtype) == torch.bfloat16
+    is_half = graph_dtype(dtype) == torch.bfloat16
     return {
         "INFERENCE_PRECISION_HINT": "bf16" if is_half else "f32",
         "KV_CACHE_PRECISION": "bf16" if is_half else "f16",

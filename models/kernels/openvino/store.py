@@ -14,7 +14,7 @@ import torch
 from huggingface_hub import constants
 from torch import Tensor
 
-KEPT = 16  # files, two for each model
+KEPT = 8  # files, two for each model
 CHECKSUM = 4  # bytes. They end a file, so that its data stay aligned
 
 

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from random import Random
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForImageTextToText
 
 from leanvlm import Engine
 from leanvlm.cli import terminal
+from leanvlm.cli.loading_flags import advise_on
 from leanvlm.cli.main import main
 from leanvlm.engine.exact_decoder import TORCH_STEPS
 from leanvlm.evaluation.evaluator import Evaluator
@@ -213,22 +215,68 @@ def test_the_graphs_follow_changed_weights_and_adapters(by_default):
     assert torch.equal(adapted, features(engine_of(by_default.model))["pooler_output"])
 
 
-def test_graphs_are_kept_and_a_damaged_or_unwritable_store_costs_only_time(model, tmp_path, monkeypatch):
-    from leanvlm.models.kernels.openvino import compiled_encoder
+def scored_in_int8(engine):
+    return engine.answer(asking(1), pruning=MERGING, max_new_tokens=5, logprobs=True).logprobs
 
-    def answer():
-        return engine_of(model, quantize="int8").answer(asking(1), pruning=MERGING, max_new_tokens=5).token_ids
 
+@pytest.fixture
+def stored_files(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path)
-    first, (file,) = answer(), [file for file in tmp_path.rglob("*") if file.is_file()]
+    return lambda: sorted(file for file in tmp_path.rglob("*") if file.is_file())
+
+
+def test_graphs_are_kept_and_a_damaged_or_unwritable_store_costs_only_time(model, stored_files, monkeypatch):
+    def answer():
+        return scored_in_int8(engine_of(model, quantize="int8"))
+
+    first, files = answer(), stored_files()
     with monkeypatch.context() as without_building:
-        without_building.setattr(compiled_encoder, "encoder_graph", lambda *_: pytest.fail("built again"))
-        assert answer() == first
-    for damaged in (b"", (whole := file.read_bytes())[:3000] + bytes(len(whole) - 3000)):
-        file.write_bytes(damaged)
-        assert answer() == first and file.read_bytes() != damaged
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", file)
+        for name in ("compiled_encoder.encoder_graph", "step_weights.quantized"):
+            without_building.setattr(f"leanvlm.models.kernels.openvino.{name}", lambda *_: pytest.fail("built again"))
+        assert answer() == first and len(files) == 2
+    for damage in (lambda _: b"", lambda whole: whole[:3000] + bytes(len(whole) - 3000), lambda _: bytes(4)):
+        damaged = {file: damage(file.read_bytes()) for file in files}
+        for file, own in damaged.items():
+            file.write_bytes(own)
+        assert answer() == first and all(file.read_bytes() != own for file, own in damaged.items())
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", files[0])
     assert answer() == first
+
+
+def test_the_stored_steps_are_those_of_these_weights(model, stored_files):
+    before, changed = scored_in_int8(engine_of(model, quantize="int8")), deepcopy(model)
+    changed.get_decoder().layers[-1].mlp.down_proj.weight.data[3, 5] += 10  # the prefill never reads it
+    assert scored_in_int8(engine_of(changed, quantize="int8")) != before and len(stored_files()) == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_graph_writes_to_its_mapped_weights_which_a_release_would_undo(model, dtype, monkeypatch):
+    released = {}
+    monkeypatch.setattr(
+        "leanvlm.models.kernels.openvino.store.Stored.release", lambda one: released.setdefault(one, one.data.copy())
+    )
+    scored_in_int8(engine_of(deepcopy(model).to(dtype), quantize="int8"))
+    assert len(released) == 2 and all(np.array_equal(one.data, first) for one, first in released.items())
+
+
+def test_an_engine_goes_on_when_its_files_are_deleted(model, stored_files):
+    first = scored_in_int8(engine := engine_of(model, quantize="int8", cache_bytes=0))
+    for file in stored_files():
+        file.unlink()
+    assert scored_in_int8(engine) == first == scored_in_int8(engine_of(model, quantize="int8"))
+
+
+def test_released_bytes_leave_the_process_and_come_back(stored_files):
+    from leanvlm.models.kernels.openvino.store import stored_once
+
+    def resident():
+        return sum(one.rss for one in psutil.Process().memory_maps() if one.path == str(*stored_files()))
+
+    data = np.random.default_rng(0).integers(256, size=1 << 20, dtype=np.uint8)
+    stored = stored_once(lambda: data, [])
+    for _ in range(2):
+        assert resident() == 0 and np.array_equal(stored.data, data) and resident() >= data.nbytes
+        stored.release()
 
 
 def test_the_converter_which_reports_usage_is_never_imported():
@@ -301,3 +349,11 @@ def test_the_graph_of_long_answers_follows_changed_weights(saved):
     before = answer(engine := Engine(saved, MERGING))
     engine.model.get_decoder().layers[0].self_attn.v_proj.weight.data.neg_()
     assert before != answer(engine) == answer(engine_of(engine.model, pruning=MERGING))
+
+
+@pytest.mark.parametrize("has_evidence", [True, False])
+def test_int8_stands_for_a_recipe_only_where_it_has_evidence(saved, has_evidence, monkeypatch, capsys):
+    engine = Engine(saved, {"method": "auto", "tower": {"lossless": True}}, quantize="int8", lazy=True)
+    monkeypatch.setattr(type(engine.config), "keeps_score_in_int8", has_evidence)
+    advise_on(engine)
+    assert ("leanvlm tune" in capsys.readouterr().err) != has_evidence

@@ -227,3 +227,12 @@ def test_unpruned_in_bfloat16_the_logits_are_the_stock_models_to_the_bit():
     with engine.model.lm_head.register_forward_hook(lambda *given: ours.append(given[2].float())):
         engine.answer(asking(0), max_new_tokens=9)
     assert torch.equal(torch.cat(ours), torch.cat(stock.logits))
+
+
+@pytest.mark.parametrize(("seconds", "batch_size", "trims"), [(-1, 3, 2), (-1, 1, 0), (float("inf"), 3, 0)])
+def test_memory_is_given_back_after_a_long_start_into_a_running_batch(seconds, batch_size, trims, monkeypatch):
+    calls = []
+    monkeypatch.setattr("leanvlm.engine.scheduler.LONG_START", seconds)
+    monkeypatch.setattr("leanvlm.engine.scheduler.trim_heap", lambda: calls.append(1))
+    engine_of(LlavaToy()).answer_batch([TEXT] * 3, batch_size, max_new_tokens=6, ignore_eos=True)
+    assert len(calls) == trims
