@@ -1,5 +1,6 @@
 """Choosing a device and its dtype, and telling its faults from those of one input."""
 
+import errno
 import platform
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -116,7 +117,9 @@ def main_device(placement: Iterable[int | str | torch.device]) -> torch.device:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Most libraries raise a plain `RuntimeError`."""
+    """Most libraries raise a plain `RuntimeError`, and a mapping that fails an `OSError`."""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
     is_worded = isinstance(error, RuntimeError) and bool(NO_MEMORY.search(str(error)))
     return is_worded or isinstance(error, OutOfMemoryError | MemoryError) or should_reduce_batch_size(error)
 

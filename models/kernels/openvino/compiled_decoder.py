@@ -72,7 +72,7 @@ class CompiledDecoder(CompiledSteps):
         return scores
 
     def _pack_steps(self) -> None:
-        """For a moment their weights are held twice. Just before the first prefill, the least else is held."""
+        """For a moment their weights are held twice. The encoder is done by now, and the prefill has packed nothing."""
         if not self._is_packed:
             self.decode(self.empty_cache(), [np.zeros(1, int)])
             self._int8.stored.release()

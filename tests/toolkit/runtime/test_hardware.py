@@ -1,9 +1,11 @@
+import errno
+import mmap
 import platform
 
 import pytest
 import torch
 
-from leanvlm.runtime.hardware import describe, pick_dtype
+from leanvlm.runtime.hardware import describe, is_out_of_memory, pick_dtype
 
 
 @pytest.mark.parametrize(
@@ -45,3 +47,9 @@ def test_a_torch_that_does_not_list_the_cpus_capabilities(monkeypatch, choosing_
         monkeypatch.setattr(torch.cpu, f"_is_{name}_supported", lambda name=name: name in has)
     assert pick_dtype(torch.device("cpu"), None) == expected
     assert describe(torch.device("cpu")).startswith(machine)
+
+
+def test_a_mapping_that_is_too_large_is_a_lack_of_memory():
+    with pytest.raises(OSError, match="memory") as caught:
+        mmap.mmap(-1, 1 << 60, access=mmap.ACCESS_COPY)
+    assert is_out_of_memory(caught.value) and not is_out_of_memory(FileNotFoundError(errno.ENOENT, "No such file"))
