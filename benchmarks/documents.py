@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from subprocess import PIPE, Popen
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -30,6 +30,7 @@ from leanvlm.runtime.hardware import describe, pick_device
 from leanvlm.storage.work_folder import WorkFolder
 
 SHORT_TOKENS = 32
+SINGLE_RUNS = 5  # a single page's peak varies with the heap's layout
 
 
 class Converted(TypedDict):
@@ -111,8 +112,11 @@ def memory_table(arguments: Namespace, pages: list[Question]) -> str:
         for name, count, flags in [("stock", 1, ["--method", "none"]), *(("leanvlm", count, []) for count in counts)]:
             flags = [*flags, "--max-new-tokens", str(SHORT_TOKENS)]
             key = hardware, arguments.model, flags, count, [one.image_digest for one in pages]
-            done = work.value("memory", key, partial(by_command, arguments.model, many[:count], flags))
-            rows.append([f"{name}, {count}", f"{done['peak_bytes'] / 1e6:.0f}"])
+            convert, runs = partial(by_command, arguments.model, many[:count], flags), SINGLE_RUNS if count == 1 else 1
+            peaks = [work.value("memory", (key, run), convert)["peak_bytes"] / 1e6 for run in range(runs)]
+            rows.append(
+                [f"{name}, {count}", f"{median(peaks):.0f}" + f" ({min(peaks):.0f}-{max(peaks):.0f})" * (runs > 1)]
+            )
     return terminal.markdown_table(["Pages", "Peak memory, MB"], rows)
 
 
